@@ -1,0 +1,3 @@
+from moe_autotune.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""The command line. Commands are thin, and import what is heavy only when they run."""
+
+import os
+import sys
+
+import typer
+
+from moe_autotune.cli import demo, export, show
+from moe_autotune.errors import AutotuneError, describe
+
+app = typer.Typer(
+    help="Tunes an inference server's fused MoE kernels while it starts (MOE_AUTOTUNE=1).",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, show.show, export.export):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moe-autotune", standalone_mode=False))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except AutotuneError as error:
+        sys.exit(f"moe-autotune: {describe(error)}")
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else describe(error)
+        sys.exit(f"moe-autotune: {cause}")
+    except typer.TyperException as error:
+        print(f"moe-autotune: {' '.join(error.format_message().split())}", file=sys.stderr)
+        sys.exit(2)

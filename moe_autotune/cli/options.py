@@ -1,0 +1,23 @@
+"""What the commands have in common."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_autotune.errors import CacheError
+from moe_autotune.settings import default_cache
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache
+
+CacheOption = Annotated[
+    Path | None,
+    typer.Option(help="The cache file. Default: $MOE_AUTOTUNE_CACHE, else the user's own."),
+]
+
+
+def existing_cache(path: Path | None) -> tuple[Path, Cache]:
+    path = path.expanduser() if path else default_cache()
+    if not path.exists():
+        raise CacheError(f"there is no cache at {path}; start a server with MOE_AUTOTUNE=1 first")
+    return path, read_cache(path)

@@ -1,0 +1,131 @@
+import dataclasses
+import json
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from moe_autotune.cli.options import CacheOption, existing_cache
+from moe_autotune.families.triton import label
+from moe_autotune.records import (
+    Config,
+    Decision,
+    Environment,
+    LayerShape,
+    Measurement,
+    ModelName,
+    Rejection,
+    Workload,
+)
+from moe_autotune.store.cache import Cache
+from moe_autotune.warmup.verdict import INTERPRETER_NOTE, gain_text
+from moe_autotune.workload.traffic import summarize
+
+_BUSIEST = 12
+
+
+def show(
+    file: Annotated[Path | None, typer.Argument(help="A cache file; the same as --cache.")] = None,
+    cache: CacheOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """List a cache's winners, rejected candidates and observed token counts."""
+    path, contents = existing_cache(file or cache)
+    if as_json:
+        typer.echo(json.dumps(_as_json(contents), indent=2, default=Config.to_dict))
+        return
+    _say(f"Cache {path}")
+    decisions, rejections = contents.read(Decision), contents.read(Rejection)
+    rows = Counter((m.environment, m.shape) for m in _latencies(contents))
+    scopes = {*rows, *((d.environment, d.shape) for d in decisions)}
+    scopes |= {(r.environment, r.shape) for r in rejections}
+    for environment, shape in sorted(scopes, key=str):
+        _print_heading(environment, shape, contents.read(ModelName, shape=shape))
+        _print_decisions(contents.read(Decision, environment, shape))
+        for rejection in contents.read(Rejection, environment, shape):
+            _say(f"Rejected {label(rejection.candidate)}: {rejection.reason}")
+        _say(f"{rows[environment, shape]} latency rows")
+        if environment.interpreted:
+            _say(f"All {INTERPRETER_NOTE}.")
+    traffic = _traffic(contents)
+    for (shape, name), workloads in traffic.items():
+        loads = summarize(workloads, time.time())
+        busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
+        typer.echo()
+        _say(f"Traffic {name!r} on {shape}")
+        steps = ", ".join(f"{tokens} x{loads[tokens].steps:.0f}" for tokens in busiest)
+        _say(f"{len(loads)} token counts; the most frequent, with their steps: {steps}")
+    if not scopes and not traffic:
+        _say("It is empty.")
+
+
+def _as_json(cache: Cache) -> dict[str, Any]:
+    return {
+        "decisions": [
+            dataclasses.asdict(d)
+            | {"stock_won": d.stock_won, "gain": None if d.environment.interpreted else d.gain}
+            for d in sorted(cache.read(Decision), key=lambda d: (str(d.shape), d.tokens))
+        ],
+        "rejections": [dataclasses.asdict(r) for r in cache.read(Rejection)],
+        "traffic": [
+            {
+                "shape": dataclasses.asdict(shape),
+                "workload": name,
+                "counts": [
+                    {"tokens": tokens, **dataclasses.asdict(load)}
+                    for tokens, load in summarize(workloads, time.time()).items()
+                ],
+            }
+            for (shape, name), workloads in _traffic(cache).items()
+        ],
+        "latency_rows": len(_latencies(cache)),
+    }
+
+
+def _latencies(cache: Cache) -> list[Measurement]:
+    return [m for m in cache.read(Measurement) if m.latency_ms is not None]
+
+
+def _traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Workload]]:
+    traffic = defaultdict(list)
+    for workload in cache.read(Workload):
+        traffic[workload.shape, workload.name].append(workload)
+    return traffic
+
+
+def _print_heading(environment: Environment, shape: LayerShape, models: list[ModelName]) -> None:
+    typer.echo()
+    _say(
+        f"{environment.engine} {environment.engine_version}, "
+        f"Triton {environment.triton_version}, {environment.device}"
+    )
+    _say(str(shape) + "".join(f"; {model.name}" for model in models))
+
+
+def _print_decisions(decisions: list[Decision]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    if not decisions:
+        return
+    numbers = (Column(h, justify="right") for h in ("tokens", "stock ms", "winner ms", "gain"))
+    table = Table(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
+    for d in sorted(decisions, key=lambda d: d.tokens):
+        winner = "stock" if d.stock_won else _printable(label(d.winner))
+        times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
+        table.add_row(
+            str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _say(line: str) -> None:
+    typer.echo(_printable(line))
+
+
+def _printable(text: str) -> str:
+    """Names in a shared cache come from other people, and must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,73 @@
+"""The demo's steps. Each is checked, so a demo that ends well has shown what it says."""
+
+import importlib.util
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from moe_autotune.deadline import Deadline
+from moe_autotune.demo.model import MAX_TOKENS, write_model
+from moe_autotune.demo.server import Launch, serving
+from moe_autotune.errors import AutotuneError
+from moe_autotune.formats.latency import latency_rows, write_csv
+from moe_autotune.records import Measurement, Workload
+from moe_autotune.store.file import read_cache
+
+# One token per byte. Lengths that the first start has tuned leave the second nothing to learn.
+_PROMPTS = ("Mixtures", "Sixteen letters.")
+_NEW_TOKENS = 4
+_EMULATED_BUDGET_S = "180"
+_SAVE_TIMEOUT_S = 10
+
+
+def run_demo(engine: str, model: str, out: Path, cache: Path, echo: Callable[[str], None]) -> None:
+    if importlib.util.find_spec(f"moe_autotune_{engine}") is None:
+        raise AutotuneError(f"this release has no plugin for {engine}; use --engine vllm")
+    if importlib.util.find_spec(engine) is None:
+        raise AutotuneError(f"{engine} is not installed here; run `make demo`, or install it")
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+    folder = (out / f"tiny-{model}").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    echo(f"1. Writing a tiny {model} with random weights to {folder}")
+    write_model(model, folder)
+
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("MOE_AUTOTUNE")}
+    variables.pop("VLLM_PLUGINS", None)
+    variables |= {"MOE_AUTOTUNE": "1", "MOE_AUTOTUNE_CACHE": str(cache.absolute())}
+    if not on_gpu:
+        echo("   There is no GPU, so the real engine and kernel run on Triton's CPU interpreter.")
+        variables["MOE_AUTOTUNE_BUDGET"] = _EMULATED_BUDGET_S
+    launcher = importlib.import_module(f"moe_autotune_{engine}.demo").demo_launch
+    launch: Launch = launcher(folder, MAX_TOKENS, variables, emulated=not on_gpu)
+
+    echo(f"2. Starting {engine} with MOE_AUTOTUNE=1")
+    first = _serve(launch, cache, out / "first-start.log", echo)
+    echo("3. Restarting on the cache")
+    second = _serve(launch, cache, out / "second-start.log", echo)
+    echo(f"   The answers are {'the same' if first == second else 'not the same'} as before.")
+
+    rows = latency_rows(read_cache(cache).read(Measurement))
+    with (out / "moe_perf.csv").open("w", newline="", encoding="utf-8") as file:
+        write_csv(rows, file)
+    echo(f"4. Exported {len(rows)} latency rows to {out / 'moe_perf.csv'}. The cache is {cache}")
+
+
+def _serve(launch: Launch, cache: Path, log_file: Path, echo: Callable[[str], None]) -> list[str]:
+    with serving(launch, log_file, echo) as server:
+        if not any(line.startswith(("tuned", "cached")) for line in server.plugin_log):
+            raise AutotuneError(f"the server started, but nothing was tuned; its log is {log_file}")
+        expected = _counted_steps(cache) + len(_PROMPTS) * _NEW_TOKENS
+        answers = [server.complete(prompt, _NEW_TOKENS) for prompt in _PROMPTS]
+        for prompt, answer in zip(_PROMPTS, answers, strict=True):
+            echo(f"   {prompt!a} -> {answer!a}")
+        deadline = Deadline.after(_SAVE_TIMEOUT_S)
+        while _counted_steps(cache) < expected - _NEW_TOKENS + 1 and not deadline.passed:
+            time.sleep(0.2)  # until the last prompt's token count is saved
+    return answers
+
+
+def _counted_steps(cache: Path) -> int:
+    return sum(c.steps for workload in read_cache(cache).read(Workload) for c in workload.counts)

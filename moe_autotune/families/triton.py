@@ -1,0 +1,148 @@
+"""The config space of the engines' Triton fused MoE kernel."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_autotune.families import triton_model
+from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.families.triton_model import Tiles
+from moe_autotune.records import Candidate, Config, Knob, LayerShape
+
+NAME = "triton"
+BLOCK_M, BLOCK_N, BLOCK_K = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"
+GROUP_M, WARPS, STAGES, USE_TMA = "GROUP_SIZE_M", "num_warps", "num_stages", "USE_TMA"
+
+_REQUIRED: dict[str, tuple[Knob, ...]] = {
+    BLOCK_M: (8, 16, 32, 64, 128, 256),
+    BLOCK_N: (16, 32, 64, 128, 256),
+    BLOCK_K: (32, 64, 128, 256),
+    GROUP_M: (1, 2, 4, 8, 16, 32, 64, 128),
+    WARPS: (1, 2, 4, 8, 16),
+    STAGES: (1, 2, 3, 4, 5, 6, 7, 8),
+}
+_BACKEND_KNOBS: dict[str, dict[str, tuple[Knob, ...]]] = {
+    "hip": {"waves_per_eu": (0, 1, 2, 4), "matrix_instr_nonkdim": (16, 32), "kpack": (1, 2)},
+    "xpu": {"grf_mode": ("128", "256")},
+}
+_GRID: dict[str, tuple[Knob, ...]] = {
+    BLOCK_M: (16, 32, 64, 128, 256),
+    BLOCK_N: (32, 64, 128, 256),
+    BLOCK_K: (32, 64, 128, 256),
+    GROUP_M: (1, 16, 32, 64),
+    WARPS: (4, 8),
+    STAGES: (2, 3, 4, 5),
+}
+
+
+def label(candidate: Candidate) -> str:
+    """Such as `16x64x128 g1 w4 s3`: the M, N and K tile, group size, warps and stages."""
+    return " / ".join(_label(config) for config in dict.fromkeys((candidate.up, candidate.down)))
+
+
+def _label(config: Config) -> str:
+    m, n, k, group, warps, stages = (config.get(knob, "-") for knob in _REQUIRED)
+    others = (f" {knob}={value}" for knob, value in config.items() if knob not in _REQUIRED)
+    return f"{m}x{n}x{k} g{group} w{warps} s{stages}{''.join(others)}"
+
+
+class TritonFamily:
+    name = NAME
+
+    def __init__(self, shape: LayerShape, limits: DeviceLimits, *, has_tma: bool = False) -> None:
+        """`has_tma`: whether the engine honours `USE_TMA` for this layer. It is on unless set."""
+        self._shape, self._limits = shape, limits
+        self._allowed = _REQUIRED | _BACKEND_KNOBS.get(limits.backend, {})
+        if has_tma:
+            self._allowed[USE_TMA] = (False, True)
+        if shape.quant_block:
+            # A K tile that spans two blocks would use one block's scale for both.
+            self._allowed[BLOCK_K] = tuple(
+                k for k in _REQUIRED[BLOCK_K] if shape.quant_block % int(k) == 0
+            )
+        self._tiles: tuple[Sequence[Config], Tiles] | None = None
+
+    def is_valid(self, candidate: Candidate) -> bool:
+        return (
+            candidate.family == NAME
+            and self._is_valid(candidate.up)
+            and self._is_valid(candidate.down)
+            # Both GEMMs read one alignment of tokens to blocks.
+            and candidate.up[BLOCK_M] == candidate.down[BLOCK_M]
+        )
+
+    def adapt(self, config: Config) -> Config | None:
+        knobs = {knob: value for knob, value in config.items() if knob in self._allowed}
+        if knobs.get(USE_TMA) is True:
+            del knobs[USE_TMA]
+        block_k = knobs.get(BLOCK_K)
+        if self._shape.quant_block and isinstance(block_k, int):
+            knobs[BLOCK_K] = min(block_k, self._shape.quant_block)
+        adapted = Config(knobs)
+        return adapted if self._is_valid(adapted) else None
+
+    def space(self, known: Iterable[Config]) -> list[Config]:
+        known = list(known)
+        extras = _BACKEND_KNOBS.get(self._limits.backend, {})
+        usual = Counter(tuple((k, c[k]) for k in extras if k in c) for c in known)
+        carried = dict(max((items for items in usual if items), key=usual.__getitem__, default=()))
+        grid = (
+            Config(dict(zip(_GRID, values, strict=True)) | carried)
+            for values in itertools.product(*_GRID.values())
+        )
+        return list(dict.fromkeys([*known, *filter(self._is_valid, grid)]))
+
+    def worth_compiling(self, configs: Sequence[Config], tokens: int) -> NDArray[np.bool_]:
+        tiles, shape, limits = self._as_tiles(configs), self._shape, self._limits
+        return (
+            (triton_model.shared_bytes(tiles, shape, limits) <= limits.shared_bytes)
+            & triton_model.fits_registers(tiles, limits)
+            & triton_model.fits_problem(tiles, shape, tokens)
+        )
+
+    def coordinates(self, configs: Sequence[Config]) -> Floats:
+        t = self._as_tiles(configs)
+        # Whether blocks are grouped matters more than by how many.
+        grouping = 0.4 * (t.group > 1) + 0.05 * np.log2(t.group)
+        sizes = [np.log2(size) for size in (t.m, t.n, t.k)]
+        return np.stack([*sizes, grouping, 0.8 * np.log2(t.warps), 0.6 * t.stages], axis=1)
+
+    def estimate(self, configs: Sequence[Config], tokens: int) -> tuple[Floats, Floats]:
+        return triton_model.gemm_cycles(self._as_tiles(configs), self._shape, self._limits, tokens)
+
+    def neighbours(self, config: Config) -> list[Config]:
+        moves = [step for knob in self._allowed for step in self._steps(config, knob)]
+        # Shared memory and registers bind these pairs, so one knob alone often cannot move.
+        for first, second in ((BLOCK_N, BLOCK_K), (BLOCK_K, STAGES), (BLOCK_N, WARPS)):
+            steps = itertools.product(self._steps(config, first), self._steps(config, second))
+            moves += [one | other for one, other in steps]
+        moved = (self.adapt(config.replace(move)) for move in moves)
+        return [other for other in dict.fromkeys(moved) if other and other != config]
+
+    def label(self, candidate: Candidate) -> str:
+        return label(candidate)
+
+    def _steps(self, config: Config, knob: str) -> list[dict[str, Knob]]:
+        values = self._allowed[knob]
+        if knob == GROUP_M:
+            return [{knob: value} for value in _GRID[GROUP_M]]
+        if config.get(knob) not in values:
+            return [{knob: value} for value in values]
+        at = values.index(config[knob])
+        return [{knob: values[i]} for i in (at - 1, at + 1) if 0 <= i < len(values)]
+
+    def _is_valid(self, config: Config) -> bool:
+        return all(knob in config for knob in _REQUIRED) and all(
+            value in self._allowed.get(knob, ()) and type(value) is type(self._allowed[knob][0])
+            for knob, value in config.items()
+        )
+
+    def _as_tiles(self, configs: Sequence[Config]) -> Tiles:
+        # The search asks about the same few thousand configs for every bucket.
+        if self._tiles is None or self._tiles[0] != configs:
+            values = np.array([[c[knob] for knob in _REQUIRED] for c in configs], dtype=np.float64)
+            self._tiles = (list(configs), Tiles(*values.reshape(-1, len(_REQUIRED)).T))
+        return self._tiles[1]

@@ -1,0 +1,55 @@
+"""The engines' own config files: `E=8,N=3584,device_name=...json`, token count to config."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from moe_autotune import log
+from moe_autotune.errors import describe
+from moe_autotune.families import triton
+from moe_autotune.records import Candidate, Config
+from moe_autotune.search.prior import Example
+
+_NAME = re.compile(
+    r"E=(?P<experts>[1-9]\d*),N=(?P<width>[1-9]\d*),device_name=(?P<device>[^,]*)"
+    r"(?:,dtype=(?P<dtype>[^,]+))?(?P<rest>,.*)?"
+)
+
+
+def read_folder(folder: Path) -> Iterator[Example]:
+    """Every entry of every file. They are only hints, so what cannot be read is passed over."""
+    for path in sorted(folder.glob("E=*.json")):
+        name = _NAME.fullmatch(path.stem)
+        if name is None or path.stem.endswith("_down"):
+            continue
+        try:
+            yield from _read(path, name)
+        except (OSError, ValueError) as error:
+            log.warn_once(f"not using {path} as a source of candidates: {describe(error)}")
+
+
+def _read(path: Path, name: re.Match[str]) -> Iterator[Example]:
+    table = json.loads(path.read_bytes())
+    if not isinstance(table, dict):
+        raise ValueError("it does not map token counts to configs")
+    quantization = _quantization(name["dtype"] or "", "block_shape" in (name["rest"] or ""))
+    for tokens, knobs in table.items():
+        if tokens.isdecimal() and int(tokens) and isinstance(knobs, dict):
+            config = Config({k: v for k, v in knobs.items() if isinstance(v, int | str)})
+            yield Example(
+                name["device"],
+                quantization,
+                int(name["experts"]),
+                int(name["width"]),
+                int(tokens),
+                Candidate(triton.NAME, config, config),
+            )
+
+
+def _quantization(dtype: str, blocks: bool) -> str:
+    if dtype in ("", "bf16", "bfloat16", "float16"):
+        return ""
+    if dtype in ("fp8_w8a8", "float8"):
+        return "fp8_block" if blocks else "fp8"
+    return dtype

@@ -1,0 +1,1 @@
+"""The live bench: inputs, timers, compilation and the output check."""

@@ -1,0 +1,46 @@
+"""What an engine's plugin tells the core about a group of equal MoE layers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from moe_autotune.families.base import DeviceLimits, Family
+from moe_autotune.records import Candidate, Environment, LayerShape
+
+
+class Adapter(Protocol):
+    environment: Environment
+    shape: LayerShape
+    family: Family
+    limits: DeviceLimits
+    device: torch.device
+    num_layers: int
+    max_tokens: int
+    """The engine's largest batch. Running above it would grow the engine's workspace for good."""
+    local_expert_ids: Sequence[int]
+    kernel: Any
+    """The engine's Triton kernel that a candidate configures."""
+    kernel_source: str
+    """For the common schema's column of that name."""
+
+    def stock(self, tokens: int) -> Candidate:
+        """What the engine would launch without us, the operator's own config files included."""
+
+    def select(
+        self, hidden: torch.Tensor, logits: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Top-k weights and ids by the engine's kernel, in the types that serving passes on."""
+
+    def run(
+        self,
+        candidate: Candidate,
+        layer: int,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+    ) -> torch.Tensor:
+        """One layer's local experts, through the lookup that serving uses. No communication."""
+
+    def install(self, winners: Mapping[int, Candidate]) -> None:
+        """Serve these, by token count, from now on. Every other count gets stock."""

@@ -1,0 +1,64 @@
+"""Facts that only the device or its driver can give."""
+
+import ctypes
+import hashlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.records import INTERPRETER_DEVICE, Environment
+
+_CU_LIMIT_STACK_SIZE = 0
+
+
+def is_interpreted(kernel: Any) -> bool:
+    return type(kernel).__name__ == "InterpretedFunction"
+
+
+def describe_environment(
+    engine: str, engine_version: str, kernel: Any, device: torch.device
+) -> Environment:
+    if not hasattr(kernel, "fn"):
+        raise UnsupportedError("the engine found no usable Triton in this process")
+    source = Path(inspect.getfile(kernel.fn)).read_bytes()
+    if is_interpreted(kernel):
+        name = INTERPRETER_DEVICE
+    elif device.type in ("cuda", "xpu"):
+        name = torch.get_device_module(device).get_device_name(device)
+    else:
+        name = device.type
+    kernel_hash = hashlib.sha256(source).hexdigest()[:16]
+    return Environment(engine, engine_version, kernel_hash, triton.__version__, name)
+
+
+def read_limits(kernel: Any, device: torch.device) -> DeviceLimits:
+    if is_interpreted(kernel):
+        return H100
+    driver = triton.runtime.driver.active
+    target = driver.get_current_target()
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    on_nvidia = device.type == "cuda" and target.backend == "cuda"
+    return DeviceLimits(
+        backend=target.backend,
+        capability=target.arch if target.backend == "cuda" else 0,
+        processors=properties["multiprocessor_count"],
+        shared_bytes=properties["max_shared_mem"],
+        l2_bytes=(
+            torch.cuda.get_device_properties(device).L2_cache_size
+            if device.type == "cuda"
+            else H100.l2_bytes
+        ),
+        warp_size=target.warp_size,
+        stack_bytes=_context_stack_bytes() if on_nvidia else DeviceLimits.stack_bytes,
+    )
+
+
+def _context_stack_bytes() -> int:
+    size = ctypes.c_size_t()
+    failed = ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(size), _CU_LIMIT_STACK_SIZE)
+    return DeviceLimits.stack_bytes if failed else size.value

@@ -1,0 +1,86 @@
+"""Adjustments to Triton's interpreter. Used by the engines' emulations only."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_NARROW = {
+    tl.bfloat16: (torch.bfloat16, torch.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+}
+
+
+@functools.cache
+def skip_needless_work() -> None:
+    """More than halves the time of a launch, and changes no result."""
+    # Overflow checks feed device assertions, which are off outside debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # Each call of a helper such as `tl.cdiv` patches the language anew. Once per launch will do.
+    function_class, patched_for = interpreter.InterpretedFunction, set[str]()
+    launch, call = function_class.run, function_class.__call__
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched_for.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_helper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn.__module__ in patched_for:
+            return self.rewrite()(*args, **kwargs)
+        patched_for.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function_class.run, function_class.__call__ = run, call_helper
+
+
+@functools.cache
+def correct_narrow_floats() -> None:
+    """The interpreter keeps bfloat16 and fp8 as unsigned integers, and does arithmetic on those.
+
+    It also rounds wrongly when it narrows. So compute in float32, and let torch narrow the result.
+    """
+    builder = InterpreterBuilder
+    dot, binary_op = builder.create_dot, builder.binary_op
+
+    def widened_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
+        return dot(self, _widen(left), _widen(right), *rest)
+
+    def widened_binary_op(self: Any, left: Any, right: Any, operation: Any) -> Any:
+        result = binary_op(self, _widen(left), _widen(right), operation)
+        is_number = left.dtype.scalar in _NARROW and result.data.dtype != bool
+        return _narrow(result, left.dtype.scalar) if is_number else result
+
+    def through_float32(convert: Callable[..., Any]) -> Callable[..., Any]:
+        def converted(self: Any, source: Any, target: Any, *rest: Any) -> Any:
+            if target.scalar in _NARROW:
+                return _narrow(_widen(source), target.scalar)
+            if source.dtype.scalar in _NARROW:
+                return self.cast_impl(_widen(source), target)
+            return convert(self, source, target, *rest)
+
+        return converted
+
+    builder.create_dot, builder.binary_op = widened_dot, widened_binary_op
+    for name in ("cast_impl", "create_fp_to_fp"):
+        setattr(builder, name, through_float32(getattr(builder, name)))
+
+
+def _widen(handle: Any) -> Any:
+    if handle.dtype.scalar not in _NARROW:
+        return handle
+    values = torch.tensor(np.array(handle.data)).view(_NARROW[handle.dtype.scalar][0])
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def _narrow(handle: Any, dtype: Any) -> Any:
+    number_type, storage_type = _NARROW[dtype]
+    values = torch.tensor(np.array(handle.data, dtype=np.float32)).to(number_type)
+    return TensorHandle(values.view(storage_type).numpy(), dtype)

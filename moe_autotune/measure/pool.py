@@ -1,0 +1,150 @@
+"""Compiler processes that can be killed.
+
+They are plain subprocesses. An engine's workers are daemonic and may not use `multiprocessing`,
+and a compiler that aborts in a thread would take the server with it.
+"""
+
+import contextlib
+import heapq
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.errors import describe
+
+JOB_TIMEOUT_S = 60.0
+_HIDE_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
+
+
+@dataclass(frozen=True)
+class Build:
+    shared_bytes: int = 0
+    stack_bytes: int = 0
+    compiled: bool = False
+    """False if it was found in Triton's cache or came from another rank."""
+    error: str = ""
+
+
+class CompilerPool:
+    """Processes start with their first job, and are replaced if they die."""
+
+    def __init__(self, workers: int, exchange: Path | None = None) -> None:
+        """`exchange` is a folder through which the ranks of one host share what they compile."""
+        self.builds: dict[str, Build] = {}
+        self._workers, self._exchange = workers, exchange
+        self._queue: list[tuple[int, int, str, str, str]] = []
+        self._priorities: dict[str, int] = {}
+        self._taken: set[str] = set()
+        self._order = itertools.count()
+        self._threads: list[threading.Thread] = []
+        self._children: set[subprocess.Popen[str]] = set()
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def submit(self, key: str, job: Mapping[str, Any], triton_cache: str, priority: int) -> None:
+        """Lowest priority first. Submitting a key again can only move it forward."""
+        with self._changed:
+            if self._priorities.get(key, priority + 1) <= priority:
+                return
+            self._priorities[key] = priority
+            line = json.dumps({**job, "exchange": self._exchange and str(self._exchange)})
+            heapq.heappush(self._queue, (priority, next(self._order), key, line, triton_cache))
+            if len(self._threads) < self._workers:
+                self._threads.append(threading.Thread(target=self._serve, daemon=True))
+                self._threads[-1].start()
+            self._changed.notify_all()
+
+    def wait(self, timeout_s: float) -> None:
+        """Until some job ends."""
+        with self._changed:
+            done = len(self.builds)
+            self._changed.wait_for(lambda: len(self.builds) > done, timeout_s)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for child in self._children:
+                _kill(child)
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join(1)
+
+    def _serve(self) -> None:
+        child: subprocess.Popen[str] | None = None
+        while job := self._take():
+            key, line, triton_cache = job
+            try:
+                child = child or self._spawn(triton_cache)
+                build = _ask(child, line)
+            except (OSError, ValueError) as error:
+                build = Build(error=f"the compiler process failed: {describe(error)}")
+                child = self._reap(child)
+            with self._changed:
+                self.builds[key] = build
+                self._changed.notify_all()
+        self._reap(child)
+
+    def _take(self) -> tuple[str, str, str] | None:
+        with self._changed:
+            while True:
+                self._changed.wait_for(lambda: self._closed or self._queue)
+                if self._closed:
+                    return None
+                _, _, key, line, triton_cache = heapq.heappop(self._queue)
+                if key not in self._taken:
+                    self._taken.add(key)
+                    return key, line, triton_cache
+
+    def _spawn(self, triton_cache: str) -> subprocess.Popen[str]:
+        paths = {"TRITON_CACHE_DIR": triton_cache, "PYTHONPATH": os.pathsep.join(sys.path)}
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "moe_autotune.measure.compile_worker"],
+            env=os.environ | _HIDE_GPUS | paths | {"OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # so that a kill reaches its assembler too
+        )
+        with self._changed:
+            self._children.add(child)
+            if self._closed:
+                _kill(child)
+        return child
+
+    def _reap(self, child: subprocess.Popen[str] | None) -> Any:
+        if child is not None:
+            with self._changed:
+                self._children.remove(child)
+            _kill(child)
+            with contextlib.suppress(OSError), child:
+                pass  # closes the pipes and waits
+        return None
+
+
+def _ask(child: subprocess.Popen[str], line: str) -> Build:
+    assert child.stdin and child.stdout
+    alarm = threading.Timer(JOB_TIMEOUT_S, _kill, [child])
+    alarm.daemon = True
+    alarm.start()
+    try:
+        print(line, file=child.stdin, flush=True)
+        answer = child.stdout.readline()
+    finally:
+        alarm.cancel()
+    if not answer:
+        raise ChildProcessError(f"it crashed or ran for over {JOB_TIMEOUT_S:.0f} s")
+    return Build(**json.loads(answer))
+
+
+def _kill(child: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)

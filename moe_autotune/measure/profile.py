@@ -1,0 +1,38 @@
+"""A layer's latency by the common schema's method, so that it compares with NVIDIA's tables.
+
+Unlike the race, this includes top-k selection, and replays one layer without cooling L2.
+"""
+
+import statistics
+
+from moe_autotune.measure.runner import Runner
+from moe_autotune.records import Candidate
+
+TOKEN_GRID = (
+    *(1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768),
+    *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
+)
+_DRAWS = 5
+_REPLAYS = 3
+
+
+def profile_latency_ms(
+    runner: Runner, candidate: Candidate, tokens: int, distribution: str
+) -> float | None:
+    adapter = runner.adapter
+    interpreted = adapter.environment.interpreted
+
+    def measure() -> float:
+        hidden = runner.inputs.hidden(tokens)
+        draws = [runner.inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
+
+        def run(calls: int = _DRAWS) -> None:
+            for logits in draws[:calls]:
+                adapter.run(candidate, 0, hidden, *adapter.select(hidden, logits))
+
+        if not interpreted:
+            run(calls=1)
+        stopwatch = runner.timer.prepare(run)
+        return statistics.fmean(stopwatch() for _ in range(1 if interpreted else _REPLAYS)) / _DRAWS
+
+    return runner.attempt(candidate, tokens, measure)

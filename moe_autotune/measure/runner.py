@@ -1,0 +1,167 @@
+"""Runs candidates on live layers, so that a bad one costs only itself."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+
+import torch
+
+from moe_autotune import log
+from moe_autotune.errors import AutotuneError, CacheError, DeviceLostError, describe
+from moe_autotune.measure.adapter import Adapter
+from moe_autotune.measure.builder import Builder, Priority, Variants
+from moe_autotune.measure.check import Match, compare_outputs
+from moe_autotune.measure.inputs import Inputs
+from moe_autotune.measure.pool import CompilerPool
+from moe_autotune.measure.timers import make_timer
+from moe_autotune.records import Candidate, Record, Rejection
+from moe_autotune.search.bench import State
+from moe_autotune.store.journal import Journal
+from moe_autotune.workload.routing import RACE_ROUTING
+
+T = TypeVar("T")
+
+
+class Runner:
+    """Nothing is launched before it is built, vetted and on record in the crash journal."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        pool: CompilerPool,
+        journal: Journal | None,
+        save: Callable[[list[Record]], None],
+        barred: Collection[Candidate] = (),
+    ) -> None:
+        self.adapter, self.pool = adapter, pool
+        self.inputs = Inputs(adapter)
+        self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
+        self.builder = Builder(adapter.kernel, adapter.limits, pool)
+        self.rejected = set(barred)
+        self._journal, self._save = journal, save
+        self._variants: dict[tuple[Candidate, int], Variants] = {}
+
+    def is_stock(self, candidate: Candidate, tokens: int) -> bool:
+        return candidate == self.adapter.stock(tokens)
+
+    def may_run(self, candidate: Candidate, tokens: int) -> bool:
+        return self.is_stock(candidate, tokens) or (
+            candidate not in self.rejected and self.adapter.family.is_valid(candidate)
+        )
+
+    def prepare(self, candidate: Candidate, tokens: int, priority: Priority) -> Variants | None:
+        """Start building what a call at `tokens` needs. None if that call cannot be made."""
+        if not self.may_run(candidate, tokens):
+            return None
+        if (candidate, tokens) not in self._variants:
+
+            def call() -> None:
+                hidden, routing = self.inputs.blank(tokens)
+                self.adapter.run(candidate, 0, hidden, routing.weights, routing.ids)
+
+            variants = self._contain(candidate, tokens, lambda: self.builder.variants(call))
+            if variants is None:
+                return None
+            self._variants[candidate, tokens] = variants
+        self.builder.request(self._variants[candidate, tokens], priority)
+        return self._variants[candidate, tokens]
+
+    def state(self, candidate: Candidate, tokens: int) -> State:
+        variants = self._variants.get((candidate, tokens))
+        if variants is None or not self.may_run(candidate, tokens):
+            return State.REJECTED
+        if flaw := self.builder.flaw(variants, is_stock=self.is_stock(candidate, tokens)):
+            self._reject(candidate, tokens, flaw.reason, lasting=flaw.lasting, routine=flaw.lasting)
+            return State.REJECTED
+        return State.READY if self.builder.is_built(variants) else State.COMPILING
+
+    def attempt(
+        self, candidate: Candidate, tokens: int, work: Callable[[], T], *, first: bool = True
+    ) -> T | None:
+        """Do `work`, which launches a ready candidate. None if it is not ready or if it fails."""
+        if self.state(candidate, tokens) is not State.READY:
+            return None
+
+        def launch() -> T:
+            self.builder.load(self._variants[candidate, tokens])
+            result = work()
+            self.timer.synchronize()
+            return result
+
+        journal = None if self.is_stock(candidate, tokens) else self._journal
+        try:
+            with journal.on_record(candidate) if journal and first else contextlib.nullcontext():
+                return self._contain(candidate, tokens, launch)
+        except DeviceLostError as error:
+            if journal:
+                with contextlib.suppress(CacheError):
+                    journal.record_fault(candidate)
+            label = self.adapter.family.label(candidate)
+            raise DeviceLostError(f"{error}, while running {label} at {tokens} tokens") from error
+
+    def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
+        """Whether its output is stock's. Both must be ready."""
+        stock, layer = self.adapter.stock(tokens), tokens % self.adapter.num_layers
+
+        @functools.cache
+        def inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+            hidden = self.inputs.hidden(tokens)
+            routing = self.inputs.routing(hidden, RACE_ROUTING, real_tokens)
+            return hidden, routing.weights, routing.ids
+
+        def output(of: Candidate) -> torch.Tensor:
+            return self.adapter.run(of, layer, *inputs())[:real_tokens].clone()
+
+        # The candidate goes first, on fresh inputs: one that skips tiles would otherwise inherit
+        # the right values from the scratch buffers that stock has just filled.
+        ours = self.attempt(candidate, tokens, lambda: output(candidate))
+        if ours is None:
+            return False
+        match = self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock)))
+        if match is Match.DIFFERENT:
+            self._reject(candidate, tokens, "its output differs from stock's", lasting=True)
+        elif match is Match.UNKNOWN:
+            log.warn_once(
+                "no candidate can be checked, because stock's own output vanishes or overflows; "
+                "load real weights, not dummy ones"
+            )
+        return match is Match.SAME
+
+    def close(self, serving: Iterable[str]) -> None:
+        """Free all scratch memory, and every kernel that is not among the `serving` variants."""
+        self.timer.close()
+        self.builder.unload_all_but(set(serving))
+
+    def _contain(self, candidate: Candidate, tokens: int, work: Callable[[], T]) -> T | None:
+        try:
+            return work()
+        except AutotuneError:
+            raise
+        except torch.OutOfMemoryError:
+            log.warn_once(f"out of memory at {tokens} tokens, which therefore stay on stock")
+        except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
+            self.timer.synchronize()  # raises if the failure was a fault of the device
+            self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
+        return None
+
+    def _reject(
+        self,
+        candidate: Candidate,
+        tokens: int,
+        reason: str,
+        *,
+        lasting: bool,
+        routine: bool = False,
+    ) -> None:
+        if self.is_stock(candidate, tokens):
+            log.warn_once(f"cannot run the stock config by itself: {reason}")
+        elif candidate not in self.rejected:
+            self.rejected.add(candidate)
+            log.debug(f"rejected {self.adapter.family.label(candidate)}: {reason}")
+            if not routine:
+                log.warn_once(f"rejected a candidate because {reason}")
+            if lasting:
+                scope = self.adapter.environment, self.adapter.shape
+                self._save([Rejection(*scope, candidate, reason, time.time())])

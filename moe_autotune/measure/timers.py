@@ -1,0 +1,144 @@
+"""Ways to time a piece of work: graph replay on CUDA and HIP, events on XPU, else the clock."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from moe_autotune.deadline import Deadline
+from moe_autotune.errors import CaptureError, DeviceLostError, describe
+
+Work = Callable[[], object]
+Stopwatch = Callable[[], float]
+"""Does the work once more, and returns the milliseconds that it took."""
+
+HANG_S = 60.0
+_SPIN_S = 0.002
+
+
+class Timer(Protocol):
+    def prepare(self, work: Work) -> Stopwatch:
+        """The work must have run once already, so that it loads and allocates nothing lasting."""
+
+    def synchronize(self) -> None:
+        """Wait for the device. Raises DeviceLostError if it has faulted or hangs."""
+
+    def close(self) -> None:
+        """Give all scratch memory back to the driver. Every stopwatch must be gone by then."""
+
+
+def make_timer(device: torch.device, *, interpreted: bool) -> Timer:
+    if interpreted or device.type not in ("cuda", "xpu"):
+        return ClockTimer()
+    return GraphTimer() if device.type == "cuda" else EventTimer(torch.xpu)
+
+
+class ClockTimer:
+    def prepare(self, work: Work) -> Stopwatch:
+        def stopwatch() -> float:
+            # This thread's CPU time: the interpreter runs here, and other processes do not count.
+            start = time.thread_time()
+            work()
+            return (time.thread_time() - start) * 1000
+
+        return stopwatch
+
+    def synchronize(self) -> None:
+        """Work on the CPU is over when it returns."""
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+class EventTimer:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def prepare(self, work: Work) -> Stopwatch:
+        def stopwatch() -> float:
+            start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            work()
+            self._finish(end)
+            return float(start.elapsed_time(end))
+
+        return stopwatch
+
+    def synchronize(self) -> None:
+        self._finish(self._backend.Event())
+
+    def close(self) -> None:
+        self.synchronize()
+        self._backend.empty_cache()
+
+    def _finish(self, event: Any) -> None:
+        """Polls, because a blocking wait on a kernel that never ends would hang the start."""
+        spin, hang = Deadline.after(_SPIN_S), Deadline.after(HANG_S)
+        try:
+            event.record()
+            while not event.query():
+                if hang.passed:
+                    raise DeviceLostError(f"a kernel has not ended after {HANG_S:.0f} s")
+                if spin.passed:
+                    time.sleep(_SPIN_S / 10)
+        except RuntimeError as error:
+            raise DeviceLostError(f"the device faulted: {describe(error)}") from error
+
+
+class GraphTimer(EventTimer):
+    """Replays a graph as serving does, so that no launch overhead is in the timing."""
+
+    def __init__(self) -> None:
+        cuda: Any = torch.cuda
+        super().__init__(cuda)
+        self._stream: Any = None
+        self._pool: Any = None
+        self._anchor: Any = None
+
+    def prepare(self, work: Work) -> Stopwatch:
+        if self._anchor is None:
+            self._stream, self._pool = self._backend.Stream(), self._backend.graph_pool_handle()
+            # Capturing into a pool whose last graph has been dropped trips an assertion in torch.
+            self._anchor = self._capture(_trivial_work, self._pool)
+        try:
+            graph = self._capture(work, self._pool)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._leave_capture_mode()
+            raise CaptureError(f"capturing a graph failed: {describe(error)}") from error
+        stopwatch = super().prepare(graph.replay)
+        stopwatch()  # the first replay uploads the graph
+        return stopwatch
+
+    def close(self) -> None:
+        self.synchronize()
+        self._anchor = self._pool = self._stream = None
+        self._backend.empty_cache()
+
+    def _capture(self, work: Work, pool: Any) -> Any:
+        # Not `torch.cuda.graph`: it empties the allocator's cache at every capture, and leaves its
+        # side stream current if one fails.
+        self.synchronize()
+        graph = self._backend.CUDAGraph()
+        with self._backend.stream(self._stream):
+            # Thread-local, because the engine's other threads go on calling CUDA.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph
+
+    def _leave_capture_mode(self) -> None:
+        """A capture that ends in an error can leave torch's allocator and generator in it."""
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self._backend.current_device(), self._pool)
+        with contextlib.suppress(RuntimeError):
+            self._capture(_trivial_work, self._backend.graph_pool_handle())
+
+
+def _trivial_work() -> None:
+    torch.zeros(1, device="cuda")

@@ -1,0 +1,254 @@
+"""The types that the cache stores and every other module passes around.
+
+Field names are part of the cache format (docs/cache.md). A new field needs a default.
+`at` is the Unix time at which a record was made; of two with one key, the later is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Knob = int | bool | str
+
+INTERPRETER_DEVICE = "Triton interpreter (CPU)"
+
+
+class Config(Mapping[str, Knob]):
+    """The launch settings of one kernel. Immutable, so that it can be a key."""
+
+    __slots__ = ("_hash", "_knobs")
+
+    def __init__(self, knobs: Mapping[str, Knob]) -> None:
+        self._knobs = dict(sorted(knobs.items()))
+        self._hash = hash(tuple(self._knobs.items()))
+
+    def __getitem__(self, name: str) -> Knob:
+        return self._knobs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._knobs)
+
+    def __len__(self) -> int:
+        return len(self._knobs)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self._knobs == other._knobs
+
+    def __repr__(self) -> str:
+        return f"Config({self._knobs})"
+
+    def to_dict(self) -> dict[str, Knob]:
+        return self._knobs.copy()
+
+    def replace(self, changes: Mapping[str, Knob]) -> Config:
+        return Config({**self._knobs, **changes})
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a layer: a config for the gate-and-up GEMM and one for the down GEMM."""
+
+    family: str
+    up: Config
+    down: Config
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a timing depends on besides the layer. A winner holds in its own environment only."""
+
+    engine: str
+    engine_version: str
+    kernel_hash: str
+    triton_version: str
+    device: str
+
+    @property
+    def interpreted(self) -> bool:
+        return self.device == INTERPRETER_DEVICE
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """A MoE layer in global sizes, and how it is split over ranks."""
+
+    num_experts: int
+    topk: int
+    hidden_size: int
+    inter_size: int
+    dtype: str
+    activation: str = "silu"
+    gated: bool = True
+    bias: bool = False
+    quantization: str = ""
+    """Empty for 16-bit weights, else the common schema's `moe_dtype`."""
+    quant_block: int = 0
+    tp_size: int = 1
+    ep_size: int = 1
+
+    @property
+    def local_experts(self) -> int:
+        """On the rank that holds the most."""
+        return -(-self.num_experts // self.ep_size)
+
+    @property
+    def sharded_intermediate(self) -> int:
+        return self.inter_size // self.tp_size
+
+    @property
+    def up_columns(self) -> int:
+        return self.sharded_intermediate * (2 if self.gated else 1)
+
+    @property
+    def weight_bytes(self) -> int:
+        return 1 if self.quantization.startswith("fp8") else 2
+
+    @property
+    def expert_bytes(self) -> int:
+        """One expert's weights on one rank."""
+        return (self.up_columns + self.sharded_intermediate) * self.hidden_size * self.weight_bytes
+
+    def active_experts(self, tokens: int) -> float:
+        """Local experts that receive a token, on average, under uniform routing."""
+        return float(self.local_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.num_experts} experts, top-{self.topk}, hidden {self.hidden_size}, "
+            f"intermediate {self.inter_size}, {self.quantization or self.dtype}, "
+            f"TP{self.tp_size} EP{self.ep_size}"
+        )
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A token count to race at."""
+
+    tokens: int
+    real_tokens: int
+    """The rest of `tokens` is graph padding, which goes to no expert."""
+    share: float = 1.0
+    """Of the MoE time, as far as it is known."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The result of racing at `tokens`. It holds from `low` to `high`, where stock is `stock`."""
+
+    environment: Environment
+    shape: LayerShape
+    tokens: int
+    real_tokens: int
+    low: int
+    high: int
+    stock: Candidate
+    winner: Candidate
+    """Equal to `stock` if nothing beat it."""
+    stock_ms: float
+    winner_ms: float
+    routing: str
+    final: bool
+    """False if the budget ended the search of this bucket early."""
+    at: float
+
+    @property
+    def stock_won(self) -> bool:
+        return self.winner == self.stock
+
+    @property
+    def gain(self) -> float:
+        return self.stock_ms / self.winner_ms
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A candidate that must not be tried again on this layer, at any token count."""
+
+    environment: Environment
+    shape: LayerShape
+    candidate: Candidate
+    reason: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A layer's latency by the common schema's method."""
+
+    environment: Environment
+    shape: LayerShape
+    tuned: bool
+    """True for a server that applies winners, also at the counts where stock won."""
+    tokens: int
+    distribution: str
+    candidate: Candidate
+    kernel_source: str
+    latency_ms: float | None
+    """None withdraws the latency of a candidate that is no longer served."""
+    at: float
+
+
+class StepCount(NamedTuple):
+    real_tokens: int
+    padded_tokens: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that one process counted in one day. Saving it again replaces it, and never adds."""
+
+    shape: LayerShape
+    name: str
+    writer: str
+    day: int
+    counts: tuple[StepCount, ...]
+    at: float
+
+
+@dataclass(frozen=True)
+class Start:
+    """A server start that raced this layer. Enough of them settle it."""
+
+    environment: Environment
+    shape: LayerShape
+    writer: str
+    at: float
+
+
+@dataclass(frozen=True)
+class ModelName:
+    """A model that has a layer of this shape."""
+
+    shape: LayerShape
+    name: str
+    at: float
+
+
+Record = Decision | Rejection | Measurement | Workload | Start | ModelName
+
+
+class LatencyRow(NamedTuple):
+    """One row of the common schema, in its column order."""
+
+    framework: str
+    version: str
+    device: str
+    op_name: str
+    kernel_source: str
+    moe_dtype: str
+    num_tokens: int
+    hidden_size: int
+    inter_size: int
+    topk: int
+    num_experts: int
+    moe_tp_size: int
+    moe_ep_size: int
+    distribution: str
+    latency: float
+    """In milliseconds."""

@@ -1,0 +1,30 @@
+"""All that the search sees of the world: a live layer, or a recorded sweep."""
+
+from enum import Enum, auto
+from typing import Protocol
+
+from moe_autotune.records import Bucket, Candidate
+
+
+class State(Enum):
+    COMPILING = auto()
+    READY = auto()
+    REJECTED = auto()
+
+
+class Bench(Protocol):
+    def prepare(self, bucket: Bucket, candidate: Candidate) -> bool:
+        """Start compiling it in the background. False, at no cost, if it cannot be tried here."""
+
+    def state(self, bucket: Bucket, candidate: Candidate) -> State: ...
+
+    def wait(self) -> None:
+        """Return when a compilation has ended, or after a short while."""
+
+    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+        """One timing of a ready candidate, in milliseconds. None if it cannot run."""
+
+    def check(self, bucket: Bucket, candidate: Candidate) -> bool:
+        """Whether its output matches stock's."""
+
+    def time_left_s(self) -> float: ...

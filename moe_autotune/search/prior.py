@@ -1,0 +1,147 @@
+"""Ranks configs before any is timed: by what won on similar layers, and by a cost model."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moe_autotune.families.base import Family, Floats
+from moe_autotune.records import Candidate, Config, Decision, LayerShape
+
+_BLUR = 0.6
+"""A winner also speaks for configs about this far from it, in the family's coordinates."""
+_MODEL_WEIGHT = 4.0
+"""Score lost per unit of log time that the cost model predicts: 25% slower loses about 1."""
+_UNKNOWN_DISTANCE = 7.0
+"""Examples further away than this say less than the cost model does."""
+_GENERATIONS = (
+    r"\b(G?H[128]00|H20)\b",
+    r"\b(A[18]00|A[134]0G?|3090)\b",
+    r"\b(L[24]0S?|L4|4090)\b",
+    r"\bG?B[123]00\b",
+    r"\bMI3\d\d",
+)
+_VENDORS = (r"NVIDIA", r"AMD|RADEON", r"INTEL")
+
+
+@dataclass(frozen=True)
+class Example:
+    """A config that won somewhere. Engines' files do not record top-k or the hidden size."""
+
+    device: str
+    quantization: str
+    local_experts: int
+    sharded_intermediate: int
+    tokens: int
+    candidate: Candidate
+    rows_per_token: float | None = None
+    """Top-k over the number of EP ranks."""
+    hidden_size: int | None = None
+
+    @classmethod
+    def from_decision(cls, decision: Decision) -> "Example":
+        shape = decision.shape
+        return cls(
+            decision.environment.device,
+            shape.quantization,
+            shape.local_experts,
+            shape.sharded_intermediate,
+            decision.tokens,
+            decision.winner,
+            shape.topk / shape.ep_size,
+            shape.hidden_size,
+        )
+
+
+class Prior:
+    def __init__(
+        self, family: Family, shape: LayerShape, device: str, examples: Iterable[Example]
+    ) -> None:
+        self._family, self._shape = family, shape
+        examples = list(examples)
+        adapted = {c: family.adapt(c) for c in dict.fromkeys(e.candidate.up for e in examples)}
+        usable = [(e, config) for e in examples if (config := adapted[e.candidate.up])]
+        self._examples = [example for example, _ in usable]
+        self._space = family.space(config for _, config in usable)
+        self._points = family.coordinates(self._space)
+        index = {config: i for i, config in enumerate(self._space)}
+        winners, self._winner_of = np.unique(
+            np.array([index[config] for _, config in usable], dtype=np.intp), return_inverse=True
+        )
+        self._winners = self._points[winners]
+        self._support = _similarity(self._points, self._winners)
+        self._layer_distance = _layer_distances(self._examples, shape, device)
+        self._log_rows = np.log2([_rows_per_expert(example) for example in self._examples])
+
+    def ranking(self, tokens: int) -> dict[Config, float]:
+        """The configs worth compiling, best first, each with a score on a log scale."""
+        scores = self._scores(self._space, self._support, tokens)
+        return {
+            self._space[i]: float(scores[i])
+            for i in np.argsort(-scores, kind="stable")
+            if np.isfinite(scores[i])
+        }
+
+    def score(self, configs: Sequence[Config], tokens: int) -> dict[Config, float]:
+        """As `ranking`, unordered, for configs that may lie outside the space."""
+        support = _similarity(self._family.coordinates(configs), self._winners)
+        scores = self._scores(configs, support, tokens)
+        return {c: float(s) for c, s in zip(configs, scores, strict=True) if np.isfinite(s)}
+
+    def closest_winners(self, tokens: int, count: int) -> list[Candidate]:
+        """Whole candidates from all but identical layers, such as before an engine upgrade."""
+        distances = self._distances(tokens)
+        near = (i for i in np.argsort(distances, kind="stable")[: 4 * count] if distances[i] < 0.5)
+        candidates = dict.fromkeys(self._examples[i].candidate for i in near)
+        return list(filter(self._family.is_valid, candidates))[:count]
+
+    def _scores(self, configs: Sequence[Config], support: Floats, tokens: int) -> Floats:
+        weights = np.exp(-self._distances(tokens))
+        votes = np.bincount(self._winner_of, weights, minlength=len(self._winners))
+        known = np.log(support @ votes + np.exp(-_UNKNOWN_DISTANCE))
+        up, down = self._family.estimate(configs, tokens)
+        scores = known - _MODEL_WEIGHT * np.log(up + down)
+        return np.where(self._family.worth_compiling(configs, tokens), scores, -np.inf)
+
+    def _distances(self, tokens: int) -> Floats:
+        rows = tokens * self._shape.topk / self._shape.num_experts
+        return np.asarray(self._layer_distance + np.abs(self._log_rows - np.log2(rows)))
+
+
+def _similarity(points: Floats, others: Floats) -> Floats:
+    distances = np.zeros((len(points), len(others)))
+    for axis in range(points.shape[1]):
+        distances += np.abs(points[:, axis, None] - others[:, axis])
+    return np.exp(-distances / _BLUR)
+
+
+def _rows_per_expert(example: Example) -> float:
+    usual_topk = 2 if example.local_experts <= 16 else 8
+    return example.tokens * (example.rows_per_token or usual_topk) / example.local_experts
+
+
+def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str) -> Floats:
+    """One unit is as much as twice the rows per expert."""
+
+    def doublings(sizes: list[int], ours: int) -> Floats:
+        return np.asarray(np.abs(np.log2(np.array(sizes, dtype=np.float64) / ours)))
+
+    devices = {name: _device_distance(name, device) for name in {e.device for e in examples}}
+    hidden = shape.hidden_size
+    return np.asarray(
+        np.array([devices[e.device] + 3 * (e.quantization != shape.quantization) for e in examples])
+        + 0.5 * doublings([e.sharded_intermediate for e in examples], shape.sharded_intermediate)
+        + 0.3 * doublings([e.local_experts for e in examples], shape.local_experts)
+        + 0.3 * doublings([e.hidden_size or 2 * hidden for e in examples], hidden)
+    )
+
+
+def _device_distance(one: str, other: str) -> float:
+    names = [re.sub(r"[\W_]+", " ", name).strip().upper() for name in (one, other)]
+    if names[0] == names[1]:
+        return 0.0
+    for patterns, distance in ((_GENERATIONS, 0.5), (_VENDORS, 2.5)):
+        if any(all(re.search(pattern, name) for name in names) for pattern in patterns):
+            return distance
+    return 5.0

@@ -1,0 +1,146 @@
+"""Every option, from the environment and from an engine's own flag."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TypeVar
+
+from moe_autotune import log
+from moe_autotune.errors import SettingError
+
+T = TypeVar("T")
+
+SWITCH = "MOE_AUTOTUNE"
+MAX_BUDGET_S = 86_400
+_NAMES = ("cache", "budget", "mode", "workload")
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+class Mode(StrEnum):
+    TUNE = "tune"
+    USE = "use"
+    OBSERVE = "observe"
+    OFF = "off"
+
+
+@dataclass(frozen=True)
+class Settings:
+    cache: Path
+    budget_s: float = 60.0
+    mode: Mode = Mode.TUNE
+    workload: str = "default"
+
+
+def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
+    return _Sources(environ, {}).get("cache", _path) or _user_cache()
+
+
+def load_settings(
+    flag: object = None, *, listed: bool = False, environ: Mapping[str, str] = os.environ
+) -> Settings | None:
+    """The settings of an enabled plugin, or None.
+
+    `flag` is the value of `moe_autotune` in the engine's own config, and `listed` says whether the
+    engine's plugin list names us. `MOE_AUTOTUNE=0` overrides both.
+    """
+    switch = environ.get(SWITCH, "").strip().lower()
+    if switch and switch not in _ON + _OFF:
+        raise SettingError(f"{SWITCH}={environ[SWITCH]!r}: must be 1 or 0")
+    if switch in _OFF or flag is False or not (switch or listed or flag is not None):
+        return None
+    sources = _Sources(environ, _flag_options(flag))
+    mode = sources.get("mode", _mode) or Mode.TUNE
+    if mode is Mode.OFF:
+        return None
+    _warn_of_unknown_variables(environ)
+    return Settings(
+        cache=sources.get("cache", _path) or _user_cache(),
+        budget_s=sources.get("budget", _seconds) or Settings.budget_s,
+        mode=mode,
+        workload=sources.get("workload", _text) or Settings.workload,
+    )
+
+
+@dataclass(frozen=True)
+class _Sources:
+    environ: Mapping[str, str]
+    options: Mapping[str, object]
+
+    def get(self, name: str, parse: Callable[[object], T]) -> T | None:
+        if name in self.options:
+            label, value = f"moe_autotune.{name}", self.options[name]
+        else:
+            label = f"{SWITCH}_{name.upper()}"
+            value = self.environ.get(label, "")
+            if not value.strip():
+                return None
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise SettingError(f"{label}={value!r}: {error}") from None
+
+
+def _flag_options(flag: object) -> dict[str, object]:
+    if flag is None or flag is True:
+        return {}
+    if not isinstance(flag, Mapping):
+        raise SettingError(f"moe_autotune={flag!r}: must be an object of settings, such as {{}}")
+    options = {}
+    for key, value in flag.items():
+        name = str(key).lower().removeprefix("moe_autotune_")
+        if name not in _NAMES:
+            raise SettingError(f"moe_autotune.{key}: no such setting; use {', '.join(_NAMES)}")
+        options[name] = value
+    return options
+
+
+def _warn_of_unknown_variables(environ: Mapping[str, str]) -> None:
+    # Not an error: Kubernetes sets MOE_AUTOTUNE_PORT and others for a service of this name.
+    known = [f"{SWITCH}_{name.upper()}" for name in _NAMES]
+    if unknown := sorted(
+        key for key in environ if key.startswith(f"{SWITCH}_") and key not in known
+    ):
+        log.warn_once(f"ignoring {', '.join(unknown)}; the settings are {', '.join(known)}")
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise ValueError("must be printable text")
+    return value.strip()
+
+
+def _path(value: object) -> Path:
+    text = _text(value)
+    if text.endswith(os.sep) or Path(text).name in ("", "..", "~"):
+        raise ValueError("must name a file, not a folder")
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("names a home folder that does not exist") from None
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds <= MAX_BUDGET_S:
+        raise ValueError(f"must be a number of seconds above 0 and up to {MAX_BUDGET_S}")
+    return seconds
+
+
+def _mode(value: object) -> Mode:
+    try:
+        return Mode(str(value).strip().lower())
+    except ValueError:
+        raise ValueError(f"must be one of {', '.join(Mode)}") from None
+
+
+def _user_cache() -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("moe-autotune") / "cache.msgpack"

@@ -1,0 +1,1 @@
+"""The shared cache file and the crash journal beside it."""

@@ -1,0 +1,164 @@
+"""The contents of a cache: tables of keyed records, in which the later record wins."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgpack
+
+from moe_autotune import log
+from moe_autotune.errors import CacheError, DamagedCacheError
+from moe_autotune.records import (
+    Decision,
+    Environment,
+    LayerShape,
+    Measurement,
+    ModelName,
+    Record,
+    Rejection,
+    Start,
+    Workload,
+)
+from moe_autotune.store.codec import SHARED, Plain, decode, encode, id_of, pack
+
+R = TypeVar("R", bound=Record)
+
+FORMAT = "moe-autotune"
+VERSION = 1
+
+_TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
+    # Stock is in a decision's key, so that servers with different config folders share a file
+    # without undoing each other's work.
+    Decision: ("decisions", ("environment", "shape", "low", "tokens", "high", "stock")),
+    Rejection: ("rejections", ("environment", "shape", "candidate")),
+    Measurement: ("measurements", ("environment", "shape", "tuned", "tokens", "distribution")),
+    Workload: ("workloads", ("shape", "writer", "day", "name")),
+    Start: ("starts", ("environment", "shape", "writer")),
+    ModelName: ("models", ("shape", "name")),
+}
+
+
+class Cache:
+    """Keeps records as they were read, so that tables and fields of later releases survive.
+
+    A table stays packed until it is needed. Saving traffic counts in a live server then holds the
+    GIL for the workloads alone, however many latency rows there are.
+    """
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._envelope: Plain = {}
+        self._tables: dict[str, bytes | dict[str, Plain]] = {}
+        self.add(records)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Cache:
+        envelope = _unpack_map(data)
+        version, body = envelope.get("version"), envelope.get("body")
+        intact = isinstance(body, bytes) and envelope.get("checksum") == _checksum(body)
+        if envelope.get("format") != FORMAT or type(version) is not int:
+            raise DamagedCacheError("it is not a moe-autotune cache")
+        # The checksum covers the version, so a match means that the number itself is damaged.
+        if version > VERSION and not intact:
+            raise CacheError(f"it has format {version}; this release reads format {VERSION}")
+        if version != VERSION or not intact:
+            raise DamagedCacheError("its checksum does not match")
+        cache = cls()
+        cache._envelope = envelope
+        cache._tables = _unpack_map(envelope.pop("body"))
+        return cache
+
+    def to_bytes(self) -> bytes:
+        body = pack(
+            {
+                name: table if isinstance(table, bytes) else pack(dict(sorted(table.items())))
+                for name, table in sorted(self._tables.items())
+            }
+        )
+        ours = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "body": body}
+        return pack(self._envelope | ours)
+
+    def add(self, records: Iterable[Record]) -> None:
+        for record in records:
+            for field in dataclasses.fields(record):
+                value = getattr(record, field.name)
+                if type(value) in SHARED:
+                    self._table(SHARED[type(value)]).setdefault(id_of(value), encode(value))
+            name, key_fields = _TABLES[type(record)]
+            plain = encode(record)
+            self._put(name, "/".join(str(plain[field]) for field in key_fields), plain)
+
+    def merge(self, other: Cache) -> None:
+        for name in list(other._tables):
+            for key, plain in other._table(name).items():
+                self._put(name, key, plain)
+
+    def drop_workloads_before(self, at: float) -> None:
+        name = _TABLES[Workload][0]
+        self._tables[name] = {k: v for k, v in self._table(name).items() if _time(v) >= at}
+
+    def read(
+        self,
+        kind: type[R],
+        environment: Environment | None = None,
+        shape: LayerShape | None = None,
+    ) -> list[R]:
+        """The records of one kind, less any that make no sense."""
+        name = _TABLES[kind][0]
+        scope = {"environment": environment, "shape": shape}
+        wanted = {field: id_of(value) for field, value in scope.items() if value}.items()
+
+        @functools.cache
+        def resolve(shared: type, key: str) -> Any:
+            return decode(shared, self._table(SHARED[shared]).get(key, {}), resolve)
+
+        records = []
+        for _, plain in sorted(self._table(name).items()):
+            if all(plain.get(field) == key for field, key in wanted):
+                try:
+                    records.append(decode(kind, plain, resolve))
+                except (ValueError, TypeError) as error:
+                    log.warn_once(f"ignoring a malformed entry in the cache's {name}: {error}")
+        return records
+
+    def _put(self, name: str, key: str, plain: Plain) -> None:
+        table = self._table(name)
+        table[key] = max(table[key], plain, key=_precedence) if key in table else plain
+
+    def _table(self, name: str) -> dict[str, Plain]:
+        table = self._tables.get(name, {})
+        if not isinstance(table, dict):
+            table = _unpack_map(table)
+            if not all(isinstance(plain, dict) for plain in table.values()):
+                raise DamagedCacheError(f"its table {name!r} holds something other than records")
+        self._tables[name] = table
+        return table
+
+
+def _time(plain: Plain) -> float:
+    at = plain.get("at")
+    return at if isinstance(at, int | float) else 0
+
+
+def _precedence(plain: Plain) -> tuple[float, int, bytes]:
+    """The later record, then the one with more fields, then a fixed tie-break."""
+    return _time(plain), len(plain), pack(plain)
+
+
+def _checksum(body: bytes) -> str:
+    digest = hashlib.sha256(f"{FORMAT} {VERSION}\n".encode())
+    digest.update(body)
+    return digest.hexdigest()
+
+
+def _unpack_map(data: bytes) -> Plain:
+    try:
+        value = msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise DamagedCacheError("it is cut short or is not msgpack") from None
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise DamagedCacheError("it is not a moe-autotune cache")
+    return value

@@ -1,0 +1,103 @@
+"""The cache on disk. Readers take no lock; writers lock, merge and replace the file."""
+
+import contextlib
+import errno
+import os
+import time
+import uuid
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moe_autotune import log
+from moe_autotune.errors import CacheError, DamagedCacheError
+from moe_autotune.store.cache import Cache
+from moe_autotune.workload.traffic import RETENTION_S
+
+MAX_BYTES = 512 << 20
+LOCK_TIMEOUT_S = 5.0
+_STALE_HANDLE_TRIES = 4
+
+
+def read_cache(path: Path) -> Cache:
+    """A missing file is an empty cache. Changes nothing on disk."""
+    try:
+        return Cache.from_bytes(_read_bytes(path))
+    except FileNotFoundError:
+        return Cache()
+    except OSError as error:
+        raise CacheError(f"cannot read the cache {path}: {error.strerror}") from error
+    except CacheError as error:
+        raise type(error)(f"cannot read the cache {path}: {error}") from error
+
+
+def open_cache(path: Path) -> Cache:
+    """As `read_cache`, but a damaged file is set aside, and an empty cache takes its place."""
+    try:
+        return read_cache(path)
+    except DamagedCacheError:
+        return update_cache(path, Cache())
+
+
+def update_cache(path: Path, changes: Cache) -> Cache:
+    """Merge `changes` into the file, and return what it then holds."""
+    try:
+        path = path.resolve()  # replace what a link points at, and share its lock
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S):
+            cache = _read_or_set_aside(path)
+            cache.merge(changes)
+            cache.drop_workloads_before(time.time() - RETENTION_S)
+            _replace(path, cache.to_bytes())
+    except Timeout as error:
+        raise CacheError(f"cannot write the cache {path}: its lock stays held") from error
+    except OSError as error:
+        raise CacheError(f"cannot write the cache {path}: {error.strerror}") from error
+    return cache
+
+
+def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise CacheError(f"it is larger than {MAX_BYTES >> 20} MiB")
+            return file.read()
+    except OSError as error:
+        # On NFS, another host replaced the file under us. Its name now leads to the new one.
+        if error.errno != errno.ESTALE or tries == 1:
+            raise
+    return _read_bytes(path, tries - 1)
+
+
+def _read_or_set_aside(path: Path) -> Cache:
+    try:
+        return read_cache(path)
+    except DamagedCacheError as error:
+        if not path.is_file():  # such as /dev/null
+            raise
+        aside = path.rename(f"{path}.damaged-{uuid.uuid4().hex[:8]}")
+        log.warn_once(f"{error}; moved it to {aside.name} and began a new one")
+        return Cache()
+
+
+def _replace(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                _copy_permissions(path.stat(), file.fileno())
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    # Only root may give a file away, only a member may set its group, and some mounts refuse.
+    for owner in (old.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, old.st_gid)
+    with contextlib.suppress(PermissionError):
+        os.fchmod(descriptor, old.st_mode & 0o777)

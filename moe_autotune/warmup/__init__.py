@@ -1,0 +1,1 @@
+"""What happens while a server starts. `steps` has it in order."""

@@ -1,0 +1,51 @@
+"""Synthetic routing, as the common schema defines it (docs/export.md)."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_autotune.records import LayerShape
+
+POWER_LAWS = {"power_law_1.01": 1.01, "power_law_1.2": 1.2}
+RACE_ROUTING = "power_law_1.01"
+"""Skewed, as trained routers are; the stock tuners race on near-uniform load."""
+
+
+def draw_routing(
+    shape: LayerShape, tokens: int, distribution: str, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    """Expert ids, tokens by top-k. The first `shape.local_experts` ids are the busiest rank's."""
+    counts = _power_law_counts(shape, tokens, POWER_LAWS[distribution], rng)
+    by_load = np.argsort(-counts, kind="stable")
+    # No count exceeds `tokens`, so a token never gets one expert twice.
+    return np.repeat(by_load, counts[by_load]).reshape(shape.topk, tokens).T.copy()
+
+
+def _power_law_counts(
+    shape: LayerShape, tokens: int, alpha: float, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    total = tokens * shape.topk
+    low, high = (1.0, 0.8 * tokens) if total > shape.num_experts else (0.01, 2.0)
+    power = 1 - alpha
+    weights = (low**power + rng.random(shape.num_experts) * (high**power - low**power)) ** (
+        1 / power
+    )
+    wanted = np.rint(total * weights / weights.sum()).astype(np.int64)
+    counts: NDArray[np.int64] = np.minimum(wanted, tokens)
+    ranks = np.array_split(counts, shape.ep_size)  # views of `counts`
+    _adjust(ranks, int(min(wanted.sum(), tokens * shape.num_experts) - counts.sum()), tokens)
+    _adjust(ranks, total - int(counts.sum()), tokens)
+    busiest = int(np.argmax([rank.sum() for rank in ranks]))
+    ranks[0], ranks[busiest] = ranks[busiest], ranks[0]
+    return np.concatenate(ranks)
+
+
+def _adjust(ranks: list[NDArray[np.int64]], change: int, cap: int) -> None:
+    """Cycle through the ranks, adding to the least loaded expert or taking from the most."""
+    turn = 0
+    while change:
+        rank = ranks[turn % len(ranks)]
+        turn += 1
+        step, expert = (1, rank.argmin()) if change > 0 else (-1, rank.argmax())
+        if 0 <= rank[expert] + step <= cap:
+            rank[expert] += step
+            change -= step

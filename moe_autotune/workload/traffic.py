@@ -1,0 +1,61 @@
+"""Saved step counts, summed over writers and faded by age."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from moe_autotune.records import LayerShape, StepCount, Workload
+
+DAY_S = 86_400
+HALF_LIFE_S = 7 * DAY_S
+RETENTION_S = 28 * DAY_S
+EXACT_COUNTS = 256
+_ROWS_PER_WEIGHT_READ = 256
+"""About the rows that an expert multiplies in the time its weights take to read (A100 to H100)."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """The steps in which the kernel saw one token count."""
+
+    steps: float
+    real_tokens: float
+    """On average; the rest was padding."""
+
+
+def summarize(workloads: Iterable[Workload], now: float) -> dict[int, Load]:
+    steps: dict[int, float] = defaultdict(float)
+    real: dict[int, float] = defaultdict(float)
+    for workload in workloads:
+        age_s = max(0.0, now - workload.at)
+        if age_s <= RETENTION_S:
+            fade = 0.5 ** (age_s / HALF_LIFE_S)
+            for count in workload.counts:
+                steps[count.padded_tokens] += fade * count.steps
+                real[count.padded_tokens] += fade * count.steps * count.real_tokens
+    return {tokens: Load(steps[tokens], real[tokens] / steps[tokens]) for tokens in sorted(steps)}
+
+
+def step_cost(shape: LayerShape, tokens: int) -> float:
+    """A step's MoE time, roughly, in reads of one expert's weights. Only ratios are used."""
+    rows = tokens * shape.topk / shape.ep_size
+    return shape.active_experts(tokens) + rows / _ROWS_PER_WEIGHT_READ
+
+
+def compact(steps: Mapping[tuple[int, int], int]) -> tuple[StepCount, ...]:
+    """Keep the most frequent (real, padded) pairs exact, and round the rest down by under 1/8.
+
+    Prefill produces thousands of distinct counts, and a whole fleet writes to one file.
+    """
+    kept: Counter[tuple[int, int]] = Counter()
+    for rank, ((real, padded), count) in enumerate(Counter(steps).most_common()):
+        if rank >= EXACT_COUNTS:
+            padded = _round_down(padded) if real == padded else padded
+            real = _round_down(real)
+        kept[real, padded] += count
+    return tuple(StepCount(real, padded, count) for (real, padded), count in sorted(kept.items()))
+
+
+def _round_down(tokens: int) -> int:
+    low_bits = max(0, tokens.bit_length() - 4)
+    return tokens >> low_bits << low_bits

@@ -1,0 +1,54 @@
+"""vLLM's GPU worker, with only the set-up of its device replaced."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401 - vLLM's own no-op streams and events; must come first
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.v1.attention.ops import triton_reshape_and_cache_flash
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker import gpu_worker
+
+from moe_autotune.measure.interpreter import correct_narrow_floats, skip_needless_work
+from moe_autotune_vllm.emulation.cpu_platform import MEMORY_BYTES
+from moe_autotune_vllm.emulation.ops import register_ops
+
+
+class _TorchOfAmpere:
+    """The KV cache's kernel asks CUDA for a capability, only to choose a tile size."""
+
+    cuda = SimpleNamespace(get_device_capability=lambda device=None: (8, 0))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def _sample_without_triton(logits: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
+    """The top-k and top-p kernel does not run in the interpreter."""
+    return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+
+
+register_ops()
+correct_narrow_floats()
+skip_needless_work()
+TritonExperts._supports_current_device = staticmethod(lambda: True)
+unquantized._get_priority_backends = lambda config: [unquantized.UnquantizedMoeBackend.TRITON]
+topk_topp_sampler.apply_top_k_top_p_triton = _sample_without_triton
+triton_reshape_and_cache_flash.torch = _TorchOfAmpere()
+
+
+class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        self.init_snapshot = SimpleNamespace(free_memory=MEMORY_BYTES, total_memory=MEMORY_BYTES)
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        gpu_worker.set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
