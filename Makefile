@@ -2,7 +2,6 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 CORE := .venv/bin
 VLLM := .venv-vllm/bin
-EMULATE := $(VLLM)/python -m moe_autotune_vllm.emulation
 
 # Trust the same certificates as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -21,6 +20,7 @@ test-core: .venv
 
 test-vllm: .venv-vllm
 	UV=$(abspath $(UV)) $(VLLM)/pytest -n 2 --dist loadgroup tests/engine
+	$(VLLM)/pytest tests/compiler
 
 lint: .venv
 	$(CORE)/ruff check .
@@ -28,7 +28,9 @@ lint: .venv
 	$(CORE)/mypy
 
 bench: .venv-vllm
-	$(EMULATE) $(VLLM)/python benchmarks/overhead.py
+	$(VLLM)/python benchmarks/overhead.py
+	$(VLLM)/python benchmarks/promotion.py
+	$(VLLM)/python benchmarks/pruning.py
 
 .venv: .venv/installed
 .venv-vllm: .venv-vllm/installed

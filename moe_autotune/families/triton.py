@@ -95,10 +95,15 @@ class TritonFamily:
         )
         return list(dict.fromkeys([*known, *filter(self._is_valid, grid)]))
 
+    def overflows(self, configs: Sequence[Config]) -> NDArray[np.bool_]:
+        """True where the kernel is certain to need more shared memory than the device has."""
+        needed = triton_model.shared_bytes(self._as_tiles(configs), self._shape, self._limits)
+        return needed > self._limits.shared_bytes
+
     def worth_compiling(self, configs: Sequence[Config], tokens: int) -> NDArray[np.bool_]:
         tiles, shape, limits = self._as_tiles(configs), self._shape, self._limits
         return (
-            (triton_model.shared_bytes(tiles, shape, limits) <= limits.shared_bytes)
+            ~self.overflows(configs)
             & triton_model.fits_registers(tiles, limits)
             & triton_model.fits_problem(tiles, shape, tokens)
         )

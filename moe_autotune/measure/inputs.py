@@ -19,10 +19,10 @@ class Routing:
 
 
 class Inputs:
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
+    def __init__(self, adapter: Adapter, seed: int = 0) -> None:
+        self._adapter, self._seed = adapter, seed
         self._dtype: torch.dtype = getattr(torch, adapter.shape.dtype)
-        self._rng = np.random.default_rng(0)
+        self._rng = np.random.default_rng(seed)
         self._generator: torch.Generator | None = None
         local = list(adapter.local_expert_ids)
         remote = sorted(set(range(adapter.shape.num_experts)) - set(local))
@@ -31,7 +31,7 @@ class Inputs:
     def hidden(self, tokens: int) -> torch.Tensor:
         """New values at every call, of the unit scale that an RMS norm gives."""
         device = self._adapter.device
-        self._generator = self._generator or torch.Generator(device).manual_seed(0)
+        self._generator = self._generator or torch.Generator(device).manual_seed(self._seed)
         size = (tokens, self._adapter.shape.hidden_size)
         return torch.randn(size, generator=self._generator, dtype=self._dtype, device=device)
 

@@ -6,7 +6,7 @@ import torch
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
-from moe_autotune.measure.inputs import Routing
+from moe_autotune.measure.inputs import Inputs, Routing
 from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch
 from moe_autotune.records import Bucket, Candidate
@@ -45,7 +45,7 @@ class LiveBench:
         def timed() -> float:
             if candidate not in self._stopwatches:
                 self._stopwatches[candidate] = self._stopwatch(bucket, candidate)
-            return self._stopwatches[candidate]() / self._calls(bucket)
+            return self._stopwatches[candidate]() / self.calls(bucket)
 
         self.samples += 1
         first = candidate not in self._stopwatches
@@ -57,6 +57,9 @@ class LiveBench:
     def time_left_s(self) -> float:
         return self._deadline.left_s
 
+    def forget(self, candidate: Candidate) -> None:
+        self._stopwatches.pop(candidate, None)
+
     def release(self) -> None:
         self._stopwatches.clear()
         self._bucket = self._inputs = None
@@ -64,10 +67,12 @@ class LiveBench:
     def _stopwatch(self, bucket: Bucket, candidate: Candidate) -> Stopwatch:
         runner, adapter = self._runner, self._runner.adapter
         if self._inputs is None:
-            hidden = runner.inputs.hidden(bucket.tokens)
+            # The same draws whenever the search returns here, so that its timings compare.
+            inputs = Inputs(adapter, seed=bucket.tokens)
+            hidden = inputs.hidden(bucket.tokens)
             draws = [
-                runner.inputs.routing(hidden, RACE_ROUTING, bucket.real_tokens)
-                for _ in range(self._calls(bucket))
+                inputs.routing(hidden, RACE_ROUTING, bucket.real_tokens)
+                for _ in range(self.calls(bucket))
             ]
             self._inputs = hidden, draws
         hidden, draws = self._inputs
@@ -80,7 +85,7 @@ class LiveBench:
             run(calls=1)  # eagerly first: a capture cannot load a kernel, or survive its error
         return runner.timer.prepare(run)
 
-    def _calls(self, bucket: Bucket) -> int:
+    def calls(self, bucket: Bucket) -> int:
         """Layers and routing draws per sample: enough to leave L2 as cold as serving does."""
         adapter = self._runner.adapter
         if adapter.environment.interpreted:

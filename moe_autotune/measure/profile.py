@@ -5,6 +5,7 @@ Unlike the race, this includes top-k selection, and replays one layer without co
 
 import statistics
 
+from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate
 
@@ -23,8 +24,9 @@ def profile_latency_ms(
     interpreted = adapter.environment.interpreted
 
     def measure() -> float:
-        hidden = runner.inputs.hidden(tokens)
-        draws = [runner.inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
+        inputs = Inputs(adapter, seed=tokens)  # the same draws for tuned and for stock rows
+        hidden = inputs.hidden(tokens)
+        draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 
         def run(calls: int = _DRAWS) -> None:
             for logits in draws[:calls]:

@@ -122,7 +122,7 @@ class Race:
             if stock is None or ours is None:
                 return False
             pairs.append((stock, ours))
-            verdict = judge([stock - ours for stock, ours in pairs], self._noise.sigma)
+            verdict = judge([stock - ours for stock, ours in pairs], self._noise)
         if verdict:
             stock_ms, winner_ms = (math.exp(statistics.fmean(t)) for t in zip(*pairs, strict=True))
             self.result = Result(self.bucket, self.stock, challenger, stock_ms, winner_ms)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 MIN_GAIN = math.log(1.02)
 MIN_PAIRS = 3
-_PROOF_SIGMAS = 3.0
+_PROOF_SIGMAS = 3.5
 """High, because the test is repeated after every pair and for a few challengers per bucket."""
 _GIVE_UP_SIGMAS = 1.5
 _BORROWED_DEGREES = 8
-_FIRST_GUESS = 0.02
+_FIRST_GUESS = 0.03
 _DRIFT = 0.01
 """How far clocks and temperature may move a timing between one heat and the next."""
 
@@ -31,6 +31,11 @@ class Noise:
         self._degrees += 1
         if self._pooled:
             self._pooled.add_repeat(first, second)
+
+    @property
+    def degrees(self) -> float:
+        """Of freedom. Successive differences overlap, so each is worth less than one."""
+        return self._pooled.degrees if self._pooled else max(1, self._degrees / 2)
 
     @property
     def sigma(self) -> float:
@@ -54,14 +59,16 @@ class Estimate:
         self.samples = 1 / (1 / self.samples + (_DRIFT / sigma) ** 2)
 
 
-def judge(gains: Sequence[float], sigma: float) -> bool | None:
+def judge(gains: Sequence[float], noise: Noise) -> bool | None:
     """From paired timings against stock: promote, give up, or None to time another pair."""
     pairs = len(gains)
     if pairs < MIN_PAIRS:
         return None
     gain = statistics.fmean(gains)
-    squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * 2 * sigma**2
+    squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * 2 * noise.sigma**2
     error = math.sqrt(squares / (pairs - 1 + _BORROWED_DEGREES) / pairs)
-    if gain >= MIN_GAIN and gain >= _PROOF_SIGMAS * error:
+    # Student's t, to first order: early in a search, the noise itself is barely known.
+    sigmas = _PROOF_SIGMAS * (1 + (_PROOF_SIGMAS**2 + 1) / (4 * noise.degrees))
+    if gain >= MIN_GAIN and gain >= sigmas * error:
         return True
     return False if gain + _GIVE_UP_SIGMAS * error < MIN_GAIN else None

@@ -61,7 +61,7 @@ class VllmAdapter:
             if first.expert_map is None
             else (first.expert_map[: self.shape.num_experts] >= 0).nonzero().flatten().tolist()
         )
-        self._layers = layers
+        self.layers = layers
         self._local_kernels = [
             symbols.FusedMoEKernel(symbols.NoCommunication(), layer.experts) for layer in layers
         ]
@@ -86,7 +86,7 @@ class VllmAdapter:
         weights: torch.Tensor,
         ids: torch.Tensor,
     ) -> torch.Tensor:
-        live, tokens = self._layers[layer], hidden.size(0)
+        live, tokens = self.layers[layer], hidden.size(0)
         slot = slot_of(live.experts)
         serving = slot.winners
         slot.winners = {} if candidate == self.stock(tokens) else {tokens: candidate}
@@ -107,11 +107,11 @@ class VllmAdapter:
         return output
 
     def install(self, winners: Mapping[int, Candidate]) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             slot_of(layer.experts).winners = winners
 
     def _ask_for_stock(self, tokens: int) -> Candidate:
-        layer = self._layers[0]
+        layer = self.layers[0]
         knobs = symbols.stock_config(
             layer.w1.size(),
             layer.w2.size(),

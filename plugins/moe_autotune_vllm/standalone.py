@@ -1,5 +1,7 @@
 """vLLM's real experts on random weights, with no model and no server. For benchmarks and tests."""
 
+from collections.abc import Callable
+
 import torch
 
 from moe_autotune.errors import UnsupportedError
@@ -22,6 +24,34 @@ def standalone_adapter(
     with symbols.set_current_config(symbols.VllmConfig()):
         layers = [_random_layer(shape, device, generator) for _ in range(num_layers)]
         return VllmAdapter(layers, max_tokens)
+
+
+def default_backend(adapter: VllmAdapter) -> tuple[str, Callable[..., object] | None]:
+    """The backend that vLLM would choose for this layer, and a way to run it if it is another.
+
+    The function takes hidden states, top-k weights and ids.
+    """
+    if adapter.shape.quantization:
+        return "not compared for quantized layers", None
+    layer, oracle = adapter.layers[0], symbols.unquantized_oracle
+    config = layer.experts.moe_config
+    with symbols.set_current_config(symbols.VllmConfig()):
+        backend, experts_class = oracle.select_unquantized_moe_backend(config)
+        if experts_class is symbols.TritonExperts:
+            return "Triton", None
+        if experts_class.is_monolithic():
+            return f"{backend.value}, which does its own routing and is not compared", None
+        w1, w2 = oracle.convert_to_unquantized_kernel_format(
+            backend, config, layer.w1.clone(), layer.w2.clone()
+        )
+        quantization = symbols.FusedMoEQuantConfig.make()
+        kernel = oracle.make_unquantized_moe_kernel(quantization, config, backend, experts_class)
+
+    def run(hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> object:
+        experts = config.num_experts
+        return kernel.apply(hidden, w1, w2, weights, ids, config.activation, experts, None, False)
+
+    return backend.value, run
 
 
 def _random_layer(

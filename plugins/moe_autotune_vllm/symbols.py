@@ -39,6 +39,7 @@ _STANDALONE_PATHS = {
     "FusedMoEParallelConfig": f"{_MOE}.config:FusedMoEParallelConfig",
     "FusedMoEQuantConfig": f"{_MOE}.config:FusedMoEQuantConfig",
     "RoutingMethodType": f"{_MOE}.config:RoutingMethodType",
+    "unquantized_oracle": f"{_MOE}.oracle.unquantized",
     "fp8_quant_config": f"{_MOE}.config:fp8_w8a8_moe_quant_config",
 }
 """Needed only to build a layer outside a server."""

@@ -1,0 +1,93 @@
+"""How often the search promotes a candidate that is no faster, and one that is 10% faster.
+
+usage: promotion.py [--buckets 2000] [--seed 0]. Each bucket is a whole search of its own, which is
+the hardest case: it learns the noise from nothing.
+"""
+
+import argparse
+import math
+import random
+import sys
+import time
+
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import NAME, TritonFamily
+from moe_autotune.records import Bucket, Candidate, LayerShape
+from moe_autotune.search.bench import State
+from moe_autotune.search.prior import Prior
+from moe_autotune.search.schedule import search
+from sweep import DEFAULT_DEVICE, default_config
+
+SHAPE = LayerShape(64, 6, 2048, 1408, "bfloat16")
+DRIFT, DRIFT_PERIOD = 0.03, 200
+"""Every timing swings by this much, once in this many samples."""
+
+
+class SimulatedBench:
+    """Every candidate takes as long as stock, except that one of the first five may be faster."""
+
+    def __init__(self, stock: Candidate, speedup: float, noise: float, rng: random.Random) -> None:
+        self.fast: Candidate | None = None
+        self._speedup, self._noise, self._rng = speedup, noise, rng
+        self._seen = {stock}
+        self._fast_place = 1 + rng.randint(1, 5)
+        self._clock = rng.uniform(0, DRIFT_PERIOD)
+
+    def prepare(self, bucket: Bucket, candidate: Candidate) -> bool:
+        self._seen.add(candidate)
+        if len(self._seen) == self._fast_place and self.fast is None:
+            self.fast = candidate
+        return True
+
+    def state(self, bucket: Bucket, candidate: Candidate) -> State:
+        return State.READY
+
+    def wait(self) -> None:
+        raise AssertionError("nothing compiles in a simulation")
+
+    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+        self._clock += 1
+        drift = 1 + DRIFT * math.sin(2 * math.pi * self._clock / DRIFT_PERIOD)
+        truth = 1 / self._speedup if candidate == self.fast else 1.0
+        return truth * drift * self._rng.lognormvariate(0, self._noise)
+
+    def check(self, bucket: Bucket, candidate: Candidate) -> bool:
+        return True
+
+    def time_left_s(self) -> float:
+        return math.inf
+
+
+def promotion_rate(buckets: int, speedup: float, noise: float, seed: int) -> float:
+    """With no speed-up, how often anything is promoted; else how often the fast one is."""
+    family = TritonFamily(SHAPE, H100)
+    prior = Prior(family, SHAPE, DEFAULT_DEVICE, [])
+    rng, promoted = random.Random(seed), 0
+    for _ in range(buckets):
+        tokens = 1 << rng.randrange(13)
+        config = default_config(SHAPE, tokens)
+        stock = Candidate(NAME, config, config)
+        bench = SimulatedBench(stock, speedup, noise, rng)
+        *_, result = search(bench, family, prior, {Bucket(tokens, tokens): stock})
+        promoted += result.winner != stock if speedup == 1 else result.winner == bench.fast
+    return promoted / buckets
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--buckets", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    met, started = True, time.perf_counter()
+    for noise in (0.02, 0.05):
+        false, true = (
+            promotion_rate(arguments.buckets, s, noise, arguments.seed) for s in (1, 1.1)
+        )
+        print(f"noise {noise:.0%}: promoted {false:.2%} when equal, {true:.2%} when 10% faster")
+        met &= false < 0.01 and true >= 0.95
+    print(f"took {time.perf_counter() - started:.0f} s")
+    sys.exit(0 if met else "a target was missed")
+
+
+if __name__ == "__main__":
+    main()
