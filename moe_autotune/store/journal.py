@@ -1,14 +1,15 @@
 """The crash journal: a candidate is on record for as long as it runs for the first time.
 
-An entry is one file, in a folder beside the cache, that is removed when the run is over. One that
-is left behind means that its process died. That may have been the candidate or a kill from outside,
-so the candidate is set aside for a week, and is banned only if a process dies on it again after
-that. A device fault is proof at once.
+An entry is one file, in a folder beside the cache, that is locked during the run and removed after
+it. One that is left behind means that its process died. That may have been the candidate or a kill
+from outside, so the candidate is set aside for a week, and is banned only if a process dies on it
+again after that. A device fault is proof at once.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import time
 import uuid
@@ -16,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from moe_autotune.deadline import call_within
 from moe_autotune.errors import CacheError, DeviceLostError, describe
@@ -58,9 +59,7 @@ class Journal:
         return Suspects(frozenset(barred), released)
 
     def verify_writable(self) -> None:
-        probe = self.folder / f"{uuid.uuid4().hex}.probe"
-        self._write(probe, "probe")
-        self._io(probe.unlink)
+        self._remove(self._write(f"{uuid.uuid4().hex}.probe", "probe"))
 
     @contextlib.contextmanager
     def on_record(self, candidate: Candidate) -> Iterator[None]:
@@ -69,35 +68,44 @@ class Journal:
         try:
             yield
         except DeviceLostError:
-            raise  # the entry stays, in case `record_fault` gets no chance to run
-        except BaseException:
-            self._io(entry.unlink)
+            self._io(entry.close)  # it stays, in case `record_fault` gets no chance to run
             raise
-        self._io(entry.unlink)
+        except BaseException:
+            self._remove(entry)
+            raise
+        self._remove(entry)
 
     def record_fault(self, candidate: Candidate) -> None:
-        self._add(candidate, device_fault=True)
+        self._io(self._add(candidate, device_fault=True).close)
 
-    def _add(self, candidate: Candidate, *, device_fault: bool) -> Path:
-        path = self.folder / f"{self._scope}-{uuid.uuid4().hex[:12]}.json"
+    def _add(self, candidate: Candidate, *, device_fault: bool) -> TextIO:
         entry = {"candidate": encode(candidate), "at": time.time(), "device_fault": device_fault}
-        self._write(path, json.dumps(entry))
-        return path
+        return self._write(f"{self._scope}-{uuid.uuid4().hex[:12]}.json", json.dumps(entry))
 
-    def _write(self, path: Path, text: str) -> None:
-        def write() -> None:
+    def _write(self, name: str, text: str) -> TextIO:
+        """The file stays open and locked, which tells other replicas that its writer is alive."""
+
+        def write() -> TextIO:
             self.folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
+            file = (self.folder / name).open("x")
+            _try_lock(file, fcntl.LOCK_EX)
+            print(text, file=file, flush=True)
+            return file
 
-        self._io(write)
+        return self._io(write)
+
+    def _remove(self, file: TextIO) -> None:
+        self._io(Path(file.name).unlink)
+        self._io(file.close)
 
     def _entries(self) -> Iterator[tuple[Candidate, float, bool]]:
         for path in self.folder.glob(f"{self._scope}-*.json"):
-            # Another replica may be removing the entry or still writing it. Neither is a death.
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                entry = json.loads(path.read_text())
-                candidate = decode(Candidate, entry["candidate"], lambda kind, key: None)
-                yield candidate, float(entry["at"]), bool(entry["device_fault"])
+            # Another replica may be writing the entry, running it or removing it. None is a death.
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:
+                entry = json.load(file)
+                if _try_lock(file, fcntl.LOCK_SH) and path.exists():
+                    candidate = decode(Candidate, entry["candidate"], lambda kind, key: None)
+                    yield candidate, float(entry["at"]), bool(entry["device_fault"])
 
     def _io(self, function: Callable[[], T]) -> T:
         try:
@@ -105,3 +113,12 @@ class Journal:
         except OSError as error:
             cause = error.strerror or describe(error)
             raise CacheError(f"cannot use the crash journal {self.folder}: {cause}") from error
+
+
+def _try_lock(file: TextIO, kind: int) -> bool:
+    """False if another holds it. So where locks do not work, every entry counts as a death."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True

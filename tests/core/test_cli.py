@@ -1,0 +1,133 @@
+"""`show`, `export` and the errors of `demo`, through the program's real entry."""
+
+import csv
+import dataclasses
+import io
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from moe_autotune import cli
+from moe_autotune.records import INTERPRETER_DEVICE, LayerShape, ModelName
+from moe_autotune.store.cache import Cache
+from tests.samples import ENVIRONMENT, MIXTRAL, NOW, decision, measurement
+
+HEADER = (
+    "framework,version,device,op_name,kernel_source,moe_dtype,num_tokens,hidden_size,inter_size,"
+    "topk,num_experts,moe_tp_size,moe_ep_size,distribution,latency"
+)
+DEEPSEEK = LayerShape(256, 8, 7168, 2048, "bfloat16", tp_size=2, ep_size=4)
+
+
+def on(device):
+    return dataclasses.replace(ENVIRONMENT, device=device)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_AUTOTUNE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(cache, monkeypatch, capsys):
+    def run(*arguments, records=None):
+        if records is not None:
+            cache.write_bytes(Cache(records).to_bytes())
+        monkeypatch.setattr(sys, "argv", ["moe-autotune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        out, err = capsys.readouterr()
+        code = ended.value.code
+        error = code if isinstance(code, str) else err.strip() if code else None
+        return SimpleNamespace(out=out, error=error, rows=list(csv.DictReader(io.StringIO(out))))
+
+    return run
+
+
+def test_export_writes_the_common_schema_in_global_sizes(run):
+    assert run("export", records=[measurement(shape=DEEPSEEK)]).out == (
+        f"{HEADER}\nVLLM,0.35.0,NVIDIA H100 80GB HBM3,moe,vllm_fused_moe,float16,16,7168,2048,8,"
+        "256,2,4,power_law_1.2,1.25\n"
+    )
+
+
+def test_export_never_mixes_curves_that_the_schema_cannot_tell_apart(run):
+    old_triton = dataclasses.replace(ENVIRONMENT, triton_version="3.7.0")
+    records = [
+        measurement(16),
+        measurement(32, latency_ms=None),
+        *(measurement(t, tuned=False, latency_ms=2.0, at=NOW + 1) for t in (16, 32)),
+        measurement(64, environment=old_triton, at=NOW - 1),
+    ]
+    for flags, expected in (([], ["16 1.25"]), (["--stock"], ["16 2.0", "32 2.0"])):
+        rows = run("export", *flags, records=records).rows
+        assert [f"{row['num_tokens']} {row['latency']}" for row in rows] == expected
+
+
+def test_export_filters(run):
+    records = [
+        measurement(1),
+        measurement(2, environment=on("NVIDIA L40S")),
+        measurement(4, shape=DEEPSEEK),
+        ModelName(DEEPSEEK, "deepseek-ai/DeepSeek-V3", NOW),
+    ]
+    for flags, tokens in ((["--device", "l40s"], "2"), (["--model", "deepseek-v3"], "4")):
+        assert [row["num_tokens"] for row in run("export", *flags, records=records).rows] == [
+            tokens
+        ]
+    assert len(run("export", "--engine", "vLLM", "--version", "0.35.0").rows) == 3
+    assert "match these filters" in run("export", "--version", "0.3").error
+
+
+def test_a_name_stays_text_in_a_spreadsheet_and_in_a_terminal(run):
+    name = '=1+1,"\x1b[2J'
+    records = [measurement(environment=on(name))]
+    assert run("export", records=records).rows[0]["device"] == f"'{name}"
+    assert '=1+1,"\\x1b[2J' in run("show").out
+
+
+def test_export_to_a_file_never_overwrites_the_cache_or_leaves_an_empty_file(run, cache, tmp_path):
+    target = tmp_path / "new/rows.csv"
+    assert "no latency rows yet" in run("export", "-o", target, records=[]).error
+    assert not target.exists()
+    assert "the cache itself" in run("export", "-o", cache, records=[measurement()]).error
+    assert run("export", "-o", target).error is None
+    assert target.read_text() == run("export").out
+
+
+def test_show_gives_tokens_timings_gain_and_winner(run):
+    out = run("show", records=[decision()]).out
+    assert "16 1.500 1.000 1.50x 16x128x128 g1 w4 s4" in " ".join(out.split())
+    assert str(MIXTRAL) in out
+    (shown,) = json.loads(run("show", "--json").out)["decisions"]
+    assert (shown["tokens"], shown["gain"], shown["winner"]["up"]["BLOCK_SIZE_N"]) == (16, 1.5, 128)
+
+
+def test_an_interpreters_timing_is_never_shown_as_a_gain(run):
+    out = run("show", records=[decision(environment=on(INTERPRETER_DEVICE))]).out
+    assert "1.50x" not in out and "says nothing about a GPU" in out
+    assert json.loads(run("show", "--json").out)["decisions"][0]["gain"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["show", "--cache", "missing"], "there is no cache at missing"),
+        (["show", "."], "Is a directory"),
+        (["show"], "cut short or is not msgpack"),
+        (["export", "--format", "xml"], "'xml' is not"),
+        (["demo", "--model", "llama"], "'llama' is not one of"),
+        (["demo"], "vllm is not installed"),
+        (["frobnicate"], "No such command"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_nothing(run, cache, monkeypatch, arguments, cause):
+    monkeypatch.chdir(cache.parent)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    cache.write_bytes(b"\xc1")
+    (line,) = run(*arguments).error.splitlines()
+    assert line.startswith("moe-autotune: ") and cause in line
+    assert list(cache.parent.iterdir()) == [cache]

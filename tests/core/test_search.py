@@ -1,0 +1,160 @@
+"""The search, on benches whose truth is known."""
+
+import math
+import random
+import zlib
+
+import pytest
+
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.records import Bucket
+from moe_autotune.search.bench import State
+from moe_autotune.search.prior import Prior
+from moe_autotune.search.schedule import search
+from promotion import promotion_rate
+from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, candidate
+
+FAMILY = TritonFamily(MIXTRAL, H100)
+PRIOR = Prior(FAMILY, MIXTRAL, ENVIRONMENT.device, [])
+ONE = Bucket(16, 16)
+
+
+def scattered(candidate):
+    """From 0.8 to 1.2, with stock at 1."""
+    return 1.0 if candidate == STOCK else 0.8 + 0.4 * zlib.crc32(repr(candidate).encode()) / 2**32
+
+
+class Bench:
+    """Its clock advances by one for each sample, check and wait."""
+
+    def __init__(
+        self, truth=scattered, *, noise=0.01, ticks=math.inf, wrong=(), compile_ticks=None
+    ):
+        self.sampled, self.checked, self.clock = [], set(), 0
+        self._truth, self._noise, self._ticks, self._wrong = truth, noise, ticks, wrong
+        self._compile_ticks, self._ready_at = compile_ticks or (lambda candidate: 0), {}
+        self._random = random.Random(0)
+
+    def prepare(self, bucket, candidate):
+        self._ready_at.setdefault(candidate, self.clock + self._compile_ticks(candidate))
+        return True
+
+    def state(self, bucket, candidate):
+        return State.READY if self.clock >= self._ready_at[candidate] else State.COMPILING
+
+    def wait(self):
+        self.clock += 1
+
+    def sample(self, bucket, candidate):
+        assert self.state(bucket, candidate) is State.READY
+        assert FAMILY.is_valid(candidate)
+        self.clock += 1
+        self.sampled.append((bucket, candidate))
+        truth = self._truth(candidate)
+        return truth and truth * self._random.lognormvariate(0, self._noise)
+
+    def check(self, bucket, candidate):
+        self.clock += 1
+        self.checked.add(candidate)
+        return candidate not in self._wrong
+
+    def time_left_s(self):
+        return max(0, self._ticks - self.clock)
+
+
+def results(bench, buckets=(ONE,), seeds=()):
+    stocks = dict.fromkeys(buckets, STOCK)
+    found = search(bench, FAMILY, PRIOR, stocks, dict.fromkeys(buckets, seeds))
+    return {result.bucket: result for result in found}
+
+
+def test_it_ends_with_the_fastest_that_it_timed():
+    bench = Bench(noise=0.002)
+    result = results(bench)[ONE]
+    fastest = min(scattered(candidate) for _, candidate in bench.sampled)
+    assert result.final
+    assert scattered(result.winner) < 1.01 * fastest < 0.9
+    assert result.winner_ms / result.stock_ms == pytest.approx(scattered(result.winner), rel=0.01)
+
+
+@pytest.mark.parametrize("ticks", range(0, 60, 3))
+def test_stopped_at_any_moment_it_has_a_safe_answer(ticks):
+    bench = Bench(ticks=ticks)
+    for result in results(bench, [ONE, Bucket(32, 32)]).values():
+        assert not result.final
+        assert result.winner == STOCK or (
+            result.winner in bench.checked and scattered(result.winner) < 0.99
+        )
+    assert bench.clock <= ticks
+
+
+def test_a_wrong_candidate_is_never_promoted_however_fast():
+    wrong, right = candidate(n=32), candidate(n=128)
+    bench = Bench(lambda c: {wrong: 0.01, right: 0.8}.get(c, 1.0), wrong=[wrong])
+    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [wrong, right]})
+    assert {result.winner for result in found} == {right}
+
+
+@pytest.mark.parametrize(("time", "promoted"), [(0.985, False), (0.97, True)])
+def test_a_winner_must_be_two_percent_faster(time, promoted):
+    bench = Bench(lambda c: 1.0 if c == STOCK else time, noise=0)
+    assert (results(bench, [Bucket(t, t) for t in (16, 24, 32)])[ONE].winner != STOCK) == promoted
+
+
+def test_one_lucky_timing_promotes_nothing():
+    luck = [0.5]
+    bench = Bench(lambda c: luck.pop() if luck and c != STOCK else 1.0)
+    assert results(bench)[ONE].winner == STOCK
+
+
+def test_a_winner_that_later_fails_is_withdrawn():
+    flaky, lives = candidate(n=32), [0.5] * 5
+    bench = Bench(lambda c: (lives.pop() if lives else None) if c == flaky else 1.0)
+    found = [r.winner for r in search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [flaky]})]
+    assert (found[0], found[-1]) == (flaky, STOCK)
+
+
+def test_nothing_is_decided_where_stock_cannot_be_timed():
+    assert results(Bench(lambda c: None if c == STOCK else 0.5)) == {}
+
+
+def test_an_invalid_seed_never_reaches_the_bench():
+    bench = Bench()
+    results(bench, seeds=[candidate(n=48)])
+    assert candidate(n=48) not in bench._ready_at
+
+
+def test_the_two_gemms_get_the_configs_that_suit_each():
+    def truth(pair):
+        up, down = (math.log2(c["BLOCK_SIZE_N"]) for c in (pair.up, pair.down))
+        return 1 + 0.15 * abs(up - 7) + 0.1 * abs(down - 8)
+
+    winner = results(Bench(truth), seeds=[candidate(n=128)])[ONE].winner
+    assert (winner.up["BLOCK_SIZE_N"], winner.down["BLOCK_SIZE_N"]) == (128, 256)
+
+
+def test_samples_go_where_the_serving_time_is():
+    busy, quiet, unused = Bucket(16, 16, 0.95), Bucket(24, 24, 0.05), Bucket(8, 8, 0)
+    bench = Bench(lambda c: 1.0, noise=0.02)
+    results(bench, [unused, quiet, busy])
+    order = [bucket for bucket, _ in bench.sampled]
+    assert order.count(busy) > order.count(quiet)
+    assert set(order[order.index(unused) :]) == {unused}
+
+
+def test_a_compilation_that_never_ends_does_not_hold_up_the_result():
+    stuck, fast = candidate(n=32), candidate(n=128)
+    bench = Bench(
+        lambda c: 0.5 if c == fast else 1.0,
+        ticks=300,
+        compile_ticks=lambda c: math.inf if c == stuck else 5,
+    )
+    result = results(bench, seeds=[stuck, fast])[ONE]
+    assert (result.winner, result.final) == (fast, False)
+
+
+def test_equal_candidates_are_rarely_promoted_and_a_faster_one_nearly_always():
+    """A quick form of `benchmarks/promotion.py`."""
+    assert promotion_rate(100, 1.0, noise=0.05, seed=1) <= 0.02
+    assert promotion_rate(100, 1.1, noise=0.05, seed=1) >= 0.95

@@ -1,0 +1,38 @@
+"""Records to build tests from."""
+
+import dataclasses
+
+from moe_autotune.records import Candidate, Config, Decision, Environment, LayerShape, Measurement
+from moe_autotune.workload.plan import token_range
+
+ENVIRONMENT = Environment("vllm", "0.35.0", "0123456789abcdef", "3.8.0", "NVIDIA H100 80GB HBM3")
+MIXTRAL = LayerShape(8, 2, 4096, 14336, "bfloat16")
+NOW = 1_790_000_000.0
+
+
+def config(m=16, n=64, k=128, group=1, warps=4, stages=4, **others):
+    sizes = {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n, "BLOCK_SIZE_K": k, "GROUP_SIZE_M": group}
+    return Config({**sizes, "num_warps": warps, "num_stages": stages, **others})
+
+
+def candidate(*args, **knobs):
+    both = config(*args, **knobs)
+    return Candidate("triton", both, both)
+
+
+STOCK, WINNER = candidate(), candidate(n=128)
+
+
+def decision(tokens=16, **changes):
+    made = Decision(
+        ENVIRONMENT, MIXTRAL, tokens, tokens, *token_range(tokens), STOCK, WINNER,
+        stock_ms=1.5, winner_ms=1.0, routing="power_law_1.01", final=True, at=NOW,
+    )  # fmt: skip
+    return dataclasses.replace(made, **changes)
+
+
+def measurement(tokens=16, **changes):
+    made = Measurement(
+        ENVIRONMENT, MIXTRAL, True, tokens, "power_law_1.2", WINNER, "vllm_fused_moe", 1.25, NOW
+    )
+    return dataclasses.replace(made, **changes)
