@@ -146,8 +146,11 @@ class TritonFamily:
         )
 
     def _as_tiles(self, configs: Sequence[Config]) -> Tiles:
-        # The search asks about the same few thousand configs for every bucket.
-        if self._tiles is None or self._tiles[0] != configs:
-            values = np.array([[c[knob] for knob in _REQUIRED] for c in configs], dtype=np.float64)
-            self._tiles = (list(configs), Tiles(*values.reshape(-1, len(_REQUIRED)).T))
-        return self._tiles[1]
+        # The search asks about the whole space for every bucket, so the longest list is kept.
+        if self._tiles and self._tiles[0] == configs:
+            return self._tiles[1]
+        values = np.array([[c[knob] for knob in _REQUIRED] for c in configs], dtype=np.float64)
+        tiles = Tiles(*values.reshape(-1, len(_REQUIRED)).T)
+        if self._tiles is None or len(configs) >= len(self._tiles[0]):
+            self._tiles = (list(configs), tiles)
+        return tiles

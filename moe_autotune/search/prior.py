@@ -77,11 +77,9 @@ class Prior:
     def ranking(self, tokens: int) -> dict[Config, float]:
         """The configs worth compiling, best first, each with a score on a log scale."""
         scores = self._scores(self._space, self._support, tokens)
-        return {
-            self._space[i]: float(scores[i])
-            for i in np.argsort(-scores, kind="stable")
-            if np.isfinite(scores[i])
-        }
+        order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
+        configs = (self._space[i] for i in order.tolist())
+        return dict(zip(configs, scores[order].tolist(), strict=True))
 
     def score(self, configs: Sequence[Config], tokens: int) -> dict[Config, float]:
         """As `ranking`, unordered, for configs that may lie outside the space."""

@@ -41,6 +41,7 @@ class Race:
         self._noise = Noise(pooled)
         self._latest: dict[Candidate, float] = {}
         self._correct = {stock}
+        self._lost_finals = 0
 
     def standings(self) -> list[Candidate]:
         return sorted(self.estimates, key=lambda candidate: self.estimates[candidate].mean)
@@ -122,10 +123,12 @@ class Race:
             if stock is None or ours is None:
                 return False
             pairs.append((stock, ours))
-            verdict = judge([stock - ours for stock, ours in pairs], self._noise)
+            verdict = judge([stock - ours for stock, ours in pairs], self._noise, self._lost_finals)
         if verdict:
             stock_ms, winner_ms = (math.exp(statistics.fmean(t)) for t in zip(*pairs, strict=True))
             self.result = Result(self.bucket, self.stock, challenger, stock_ms, winner_ms)
+        elif pairs:
+            self._lost_finals += 1
         return bool(verdict)
 
     def _can_sample(self) -> bool:

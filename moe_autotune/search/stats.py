@@ -10,7 +10,9 @@ from dataclasses import dataclass
 MIN_GAIN = math.log(1.02)
 MIN_PAIRS = 3
 _PROOF_SIGMAS = 3.5
-"""High, because the test is repeated after every pair and for a few challengers per bucket."""
+"""High, because the test is repeated after every pair."""
+_SIGMAS_PER_LOST_FINAL = 0.35
+"""Each further challenger in a bucket is another chance of a false promotion."""
 _GIVE_UP_SIGMAS = 1.5
 _BORROWED_DEGREES = 8
 _FIRST_GUESS = 0.03
@@ -59,7 +61,7 @@ class Estimate:
         self.samples = 1 / (1 / self.samples + (_DRIFT / sigma) ** 2)
 
 
-def judge(gains: Sequence[float], noise: Noise) -> bool | None:
+def judge(gains: Sequence[float], noise: Noise, lost_finals: int) -> bool | None:
     """From paired timings against stock: promote, give up, or None to time another pair."""
     pairs = len(gains)
     if pairs < MIN_PAIRS:
@@ -67,8 +69,9 @@ def judge(gains: Sequence[float], noise: Noise) -> bool | None:
     gain = statistics.fmean(gains)
     squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * 2 * noise.sigma**2
     error = math.sqrt(squares / (pairs - 1 + _BORROWED_DEGREES) / pairs)
+    sigmas = _PROOF_SIGMAS + _SIGMAS_PER_LOST_FINAL * lost_finals
     # Student's t, to first order: early in a search, the noise itself is barely known.
-    sigmas = _PROOF_SIGMAS * (1 + (_PROOF_SIGMAS**2 + 1) / (4 * noise.degrees))
+    sigmas *= 1 + (sigmas**2 + 1) / (4 * noise.degrees)
     if gain >= MIN_GAIN and gain >= sigmas * error:
         return True
     return False if gain + _GIVE_UP_SIGMAS * error < MIN_GAIN else None

@@ -9,10 +9,9 @@ from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.measure.builder import Priority, Variants
+from moe_autotune.measure.builder import Variants
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.pool import CompilerPool
-from moe_autotune.measure.profile import TOKEN_GRID, profile_latency_ms
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import (
     Bucket,
@@ -32,12 +31,13 @@ from moe_autotune.store.cache import Cache
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import install
+from moe_autotune.warmup.latencies import LatencyRows
 from moe_autotune.warmup.lookup import SETTLED_AFTER_STARTS, Lookup
 from moe_autotune.warmup.sources import gather_examples
 from moe_autotune.warmup.table import serving_table
-from moe_autotune.warmup.verdict import decision_table
+from moe_autotune.warmup.verdict import Cost, Outcome, verdict
 from moe_autotune.workload.plan import plan_buckets, token_range
-from moe_autotune.workload.routing import POWER_LAWS, RACE_ROUTING
+from moe_autotune.workload.routing import RACE_ROUTING
 from moe_autotune.workload.traffic import summarize
 
 _PROGRESS_EVERY_S = 5.0
@@ -149,33 +149,11 @@ class LayerWarmup:
         """Measure what is now served, wherever the cache has no latency for it."""
         if self._mode is Mode.USE:
             return
-        adapter, tuned = self.adapter, self._mode is Mode.TUNE
-        known = {
-            (m.tokens, m.distribution): m
-            for m in self._cache.read(Measurement, *self._scope)
-            if m.tuned == tuned and m.latency_ms is not None
-        }
-        counts = sorted(t for t in {*TOKEN_GRID, *self.decisions} if t <= adapter.max_tokens)
-        missing = [
-            (tokens, distribution)
-            for tokens in counts
-            for distribution in POWER_LAWS
-            if (m := known.get((tokens, distribution))) is None
-            or m.candidate != self._served(tokens)
-        ]
-        # A new winner's rows replace the old ones even if there is no time to measure them.
-        self._writer.add(self._measurement(*point, None) for point in missing if point in known)
-        if tuned and self._starts >= SETTLED_AFTER_STARTS and not self.to_race:
-            return
-        for tokens, _ in missing:
-            self._runner.prepare(self._served(tokens), tokens, Priority.SERVING)
-        for tokens, distribution in missing:
-            candidate = self._served(tokens)
-            if install.wait_until_built(self._runner, candidate, tokens, deadline) and (
-                latency_ms := profile_latency_ms(self._runner, candidate, tokens, distribution)
-            ):
-                self._writer.add([self._measurement(tokens, distribution, latency_ms)])
-                self._profiled += 1
+        tuned = self._mode is Mode.TUNE
+        rows = LatencyRows(self._runner, self._installed.winners, self._writer.add, tuned=tuned)
+        missing = rows.refresh(self._cache.read(Measurement, *self._scope), self.decisions)
+        if not tuned or self._starts < SETTLED_AFTER_STARTS or self.to_race:
+            self._profiled = rows.measure(missing, deadline)
 
     def remember_model(self) -> None:
         shape, name = self.adapter.shape, self._server.model
@@ -195,37 +173,11 @@ class LayerWarmup:
         winners = self._installed.winners
         missed = [t for t, d in self.decisions.items() if not d.stock_won and t not in winners]
         if leads:
-            log.info(self._verdict(seconds))
+            outcome = Outcome(self.decisions, winners, self.to_race, self._raced)
+            cost = Cost(self._samples, self._profiled, seconds)
+            log.info(verdict(self.adapter, self._mode, outcome, cost))
         elif missed:
             log.warn_once(f"this rank did not install the winners at {missed} tokens")
-
-    def _verdict(self, seconds: float) -> str:
-        shape, winners = self.adapter.shape, self._installed.winners
-        spent = f"{self._samples} timings and {self._profiled} latency rows in {seconds:.1f} s"
-        if self._mode is Mode.OBSERVE:
-            return f"not tuned [{shape}]: mode observe only counts and measures ({spent})"
-        if not self.decisions:
-            return f"not tuned [{shape}]: {self._why_nothing()}"
-        decisions = list(self.decisions.values())
-        won = [d for d in decisions if not d.stock_won and d.tokens <= self.adapter.max_tokens]
-        serving = sum(winners.get(d.tokens) == d.winner for d in won)
-        lines = [
-            f"{'tuned' if self._samples else 'cached'} [{shape}]: {serving} of {len(decisions)} "
-            f"buckets serve a winner; {spent}",
-            decision_table(self.adapter.family, decisions, winners, self._raced),
-        ]
-        unfinished = [
-            b for b in self.to_race if not (d := self.decisions.get(b.tokens)) or not d.final
-        ]
-        if unfinished or serving < len(won):
-            lines.append("some buckets are unfinished; restart, or raise MOE_AUTOTUNE_BUDGET")
-        return "\n".join(lines)
-
-    def _why_nothing(self) -> str:
-        if self._mode is Mode.USE:
-            fix = "start once with MOE_AUTOTUNE_MODE=tune and a cache that can be written"
-            return f"the cache has no decision for this layer on this engine and device; {fix}"
-        return "no race finished; see any warning above, or raise MOE_AUTOTUNE_BUDGET"
 
     def _if_writable(self, journal: Journal) -> Journal | None:
         """Without a journal, only winners run: they have been raced in this environment."""
@@ -270,18 +222,3 @@ class LayerWarmup:
         if not decision.stock_won:
             counts = list(serving_table([decision], self.adapter.max_tokens, self.adapter.stock))
             install.request_variants(self._runner, decision.winner, counts, deadline)
-
-    def _served(self, tokens: int) -> Candidate:
-        return self._installed.winners.get(tokens) or self.adapter.stock(tokens)
-
-    def _measurement(self, tokens: int, distribution: str, latency_ms: float | None) -> Measurement:
-        return Measurement(
-            *self._scope,
-            self._mode is Mode.TUNE,
-            tokens,
-            distribution,
-            self._served(tokens),
-            self.adapter.kernel_source,
-            latency_ms,
-            time.time(),
-        )

@@ -1,33 +1,81 @@
 """The one message that says how a layer will be served."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from moe_autotune.families.base import Family
-from moe_autotune.records import Candidate, Decision
+from moe_autotune.records import Bucket, Candidate, Decision
+from moe_autotune.settings import Mode
+
+if TYPE_CHECKING:  # `show` uses this module, and must not import torch
+    from moe_autotune.measure.adapter import Adapter
 
 INTERPRETER_NOTE = "timed on the Triton interpreter, which says nothing about a GPU"
+_WHY_NOTHING = {
+    Mode.TUNE: "no race finished; see any warning above, or raise MOE_AUTOTUNE_BUDGET",
+    Mode.USE: (
+        "the cache has no decision for this layer on this engine and device; "
+        "start once with MOE_AUTOTUNE_MODE=tune and a cache that can be written"
+    ),
+}
 
 
-def decision_table(
-    family: Family,
-    decisions: Sequence[Decision],
-    winners: Mapping[int, Candidate],
-    raced: Collection[int],
-) -> str:
-    interpreted = any(decision.environment.interpreted for decision in decisions)
-    rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
-    for d in sorted(decisions, key=lambda d: d.tokens):
-        winner = "stock" if d.stock_won else family.label(d.winner)
-        if not d.stock_won and winners.get(d.tokens) != d.winner:
-            winner += " (not installed)"
-        source = "race" if d.tokens in raced else "cache"
-        times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
-        rows.append((str(d.tokens), *times, gain_text(d), source, winner))
-    lines = ["{:>6} {:>10} {:>10} {:>6}  {:<5}  {}".format(*row) for row in rows]
-    note = INTERPRETER_NOTE if interpreted else "gains are of the MoE layer, not of the server"
-    return "\n".join([*lines, f"({note})"])
+@dataclass(frozen=True)
+class Outcome:
+    decisions: Mapping[int, Decision]
+    installed: Mapping[int, Candidate]
+    wanted: Sequence[Bucket]
+    """What this start set out to race."""
+    raced: Collection[int]
+
+
+@dataclass(frozen=True)
+class Cost:
+    timings: int
+    latency_rows: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.timings} timings and {self.latency_rows} latency rows in {self.seconds:.1f} s"
+        )
+
+
+def verdict(adapter: "Adapter", mode: Mode, outcome: Outcome, cost: Cost) -> str:
+    decisions = outcome.decisions
+    if mode is Mode.OBSERVE:
+        return f"not tuned [{adapter.shape}]: mode observe only counts and measures ({cost})"
+    if not decisions:
+        return f"not tuned [{adapter.shape}]: {_WHY_NOTHING[mode]}"
+    won = [d for d in decisions.values() if not d.stock_won and d.tokens <= adapter.max_tokens]
+    serving = sum(outcome.installed.get(d.tokens) == d.winner for d in won)
+    lines = [
+        f"{'tuned' if cost.timings else 'cached'} [{adapter.shape}]: "
+        f"{serving} of {len(decisions)} buckets serve a winner; {cost}",
+        _table(adapter.family, outcome),
+    ]
+    finished = all(b.tokens in decisions and decisions[b.tokens].final for b in outcome.wanted)
+    if not finished or serving < len(won):
+        lines.append("some buckets are unfinished; restart, or raise MOE_AUTOTUNE_BUDGET")
+    return "\n".join(lines)
 
 
 def gain_text(decision: Decision) -> str:
     """An interpreter's timings are never shown as a speed-up."""
     return "n/a" if decision.environment.interpreted else f"{decision.gain:.2f}x"
+
+
+def _table(family: Family, outcome: Outcome) -> str:
+    rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
+    for tokens, d in sorted(outcome.decisions.items()):
+        winner = "stock" if d.stock_won else family.label(d.winner)
+        if not d.stock_won and outcome.installed.get(tokens) != d.winner:
+            winner += " (not installed)"
+        source = "race" if tokens in outcome.raced else "cache"
+        times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
+        rows.append((str(tokens), *times, gain_text(d), source, winner))
+    lines = ["{:>6} {:>10} {:>10} {:>6}  {:<5}  {}".format(*row) for row in rows]
+    interpreted = any(d.environment.interpreted for d in outcome.decisions.values())
+    note = INTERPRETER_NOTE if interpreted else "gains are of the MoE layer, not of the server"
+    return "\n".join([*lines, f"({note})"])
