@@ -47,6 +47,9 @@ class LiveBench:
                 self._stopwatches[candidate] = self._stopwatch(bucket, candidate)
             return self._stopwatches[candidate]() / self.calls(bucket)
 
+        if not self.samples:
+            # Raises on dummy weights, before "stock won" is recorded for servers with real ones.
+            self.check(bucket, self._runner.adapter.stock(bucket.tokens))
         self.samples += 1
         first = candidate not in self._stopwatches
         return self._runner.attempt(candidate, bucket.tokens, timed, first=first)

@@ -9,7 +9,13 @@ from typing import TypeVar
 import torch
 
 from moe_autotune import log
-from moe_autotune.errors import AutotuneError, CacheError, DeviceLostError, describe
+from moe_autotune.errors import (
+    AutotuneError,
+    CacheError,
+    DeviceLostError,
+    UnsupportedError,
+    describe,
+)
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs
@@ -22,6 +28,9 @@ from moe_autotune.store.journal import Journal
 from moe_autotune.workload.routing import RACE_ROUTING
 
 T = TypeVar("T")
+
+_CHECK_LAYERS = 3
+"""Made-up inputs may overflow one layer of a real model."""
 
 
 class Runner:
@@ -103,7 +112,22 @@ class Runner:
 
     def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
         """Whether its output is stock's. Both must be ready."""
-        stock, layer = self.adapter.stock(tokens), tokens % self.adapter.num_layers
+        layers = self.adapter.num_layers
+        for layer in range(tokens, tokens + min(layers, _CHECK_LAYERS)):
+            match = self._compare(candidate, layer % layers, tokens, real_tokens)
+            if match is Match.DIFFERENT:
+                self._reject(candidate, tokens, "its output differs from stock's", lasting=True)
+            if match is not Match.UNKNOWN:
+                return match is Match.SAME
+        raise UnsupportedError(
+            "no candidate can be checked, because stock's own output vanishes or overflows; "
+            "load real weights, not dummy ones"
+        )
+
+    def _compare(
+        self, candidate: Candidate, layer: int, tokens: int, real_tokens: int
+    ) -> Match | None:
+        stock = self.adapter.stock(tokens)
 
         @functools.cache
         def inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -118,16 +142,8 @@ class Runner:
         # the right values from the scratch buffers that stock has just filled.
         ours = self.attempt(candidate, tokens, lambda: output(candidate))
         if ours is None:
-            return False
-        match = self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock)))
-        if match is Match.DIFFERENT:
-            self._reject(candidate, tokens, "its output differs from stock's", lasting=True)
-        elif match is Match.UNKNOWN:
-            log.warn_once(
-                "no candidate can be checked, because stock's own output vanishes or overflows; "
-                "load real weights, not dummy ones"
-            )
-        return match is Match.SAME
+            return None
+        return self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock)))
 
     def close(self, serving: Iterable[str]) -> None:
         """Free all scratch memory, and every kernel that is not among the `serving` variants."""

@@ -1,0 +1,125 @@
+"""What a user installs and runs: the wheel, a git install, the demo and the GPU benchmark."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from moe_autotune.records import Decision, LatencyRow
+from tests.engine.harness import ROOT, run, start
+
+UV = os.environ.get("UV") or ROOT / ".tools/bin/uv"
+SITE = Path(sysconfig.get_path("purelib"))
+
+
+def call(*command, **options):
+    return subprocess.check_output([str(word) for word in command], text=True, **options)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The working tree as a git repository of its own."""
+    folder = tmp_path / "source"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "dist", "moe-autotune-demo")
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=ignored)
+    (folder / "cache/a-device.msgpack").write_bytes(b"")
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        call(*git, *step)
+    return folder
+
+
+@pytest.fixture
+def engine_environment(tmp_path):
+    """A virtual environment that holds this one's packages, by links, but not our own."""
+    folder = tmp_path / "venv"
+    call(sys.executable, "-m", "venv", folder)
+    call(folder / "bin/pip", "uninstall", "-qy", "setuptools")  # torch needs a later one
+    site = folder / SITE.relative_to(sys.prefix)
+    for entry in SITE.iterdir():
+        taken = entry.name.startswith("pip-") or (site / entry.name).exists()
+        if "moe_autotune" not in entry.name and not taken:
+            (site / entry.name).symlink_to(entry)
+    return folder / "bin"
+
+
+def installed(bin_folder):
+    listing = call(bin_folder / "pip", "list", "--format", "json")
+    return {package["name"]: package["version"] for package in json.loads(listing)}
+
+
+def install_without_moving_anything(bin_folder, requirement):
+    before = installed(bin_folder)
+    assert {"torch", "triton", "vllm"} <= before.keys()
+    assert "moe-autotune" not in before
+    # No constraints of this machine's, so that only our metadata is on trial.
+    call(bin_folder / "pip", "install", "-q", requirement, env=os.environ | {"PIP_CONSTRAINT": ""})
+    after = installed(bin_folder)
+    assert after.pop("moe-autotune")
+    assert after == before
+
+
+def test_the_wheel_runs_the_demo_through_vllm_serve(source, engine_environment, tmp_path):
+    call(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", tmp_path / "dist", source)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.split("/")[0] for name in names if ".dist-info" not in name.split("/")[0]}
+    assert packages == {"moe_autotune", "moe_autotune_vllm"}
+    assert "moe_autotune/shipped/a-device.msgpack" in names
+    shutil.rmtree(source)
+    install_without_moving_anything(engine_environment, wheel)
+    next(engine_environment.parent.glob("lib/*/*/moe_autotune/shipped/a-device.msgpack")).unlink()
+
+    command = [engine_environment / "moe-autotune", "demo", "--out", "out"]
+    exit_code, output = run(command, os.environ, cwd=tmp_path)
+    assert exit_code == 0, output
+    first, second = output.split("3. Restarting")
+    assert "tuned [" in first and "'Mixtures' -> " in first
+    assert "cached [" in second and "0 timings" in second and "are the same" in second
+    assert 'POST /v1/completions HTTP/1.1" 200' in (tmp_path / "out/first-start.log").read_text()
+    with (tmp_path / "out/moe_perf.csv").open() as file:
+        header, *rows = csv.reader(file)
+    assert tuple(header) == LatencyRow._fields and len(rows) == 12
+
+
+def test_a_git_install_tunes_the_engine(source, engine_environment, mixtral, tmp_path):
+    (source / "cache/a-device.msgpack").unlink()
+    call(
+        "git",
+        "-C",
+        source,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+        "commit",
+        "-qam",
+        "test",
+    )
+    install_without_moving_anything(engine_environment, f"git+file://{source}")
+    shutil.rmtree(source)
+    python = engine_environment / "python"
+    started = start(mixtral, tmp_path / "run", python=python, max_num_batched_tokens=2)
+    assert {d.tokens for d in started.cache.read(Decision)} == {1, 2}
+
+
+def test_the_gpu_benchmark_rehearses(tmp_path):
+    benchmark = [sys.executable, ROOT / "benchmarks/gpu.py"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    exit_code, output = run([*benchmark, "--smoke", "--budget", "200"], variables)
+    assert exit_code == 0 and "tuned [" in output and "free device memory" in output, output
+
+    compare = [*benchmark, "--shapes", "deepseek-v3-tp8", "--tokens", "2", "--out", tmp_path]
+    exit_code, output = run(compare, variables)
+    assert exit_code == 0 and "no ratio is given" in output, output
+    (row,) = json.loads((tmp_path / "deepseek-v3-tp8.json").read_text())["rows"]
+    assert min(row[f"{name}_ms"] for name in ("stock", "ours", "brute_force", "roofline")) > 0
+    replay = [sys.executable, ROOT / "benchmarks/replay.py", tmp_path / "deepseek-v3-tp8.jsonl"]
+    assert json.loads(call(*replay).splitlines()[-1])["picks"].keys() == {"2"}
