@@ -89,6 +89,7 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
     bench = CompilingBench(sweep, LiveBench(runner, never))
     winners = {r.bucket.tokens: r.winner for r in search(bench, adapter.family, prior, stocks)}
     for_the_race = len(pool.builds)
+    assert for_the_race >= len(bench.compiled) > len(stocks), "the search did not take its course"
     served = [(winners[t], range(low, high + 1)) for t in winners for low, high in [token_range(t)]]
     served += [(adapter.stock(t), range(t, t + 1)) for t in range(1, _MAX_TOKENS + 1, 7)]
     reached = [(c, request_variants(runner, c, counts, never) or {}) for c, counts in served]
@@ -103,6 +104,7 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
             "cores": cores,
             "seconds": round(seconds, 1),
             "kernels": sum(build.compiled for build in pool.builds.values()),
+            "configs": len(bench.compiled),
             "for_the_race": for_the_race,
             "loaded_by_parent": len(parent_hits),
             "compiled_by_parent": parent_hits.count(False),

@@ -39,6 +39,9 @@ class Config(Mapping[str, Knob]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self._knobs == other._knobs
 
+    def __reduce__(self) -> tuple[type[Config], tuple[dict[str, Knob]]]:
+        return Config, (self._knobs,)  # a string's hash differs from one process to the next
+
     def __repr__(self) -> str:
         return f"Config({self._knobs})"
 

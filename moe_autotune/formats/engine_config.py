@@ -1,5 +1,6 @@
 """The engines' own config files: `E=8,N=3584,device_name=...json`, token count to config."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from moe_autotune import log
 from moe_autotune.errors import describe
 from moe_autotune.families import triton
-from moe_autotune.records import Candidate, Config
+from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune.search.prior import Example
 
 _NAME = re.compile(
@@ -36,15 +37,21 @@ def _read(path: Path, name: re.Match[str]) -> Iterator[Example]:
     quantization = _quantization(name["dtype"] or "", "block_shape" in (name["rest"] or ""))
     for tokens, knobs in table.items():
         if tokens.isdecimal() and int(tokens) and isinstance(knobs, dict):
-            config = Config({k: v for k, v in knobs.items() if isinstance(v, int | str)})
+            items = tuple(item for item in knobs.items() if isinstance(item[1], int | str))
             yield Example(
                 name["device"],
                 quantization,
                 int(name["experts"]),
                 int(name["width"]),
                 int(tokens),
-                Candidate(triton.NAME, config, config),
+                _candidate(items),
             )
+
+
+@functools.lru_cache(maxsize=4096)  # thousands of entries share a few hundred configs
+def _candidate(knobs: tuple[tuple[str, Knob], ...]) -> Candidate:
+    config = Config(dict(knobs))
+    return Candidate(triton.NAME, config, config)
 
 
 def _quantization(dtype: str, blocks: bool) -> str:

@@ -108,10 +108,12 @@ class Prior:
 
 
 def _similarity(points: Floats, others: Floats) -> Floats:
-    distances = np.zeros((len(points), len(others)))
+    similarity = np.ones((len(points), len(others)))
     for axis in range(points.shape[1]):
-        distances += np.abs(points[:, axis, None] - others[:, axis])
-    return np.exp(-distances / _BLUR)
+        # A knob has few values, so this is much less work than an exponential per pair.
+        values, rows = np.unique(points[:, axis], return_inverse=True)
+        similarity *= np.exp(-np.abs(values[:, None] - others[:, axis]) / _BLUR)[rows]
+    return similarity
 
 
 def _rows_per_expert(example: Example) -> float:
