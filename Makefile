@@ -1,26 +1,31 @@
 PYTHON ?= python3
+ENGINE ?= vllm
 UV := .tools/bin/uv
 CORE := .venv/bin
-VLLM := .venv-vllm/bin
+ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-vllm-oldest .venv-sglang-oldest
 
 # Trust the same certificates as pip does.
 export UV_SYSTEM_CERTS ?= 1
 # Without bytecode files, every engine start spends 20 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-vllm lint bench .venv .venv-vllm
+.PHONY: demo demo-oldest test test-core test-vllm test-sglang lint bench $(ENVIRONMENTS)
 
-demo: .venv-vllm
-	$(VLLM)/moe-autotune demo
+demo: .venv-$(ENGINE)
+	$</bin/moe-autotune demo --engine $(ENGINE)
 
-test: test-core test-vllm
+demo-oldest: .venv-vllm-oldest .venv-sglang-oldest
+	.venv-vllm-oldest/bin/moe-autotune demo --engine vllm --out moe-autotune-demo/vllm-oldest
+	.venv-sglang-oldest/bin/moe-autotune demo --engine sglang --out moe-autotune-demo/sglang-oldest
+
+test: test-core test-vllm test-sglang
 
 test-core: .venv
 	$(CORE)/pytest -n 2 tests/core
 
-test-vllm: .venv-vllm
-	UV=$(abspath $(UV)) $(VLLM)/pytest -n 2 --dist loadgroup tests/engine
-	$(VLLM)/pytest tests/compiler
+test-vllm test-sglang: test-%: .venv-%
+	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine
+	TEST_ENGINE=$* $</bin/pytest tests/compiler
 
 lint: .venv
 	$(CORE)/ruff check .
@@ -28,19 +33,28 @@ lint: .venv
 	$(CORE)/mypy
 
 bench: .venv-vllm
-	$(VLLM)/python benchmarks/overhead.py
-	$(VLLM)/python benchmarks/promotion.py
-	$(VLLM)/python benchmarks/pruning.py
+	$</bin/python benchmarks/overhead.py
+	$</bin/python benchmarks/promotion.py
+	$</bin/python benchmarks/pruning.py
 
-.venv: .venv/installed
-.venv-vllm: .venv-vllm/installed
+$(ENVIRONMENTS): %: %/installed
 
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools uv==0.13.15
 
-.venv/installed: requirements/dev.txt
-.venv-vllm/installed: requirements/vllm.txt requirements/dev.txt
-.venv/installed .venv-vllm/installed: pyproject.toml | $(UV)
+INSTALL = $(UV) pip install --quiet --python $(@D)
+define CREATE
 	$(UV) venv --quiet --allow-existing --python $$($(PYTHON) -c 'import sys; print(sys.executable)') $(@D)
-	$(UV) pip install --quiet --python $(@D) $(addprefix -r ,$(filter %.txt,$^)) -e .
+	$(INSTALL) $(PRERELEASES) -r $< -e .
+	$(AFTERWARDS)
 	touch $@
+endef
+
+.venv-sglang/installed: AFTERWARDS = $(INSTALL) --no-deps sglang==1.0.1
+.venv-sglang-oldest/installed: PRERELEASES = --prerelease allow
+
+.venv/installed: requirements/dev.txt requirements/tools.txt pyproject.toml | $(UV)
+	$(CREATE)
+
+.venv-%/installed: requirements/%.txt requirements/tools.txt pyproject.toml | $(UV)
+	$(CREATE)

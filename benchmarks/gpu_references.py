@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from moe_autotune.errors import describe
+from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.measure.inputs import Inputs, Routing
 from moe_autotune.measure.timers import Timer, make_timer
 from moe_autotune.records import INTERPRETER_DEVICE
 from moe_autotune.workload.routing import RACE_ROUTING
-from moe_autotune_vllm.adapter import VllmAdapter
 from moe_autotune_vllm.standalone import default_backend
 
 _COLUMNS = ("stock_ms", "ours_ms", "brute_force_ms", "roofline_ms", "default_backend_ms")
 
 
 @torch.inference_mode()
-def add_references(adapter: VllmAdapter, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def add_references(adapter: LayerGroup, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Adds the roofline and the default backend, on the rows' own routing draws."""
     shape = adapter.shape
     timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
@@ -66,7 +66,7 @@ def print_report(name: str, report: dict[str, Any]) -> None:
     print(f"geometric means: {gain:.3f}x as fast as stock, {gap:.4f} of brute force's time")
 
 
-def _peaks(adapter: VllmAdapter, timer: Timer) -> tuple[float, float]:
+def _peaks(adapter: LayerGroup, timer: Timer) -> tuple[float, float]:
     """Measured, not from a data sheet: a large copy, and a large 16-bit matrix product."""
     side = 256 if adapter.environment.interpreted else 8192
     left = torch.randn((side, side), dtype=torch.bfloat16, device=adapter.device)

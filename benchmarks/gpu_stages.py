@@ -19,6 +19,7 @@ import torch
 import gpu_references
 from moe_autotune.deadline import Deadline
 from moe_autotune.families import triton
+from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.pool import CompilerPool
@@ -34,8 +35,6 @@ from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.steps import warm_up
 from moe_autotune.workload.routing import RACE_ROUTING
 from moe_autotune_vllm import symbols
-from moe_autotune_vllm.adapter import VllmAdapter
-from moe_autotune_vllm.launch import slot_of
 from sweep import read_sweep
 
 STOCK_TUNER_SPACE: dict[str, tuple[int, ...]] = {
@@ -52,7 +51,7 @@ _FINALISTS, _FINAL_ROUNDS = 8, 9
 _COMPARISON_S = 120
 
 
-def smoke(adapter: VllmAdapter, tokens: Sequence[int], budget_s: float, folder: Path) -> str | None:
+def smoke(adapter: LayerGroup, tokens: Sequence[int], budget_s: float, folder: Path) -> str | None:
     """What went wrong, if anything."""
     _profile_run(adapter)
     before = _free_mib(adapter)
@@ -68,7 +67,7 @@ def smoke(adapter: VllmAdapter, tokens: Sequence[int], budget_s: float, folder: 
 
 
 def advance(
-    adapter: VllmAdapter, tokens: Sequence[int], budget_s: float, stem: Path, piece: Deadline
+    adapter: LayerGroup, tokens: Sequence[int], budget_s: float, stem: Path, piece: Deadline
 ) -> bool:
     """Go on with one shape until the piece ends. True once it is complete."""
     cache, sweep, picks, result = (
@@ -80,7 +79,7 @@ def advance(
             return False
         cache.unlink(missing_ok=True)  # what an interrupted run left would be a head start
         tune(adapter, tokens, budget_s, cache)
-        installed = slot_of(adapter.layers[0].experts).winners
+        installed = adapter.layers[0].slot.winners
         chosen = {t: dataclasses.asdict(installed.get(t) or adapter.stock(t)) for t in tokens}
         picks.write_text(json.dumps(chosen, default=Config.to_dict, indent=1))
     ours = {
@@ -104,7 +103,7 @@ def advance(
     return True
 
 
-def tune(adapter: VllmAdapter, tokens: Sequence[int], budget_s: float, cache: Path) -> None:
+def tune(adapter: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Path) -> None:
     """A first start: the production warmup, with an empty Triton cache."""
     configs = Path(inspect.getfile(symbols.stock_config)).parent / "configs"
     server = Server(config_folders=[configs], token_counts=tokens)
@@ -209,7 +208,7 @@ def _compare(
 
 
 @contextlib.contextmanager
-def _bench(adapter: VllmAdapter, cache: Path, end: Deadline) -> Iterator[tuple[Runner, LiveBench]]:
+def _bench(adapter: LayerGroup, cache: Path, end: Deadline) -> Iterator[tuple[Runner, LiveBench]]:
     """With the crash journal, so that a config which kills one piece does not kill the next."""
     journal = Journal(cache, adapter.environment, adapter.shape)
     with contextlib.closing(CompilerPool(compiler_count(1))) as pool, torch.inference_mode():
@@ -220,7 +219,7 @@ def _bench(adapter: VllmAdapter, cache: Path, end: Deadline) -> Iterator[tuple[R
         runner.close(serving=())
 
 
-def _profile_run(adapter: VllmAdapter) -> None:
+def _profile_run(adapter: LayerGroup) -> None:
     """As the engine does before we tune: it sizes the workspace and loads the other ops."""
     inputs, tokens = Inputs(adapter), adapter.max_tokens
     with torch.inference_mode():
@@ -229,7 +228,7 @@ def _profile_run(adapter: VllmAdapter) -> None:
         adapter.run(adapter.stock(tokens), 0, hidden, routing.weights, routing.ids)
 
 
-def _free_mib(adapter: VllmAdapter) -> int | None:
+def _free_mib(adapter: LayerGroup) -> int | None:
     if adapter.device.type != "cuda":
         return None
     gc.collect()

@@ -18,16 +18,12 @@ def begin() -> None:
     emulation.enter(interpret=False)
 
 
-def aim_at(capability: int, launcher: Any = lambda *launch: None) -> None:
-    """Compile for this device from now on. `launcher` stands in for it at each launch."""
+def stand_in_for(capability: int, launcher: Any = lambda *launch: None) -> None:
+    """Triton compiles for this device from now on. `launcher` stands in for it at each launch."""
     import triton
     from triton.backends.compiler import GPUTarget
-    from vllm.model_executor.layers.fused_moe.utils import enable_swap_ab
-    from vllm.platforms import current_platform
-    from vllm.platforms.interface import DeviceCapability
 
     from moe_autotune.measure.compile_worker import OfflineDriver
-    from moe_autotune_vllm import symbols
 
     _, processors, shared_bytes = DEVICES[capability]
 
@@ -44,6 +40,17 @@ def aim_at(capability: int, launcher: Any = lambda *launch: None) -> None:
         )
 
     triton.runtime.driver.set_active(Driver(GPUTarget("cuda", capability, 32)))
+
+
+def aim_at(capability: int, launcher: Any = lambda *launch: None) -> None:
+    """The same, and vLLM takes that device's code paths."""
+    from vllm.model_executor.layers.fused_moe.utils import enable_swap_ab
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from moe_autotune_vllm import symbols
+
+    stand_in_for(capability, launcher)
     symbols.kernel.device_caches.clear()
     type(current_platform).get_device_capability = classmethod(
         lambda cls, device_id=0: DeviceCapability(*divmod(capability, 10))

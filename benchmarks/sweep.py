@@ -29,7 +29,7 @@ class Sweep:
 
 
 def read_sweep(path: Path) -> Sweep:
-    """JSON lines of one layer (docs/search.md). Raises ValueError, naming the line."""
+    """JSON lines of one layer (docs/benchmarks.md). Raises ValueError, naming the line."""
     times: dict[int, dict[Config, float]] = defaultdict(dict)
     stock, layers = {}, set()
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from moe_autotune.quantization import scheme_of
+
 Knob = int | bool | str
 
 INTERPRETER_DEVICE = "Triton interpreter (CPU)"
@@ -91,8 +93,13 @@ class LayerShape:
     quantization: str = ""
     """Empty for 16-bit weights, else the common schema's `moe_dtype`."""
     quant_block: int = 0
+    """The weights along K that share a scale, or 0 if they all do."""
     tp_size: int = 1
     ep_size: int = 1
+    quant_detail: str = ""
+    """What else changes the kernel, such as scales per channel or zero points."""
+    fused_shared: int = 0
+    """Shared experts that run in the same kernel. `num_experts` and `topk` leave them out."""
 
     @property
     def local_experts(self) -> int:
@@ -108,11 +115,11 @@ class LayerShape:
         return self.sharded_intermediate * (2 if self.gated else 1)
 
     @property
-    def weight_bytes(self) -> int:
-        return 1 if self.quantization.startswith("fp8") else 2
+    def weight_bytes(self) -> float:
+        return scheme_of(self.quantization).weight_bytes
 
     @property
-    def expert_bytes(self) -> int:
+    def expert_bytes(self) -> float:
         """One expert's weights on one rank."""
         return (self.up_columns + self.sharded_intermediate) * self.hidden_size * self.weight_bytes
 
@@ -121,9 +128,11 @@ class LayerShape:
         return float(self.local_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
 
     def __str__(self) -> str:
+        shared = f" + {self.fused_shared} shared" if self.fused_shared else ""
+        weights = f"{self.quantization or self.dtype} {self.quant_detail}".strip()
         return (
-            f"{self.num_experts} experts, top-{self.topk}, hidden {self.hidden_size}, "
-            f"intermediate {self.inter_size}, {self.quantization or self.dtype}, "
+            f"{self.num_experts}{shared} experts, top-{self.topk}, hidden {self.hidden_size}, "
+            f"intermediate {self.inter_size}, {weights}, "
             f"TP{self.tp_size} EP{self.ep_size}"
         )
 

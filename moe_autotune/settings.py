@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 SWITCH = "MOE_AUTOTUNE"
 MAX_BUDGET_S = 86_400
-_NAMES = ("cache", "budget", "mode", "workload")
+NAMES = ("cache", "budget", "mode", "workload")
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -65,6 +65,15 @@ def load_settings(
     )
 
 
+def check_value(name: str, value: str) -> None:
+    """Raises ValueError, saying what the setting must be."""
+    {"cache": _path, "budget": _seconds, "mode": _mode, "workload": _text}[name](value)
+
+
+def is_switched_off(environ: Mapping[str, str] = os.environ) -> bool:
+    return environ.get(SWITCH, "").strip().lower() in _OFF
+
+
 @dataclass(frozen=True)
 class _Sources:
     environ: Mapping[str, str]
@@ -92,15 +101,15 @@ def _flag_options(flag: object) -> dict[str, object]:
     options = {}
     for key, value in flag.items():
         name = str(key).lower().removeprefix("moe_autotune_")
-        if name not in _NAMES:
-            raise SettingError(f"moe_autotune.{key}: no such setting; use {', '.join(_NAMES)}")
+        if name not in NAMES:
+            raise SettingError(f"moe_autotune.{key}: no such setting; use {', '.join(NAMES)}")
         options[name] = value
     return options
 
 
 def _warn_of_unknown_variables(environ: Mapping[str, str]) -> None:
     # Not an error: Kubernetes sets MOE_AUTOTUNE_PORT and others for a service of this name.
-    known = [f"{SWITCH}_{name.upper()}" for name in _NAMES]
+    known = [f"{SWITCH}_{name.upper()}" for name in NAMES]
     if unknown := sorted(
         key for key in environ if key.startswith(f"{SWITCH}_") and key not in known
     ):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moe_autotune.cli.options import CacheOption, existing_cache
-from moe_autotune.families.triton import label
+from moe_autotune.families import label
 from moe_autotune.records import (
     Config,
     Decision,

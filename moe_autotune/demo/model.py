@@ -29,16 +29,19 @@ _MODELS: dict[str, dict[str, object]] = {
         "n_group": 3,
         "topk_group": 2,
         "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
-        "routed_scaling_factor": 1.0,
+        "routed_scaling_factor": 1.0,  # off CUDA, SGLang applies it twice
+        # SGLang expects it of a DeepSeek.
+        "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 64},
         **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim"), 32),
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 32),
     },
 }
 
 
-def write_model(name: str, folder: Path) -> None:
+def write_model(name: str, folder: Path, **changes: object) -> None:
     """Needs `transformers`, which both engines install."""
     import torch
     import transformers
@@ -46,7 +49,7 @@ def write_model(name: str, folder: Path) -> None:
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**(_COMMON | _MODELS[name]))
+    config = transformers.AutoConfig.for_model(**(_COMMON | _MODELS[name] | changes))
     transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

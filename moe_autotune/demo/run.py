@@ -1,5 +1,6 @@
 """The demo's steps. Each is checked, so a demo that ends well has shown what it says."""
 
+import functools
 import importlib.util
 import os
 import time
@@ -19,13 +20,14 @@ _PROMPTS = ("Mixtures", "Sixteen letters.")
 _NEW_TOKENS = 4
 _EMULATED_BUDGET_S = "180"
 _SAVE_TIMEOUT_S = 10
+_OVERRIDES = ("MOE_AUTOTUNE", "VLLM_PLUGINS", "SGLANG_PLUGINS")
 
 
 def run_demo(engine: str, model: str, out: Path, cache: Path, echo: Callable[[str], None]) -> None:
-    if importlib.util.find_spec(f"moe_autotune_{engine}") is None:
-        raise AutotuneError(f"this release has no plugin for {engine}; use --engine vllm")
     if importlib.util.find_spec(engine) is None:
-        raise AutotuneError(f"{engine} is not installed here; run `make demo`, or install it")
+        raise AutotuneError(
+            f"{engine} is not installed here; run `make demo ENGINE={engine}`, or install it"
+        )
     import torch
 
     on_gpu = torch.cuda.is_available()
@@ -34,19 +36,18 @@ def run_demo(engine: str, model: str, out: Path, cache: Path, echo: Callable[[st
     echo(f"1. Writing a tiny {model} with random weights to {folder}")
     write_model(model, folder)
 
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("MOE_AUTOTUNE")}
-    variables.pop("VLLM_PLUGINS", None)
-    variables |= {"MOE_AUTOTUNE": "1", "MOE_AUTOTUNE_CACHE": str(cache.absolute())}
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(_OVERRIDES)}
+    variables["MOE_AUTOTUNE_CACHE"] = str(cache.absolute())
     if not on_gpu:
         echo("   There is no GPU, so the real engine and kernel run on Triton's CPU interpreter.")
         variables["MOE_AUTOTUNE_BUDGET"] = _EMULATED_BUDGET_S
     launcher = importlib.import_module(f"moe_autotune_{engine}.demo").demo_launch
-    launch: Launch = launcher(folder, MAX_TOKENS, variables, emulated=not on_gpu)
+    launch = functools.partial(launcher, folder, MAX_TOKENS, variables, emulated=not on_gpu)
 
-    echo(f"2. Starting {engine} with MOE_AUTOTUNE=1")
-    first = _serve(launch, cache, out / "first-start.log", echo)
+    echo(f"2. Starting {engine} with the plugin on")
+    first = _serve(launch(), cache, out / "first-start.log", echo)
     echo("3. Restarting on the cache")
-    second = _serve(launch, cache, out / "second-start.log", echo)
+    second = _serve(launch(), cache, out / "second-start.log", echo)
     echo(f"   The answers are {'the same' if first == second else 'not the same'} as before.")
 
     rows = latency_rows(read_cache(cache).read(Measurement))

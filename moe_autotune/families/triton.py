@@ -1,8 +1,9 @@
 """The config space of the engines' Triton fused MoE kernel."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from moe_autotune.families import triton_model
 from moe_autotune.families.base import DeviceLimits, Floats
 from moe_autotune.families.triton_model import Tiles
+from moe_autotune.quantization import scheme_of
 from moe_autotune.records import Candidate, Config, Knob, LayerShape
 
 NAME = "triton"
@@ -38,6 +40,13 @@ _GRID: dict[str, tuple[Knob, ...]] = {
 }
 
 
+def as_launched(knobs: Mapping[str, Knob], backend: str = "cuda") -> Config:
+    """An engine's config, with Triton's defaults for what it leaves out."""
+    defaults = {WARPS: 4, STAGES: 3 if backend == "cuda" else 2}
+    # vLLM's SPLIT_K is always 1, so it is no part of a config.
+    return Config(defaults | {knob: value for knob, value in knobs.items() if knob != "SPLIT_K"})
+
+
 def label(candidate: Candidate) -> str:
     """Such as `16x64x128 g1 w4 s3`: the M, N and K tile, group size, warps and stages."""
     return " / ".join(_label(config) for config in dict.fromkeys((candidate.up, candidate.down)))
@@ -52,17 +61,19 @@ def _label(config: Config) -> str:
 class TritonFamily:
     name = NAME
 
-    def __init__(self, shape: LayerShape, limits: DeviceLimits, *, has_tma: bool = False) -> None:
-        """`has_tma`: whether the engine honours `USE_TMA` for this layer. It is on unless set."""
-        self._shape, self._limits = shape, limits
+    def __init__(self, shape: LayerShape, limits: DeviceLimits, *, tma: bool | None = None) -> None:
+        """`tma`: what `USE_TMA` is unless set, or None if the engine ignores it for this layer."""
+        self._shape, self._limits, self._tma = shape, limits, tma
         self._allowed = _REQUIRED | _BACKEND_KNOBS.get(limits.backend, {})
-        if has_tma:
+        if tma is not None:
             self._allowed[USE_TMA] = (False, True)
         if shape.quant_block:
-            # A K tile that spans two blocks would use one block's scale for both.
-            self._allowed[BLOCK_K] = tuple(
-                k for k in _REQUIRED[BLOCK_K] if shape.quant_block % int(k) == 0
-            )
+            # The kernel for grouped weights reads past their end, unless its tile divides K.
+            # In the other one, a K tile that spans two blocks would use one block's scale for both.
+            grouped = scheme_of(shape.quantization).weights_only
+            depths = math.gcd(shape.hidden_size, shape.sharded_intermediate)
+            whole = depths if grouped else shape.quant_block
+            self._allowed[BLOCK_K] = tuple(k for k in _REQUIRED[BLOCK_K] if whole % int(k) == 0)
         self._tiles: tuple[Sequence[Config], Tiles] | None = None
 
     def is_valid(self, candidate: Candidate) -> bool:
@@ -76,11 +87,11 @@ class TritonFamily:
 
     def adapt(self, config: Config) -> Config | None:
         knobs = {knob: value for knob, value in config.items() if knob in self._allowed}
-        if knobs.get(USE_TMA) is True:
+        if USE_TMA in knobs and knobs[USE_TMA] is self._tma:
             del knobs[USE_TMA]
         block_k = knobs.get(BLOCK_K)
         if self._shape.quant_block and isinstance(block_k, int):
-            knobs[BLOCK_K] = min(block_k, self._shape.quant_block)
+            knobs[BLOCK_K] = min(block_k, max(map(int, self._allowed[BLOCK_K]), default=0))
         adapted = Config(knobs)
         return adapted if self._is_valid(adapted) else None
 

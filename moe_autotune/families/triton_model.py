@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.quantization import scheme_of
 from moe_autotune.records import LayerShape
 
 # Per processor and clock cycle. In these units the data-centre GPUs since the A100 are alike.
@@ -35,6 +36,9 @@ class Tiles(NamedTuple):
 
 def shared_bytes(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) -> Floats:
     """A lower bound on the compiled kernel's shared memory."""
+    scheme = scheme_of(shape.quantization)
+    if scheme.weights_only:  # weights pass through registers, to be converted
+        return tiles.m * tiles.k * scheme.activation_bytes * (limits.backend == "cuda")
     operands = (tiles.m + tiles.n) * tiles.k * shape.weight_bytes
     if limits.backend != "cuda" or shape.hidden_size % 16:  # unaligned loads are not pipelined
         return operands * (limits.backend == "hip") * (tiles.stages > 1)
@@ -82,7 +86,7 @@ def _cycles(
     # One program's step along K is bound by its multiply or by the bytes that it moves.
     step_bytes = tiles.k * shape.weight_bytes
     asynchronous = _multiplies_asynchronously(tiles, shape, limits)
-    flops = _MMA_FLOPS * (1 + asynchronous) * 2 / shape.weight_bytes
+    flops = _MMA_FLOPS * (1 + asynchronous) * 2 / scheme_of(shape.quantization).activation_bytes
     step = _slowest(
         2 * tiles.m * tiles.n * tiles.k / flops,
         (rows / blocks_per_expert + tiles.n) * step_bytes / _L2_BYTES,
@@ -114,7 +118,7 @@ def _multiplies_asynchronously(
     tiles: Tiles, shape: LayerShape, limits: DeviceLimits
 ) -> NDArray[np.bool_]:
     """Hopper's warp-group multiply takes 64 rows. For fp8 the engines swap operands to reach it."""
-    rows = np.maximum(tiles.m, tiles.n) if shape.weight_bytes == 1 else tiles.m
+    rows = np.maximum(tiles.m, tiles.n) if shape.quantization.startswith("fp8") else tiles.m
     return np.asarray((limits.capability // 10 in (9, 10)) & (rows >= 64) & (tiles.warps >= 4))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from moe_autotune import log
 from moe_autotune.errors import describe
 from moe_autotune.families import triton
+from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune.search.prior import Example
 
@@ -58,5 +59,7 @@ def _quantization(dtype: str, blocks: bool) -> str:
     if dtype in ("", "bf16", "bfloat16", "float16"):
         return ""
     if dtype in ("fp8_w8a8", "float8"):
-        return "fp8_block" if blocks else "fp8"
-    return dtype
+        return w8a8("fp8", blocks)
+    if dtype == "int8_w8a8":
+        return w8a8("int8", blocks)
+    return {"int8_w8a16": "int8_wo", "int4_w4a16": "int4_wo"}.get(dtype, dtype)

@@ -19,8 +19,14 @@ class Adapter(Protocol):
     max_tokens: int
     """The engine's largest batch. Running above it would grow the engine's workspace for good."""
     local_expert_ids: Sequence[int]
+    skips_padding: bool
+    """Whether the kernel takes expert -1 for a padded row. If not, that id would fault it."""
     kernel: Any
-    """The engine's Triton kernel that a candidate configures."""
+    """The engine's Triton kernel that a candidate configures. None if nothing is compiled."""
+    why_untuned: str
+    """If not empty, the layers are only counted and measured."""
+    runs_alone: bool
+    """If False, they are only counted: they cannot run without the other ranks."""
     kernel_source: str
     """For the common schema's column of that name."""
 
@@ -30,7 +36,10 @@ class Adapter(Protocol):
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Top-k weights and ids by the engine's kernel, in the types that serving passes on."""
+        """Top-k weights and ids by the engine's kernel, in the types that serving passes on.
+
+        A backend that routes by itself gets the logits back, in place of the weights.
+        """
 
     def run(
         self,

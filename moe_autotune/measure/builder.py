@@ -33,14 +33,14 @@ class Flaw:
 
 
 class Builder:
-    """Under the interpreter nothing is compiled, and every call needs no variants."""
+    """Without a kernel, or under the interpreter, nothing is compiled: a call needs no variants."""
 
     def __init__(self, kernel: Any, limits: DeviceLimits, pool: CompilerPool) -> None:
         self._kernel, self._limits, self._pool = kernel, limits, pool
         self._specializations: dict[str, str] = {}
         self._loaded: set[str] = set()
         self._job: dict[str, Any] = {}
-        if not is_interpreted(kernel):
+        if kernel is not None and not is_interpreted():
             self._job = {
                 "kernel": describe_kernel(kernel),
                 "source_hash": kernel.cache_key,

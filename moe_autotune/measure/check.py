@@ -4,8 +4,8 @@ from enum import Enum, auto
 
 import torch
 
-_ROW_ERROR, _ELEMENT_ERROR = 2, 4
-"""In units of the type's epsilon: of a row's norm, and of its largest element."""
+from moe_autotune.quantization import scheme_of
+
 _CHUNK_ROWS = 512
 
 
@@ -16,11 +16,12 @@ class Match(Enum):
     """Stock's own output overflowed or vanished, as with dummy weights, and proves nothing."""
 
 
-def compare_outputs(ours: torch.Tensor, stock: torch.Tensor) -> Match:
+def compare_outputs(ours: torch.Tensor, stock: torch.Tensor, quantization: str = "") -> Match:
     """Row by row, so that one skipped tile shows in a batch of any size."""
     if ours.shape != stock.shape or ours.dtype != stock.dtype:
         return Match.DIFFERENT
-    limits = torch.finfo(stock.dtype)
+    limits, scheme = torch.finfo(stock.dtype), scheme_of(quantization)
+    allowed = max(scheme.epsilons * limits.eps, scheme.relative)
     largest = float(torch.linalg.vector_norm(stock, torch.inf))
     if not limits.tiny / limits.eps**0.5 < largest < torch.inf:
         return Match.UNKNOWN
@@ -28,10 +29,11 @@ def compare_outputs(ours: torch.Tensor, stock: torch.Tensor) -> Match:
     for row in range(0, len(stock), _CHUNK_ROWS):
         expected = stock[row : row + _CHUNK_ROWS].float()
         error = ours[row : row + _CHUNK_ROWS].float() - expected
-        for order, tolerance in ((2, _ROW_ERROR), (torch.inf, _ELEMENT_ERROR)):
+        # Relative to a row's norm, and twice that of its largest element.
+        for order, tolerance in ((2, allowed), (torch.inf, 2 * allowed)):
             # Below the smallest normal number, rounding errors stop shrinking.
             scale = torch.linalg.vector_norm(expected.abs() + limits.tiny, order, dim=1)
-            within = torch.linalg.vector_norm(error, order, dim=1) <= tolerance * limits.eps * scale
+            within = torch.linalg.vector_norm(error, order, dim=1) <= tolerance * scale
             if not within.all():  # NaN is not within
                 return Match.DIFFERENT
     return Match.SAME

@@ -16,17 +16,30 @@ from moe_autotune.records import INTERPRETER_DEVICE, Environment
 _CU_LIMIT_STACK_SIZE = 0
 
 
-def is_interpreted(kernel: Any) -> bool:
-    return type(kernel).__name__ == "InterpretedFunction"
+def is_interpreted() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def triton_backend() -> str:
+    return "cuda" if is_interpreted() else triton.runtime.driver.active.get_current_target().backend
+
+
+def require_accelerator(device: torch.device) -> None:
+    if device.type not in ("cuda", "xpu") and not is_interpreted():
+        raise UnsupportedError(f"the engine runs on {device.type}, which has no kernel to tune")
 
 
 def describe_environment(
     engine: str, engine_version: str, kernel: Any, device: torch.device
 ) -> Environment:
-    if not hasattr(kernel, "fn"):
+    """`kernel` is a Triton kernel, or the name of one that the engine ships compiled."""
+    if isinstance(kernel, str):
+        source = kernel.encode()
+    elif hasattr(kernel, "fn"):
+        source = Path(inspect.getfile(kernel.fn)).read_bytes()
+    else:
         raise UnsupportedError("the engine found no usable Triton in this process")
-    source = Path(inspect.getfile(kernel.fn)).read_bytes()
-    if is_interpreted(kernel):
+    if is_interpreted():
         name = INTERPRETER_DEVICE
     elif device.type in ("cuda", "xpu"):
         name = torch.get_device_module(device).get_device_name(device)
@@ -36,8 +49,8 @@ def describe_environment(
     return Environment(engine, engine_version, kernel_hash, triton.__version__, name)
 
 
-def read_limits(kernel: Any, device: torch.device) -> DeviceLimits:
-    if is_interpreted(kernel):
+def read_limits(device: torch.device) -> DeviceLimits:
+    if is_interpreted():
         return H100
     driver = triton.runtime.driver.active
     target = driver.get_current_target()

@@ -48,6 +48,8 @@ class Inputs:
 
     def routing(self, hidden: torch.Tensor, distribution: str, real_tokens: int) -> Routing:
         """Rows past `real_tokens` are padding, and go to expert -1 as they do in serving."""
+        if not self._adapter.skips_padding:  # the traffic may have been counted by another engine
+            real_tokens = len(hidden)
         logits = self.logits(len(hidden), distribution, real_tokens)
         weights, ids = self._adapter.select(hidden, logits)
         ids[real_tokens:] = -1

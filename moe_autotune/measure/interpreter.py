@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
+from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -18,7 +20,18 @@ _NARROW = {
 
 
 @functools.cache
-def skip_needless_work() -> None:
+def adjust_interpreter() -> None:
+    if not triton.knobs.runtime.interpret:
+        return
+    _correct_narrow_floats()
+    _skip_needless_work()
+    # The interpreter has no libdevice. int8 quantizers round with it, and a sampler takes logs.
+    for module in (libdevice, cuda.libdevice):
+        module.round = lambda x: tl.where(x < 0, tl.ceil(x - 0.5), tl.floor(x + 0.5))
+        module.log1p = lambda x: tl.log(1 + x)
+
+
+def _skip_needless_work() -> None:
     """More than halves the time of a launch, and changes no result."""
     # Overflow checks feed device assertions, which are off outside debug mode.
     builder = interpreter.interpreter_builder
@@ -41,8 +54,7 @@ def skip_needless_work() -> None:
     function_class.run, function_class.__call__ = run, call_helper
 
 
-@functools.cache
-def correct_narrow_floats() -> None:
+def _correct_narrow_floats() -> None:
     """The interpreter keeps bfloat16 and fp8 as unsigned integers, and does arithmetic on those.
 
     It also rounds wrongly when it narrows. So compute in float32, and let torch narrow the result.

@@ -53,7 +53,8 @@ class Runner:
         self._variants: dict[tuple[Candidate, int], Variants] = {}
 
     def is_stock(self, candidate: Candidate, tokens: int) -> bool:
-        return candidate == self.adapter.stock(tokens)
+        """A backend that we only measure is not trusted so far: made-up inputs may fault it."""
+        return candidate == self.adapter.stock(tokens) and not self.adapter.why_untuned
 
     def may_run(self, candidate: Candidate, tokens: int) -> bool:
         return self.is_stock(candidate, tokens) or (
@@ -143,7 +144,8 @@ class Runner:
         ours = self.attempt(candidate, tokens, lambda: output(candidate))
         if ours is None:
             return None
-        return self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock)))
+        weights = self.adapter.shape.quantization
+        return self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock), weights))
 
     def close(self, serving: Iterable[str]) -> None:
         """Free all scratch memory, and every kernel that is not among the `serving` variants."""
@@ -173,6 +175,9 @@ class Runner:
     ) -> None:
         if self.is_stock(candidate, tokens):
             log.warn_once(f"cannot run the stock config by itself: {reason}")
+        elif self.adapter.why_untuned:
+            self.rejected.add(candidate)
+            log.warn_once(f"cannot measure {self.adapter.kernel_source} by itself: {reason}")
         elif candidate not in self.rejected:
             self.rejected.add(candidate)
             log.debug(f"rejected {self.adapter.family.label(candidate)}: {reason}")

@@ -23,7 +23,7 @@ SHARED: dict[type, str] = {
 }
 """Values that many records refer to. Each is stored once in its table, under its id."""
 
-_MAY_BE_ZERO = {"at", "day", "quant_block"}
+_MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared"}
 _LARGEST_NUMBER = 2**37  # above any size, and as a Unix time still before the year 9999
 
 

@@ -51,6 +51,8 @@ class Server:
     """The engine's own config files."""
     token_counts: Sequence[int] = ()
     """If given, race at these instead of planning."""
+    inference_mode: bool = True
+    """As the engine serves. What it allocates or compiles on first use must be of its own kind."""
 
 
 class LayerWarmup:
@@ -69,6 +71,8 @@ class LayerWarmup:
         self._server, self._settings, self._cache, self._writer = server, settings, cache, writer
         self._scope = adapter.environment, adapter.shape
         self._mode = settings.mode
+        if adapter.why_untuned and self._mode is Mode.TUNE:
+            self._mode = Mode.OBSERVE
         self._plan: list[Bucket] = []
         self._raced: set[int] = set()
         self._samples = self._profiled = 0
@@ -86,7 +90,7 @@ class LayerWarmup:
     def plan(self) -> None:
         """Choose the token counts, and look them up."""
         adapter, server = self.adapter, self._server
-        if self._mode is Mode.OBSERVE:
+        if self._mode is Mode.OBSERVE or adapter.why_untuned:
             return
         known = self._cache.read(Decision, *self._scope)
         known = [d for d in known if d.low <= min(d.tokens, adapter.max_tokens)]
@@ -147,7 +151,7 @@ class LayerWarmup:
 
     def profile(self, deadline: Deadline) -> None:
         """Measure what is now served, wherever the cache has no latency for it."""
-        if self._mode is Mode.USE:
+        if self._mode is Mode.USE or not self.adapter.runs_alone:
             return
         tuned = self._mode is Mode.TUNE
         rows = LatencyRows(self._runner, self._installed.winners, self._writer.add, tuned=tuned)
@@ -186,6 +190,7 @@ class LayerWarmup:
         except CacheError as error:
             if self._mode is Mode.TUNE:
                 log.warn_once(f"{describe(error)}; only applying what the cache holds")
+            if self._mode is Mode.TUNE or self.adapter.why_untuned:
                 self._mode = Mode.USE
             return None
         return journal

@@ -45,7 +45,7 @@ def warm_up(
         leading = [adapter for adapter in adapters if ranks.claim(_topic(adapter))]
         for adapter in leading:  # if this rank fails, the others need not wait for its decisions
             cleanup.callback(ranks.publish, _topic(adapter), Cache().to_bytes())
-        cleanup.enter_context(torch.inference_mode())
+        cleanup.enter_context(torch.inference_mode() if server.inference_mode else torch.no_grad())
 
         cache = _open_cache(settings)
         writer = CacheWriter(settings.cache)

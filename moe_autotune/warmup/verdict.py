@@ -44,6 +44,8 @@ class Cost:
 
 def verdict(adapter: "Adapter", mode: Mode, outcome: Outcome, cost: Cost) -> str:
     decisions = outcome.decisions
+    if adapter.why_untuned:
+        return f"not tuned [{adapter.shape}]: {adapter.why_untuned} ({cost})"
     if mode is Mode.OBSERVE:
         return f"not tuned [{adapter.shape}]: mode observe only counts and measures ({cost})"
     if not decisions:

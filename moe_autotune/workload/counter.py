@@ -1,11 +1,18 @@
 """Counts a live server's steps by token count, and saves the counts in the background."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+from moe_autotune import log
 from moe_autotune.records import LayerShape, Workload
 from moe_autotune.workload.traffic import DAY_S, compact
+
+T = TypeVar("T")
+TokensOf = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[int, int]]
+"""From a step's result and arguments to its real and its padded token count."""
 
 TICK_S = 1.0
 PERIOD_S = 60.0
@@ -38,6 +45,23 @@ class StepCounter:
         """Runs in every step. Takes no lock: only this writes, and the saver takes a copy."""
         key = (real_tokens, padded_tokens)
         self._steps[key] = self._steps.get(key, 0) + 1
+
+    def after(self, step: Callable[..., T], tokens_of: TokensOf) -> Callable[..., T]:
+        """`step`, counted. One of 0 tokens is not, and no failure to count reaches the engine."""
+        count = self.count
+
+        @functools.wraps(step)
+        def counted(*args: Any, **kwargs: Any) -> T:
+            result = step(*args, **kwargs)
+            try:
+                real_tokens, padded_tokens = tokens_of(result, args, kwargs)
+                if real_tokens:
+                    count(real_tokens, padded_tokens)
+            except Exception as error:  # noqa: BLE001 - such as a field that a release has renamed
+                log.warn_once(f"cannot count steps: {type(error).__name__} in {step.__name__}")
+            return result
+
+        return counted
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="moe-autotune-counter", daemon=True).start()

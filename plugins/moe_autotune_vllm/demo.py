@@ -14,6 +14,7 @@ def demo_launch(
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--moe-backend", "triton", "--max-num-seqs", "4"]
     command += ["--max-model-len", str(max_tokens), "--max-num-batched-tokens", str(max_tokens)]
+    variables = {**variables, "MOE_AUTOTUNE": "1"}
     if emulated:
         return Launch([*command, "--enforce-eager"], emulation.environment(variables))
     # The tiny DeepSeek's latent size is not one that the MLA kernels support.

@@ -1,4 +1,4 @@
-"""Hooks between vLLM's `TritonExperts` and its kernel launches.
+"""Hooks between vLLM's Triton and Marlin experts and their kernel launches.
 
 They act on one experts object at a time, so LoRA, batched experts and every layer that we did not
 tune go on reading vLLM's own table. `override_config` is not used: it is global, and it turns off
@@ -6,40 +6,89 @@ the down GEMM's own path.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.records import Candidate
+from moe_autotune.families import marlin
+from moe_autotune.hosting.layer import Slot
+from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune_vllm import symbols
+
+Function = Callable[..., Any]
 
 _SLOT = "_moe_autotune_slot"
 _WEIGHTS_ARGUMENT, _CONFIG_ARGUMENT = 1, 11
+_MARLIN_WEIGHTS_ARGUMENT = 2
 
 _active: ContextVar[tuple[Candidate, Any] | None] = ContextVar("moe_autotune", default=None)
 """During one call of the experts: its candidate, and the weights that mark its down GEMM."""
 
 
 @dataclass
-class Slot:
-    """Our state on one experts object."""
-
-    winners: Mapping[int, Candidate] = field(default_factory=dict)
+class ExpertsSlot(Slot):
     routing_dtypes: tuple[Any, Any] | None = None
     """Of the top-k weights and ids that the model's router passes. Kernels specialize on them."""
 
 
-def slot_of(experts: Any) -> Slot:
-    slot: Slot = vars(experts).get(_SLOT) or vars(experts).setdefault(_SLOT, Slot())
+def slot_of(experts: Any) -> ExpertsSlot:
+    slot: ExpertsSlot = vars(experts).get(_SLOT) or vars(experts).setdefault(_SLOT, ExpertsSlot())
     return slot
 
 
 @functools.cache
-def hook_launches() -> None:
-    module, experts_class = symbols.triton_moe, symbols.TritonExperts
-    stock_apply, stock_config = experts_class.apply, module.try_get_optimal_moe_config
-    stock_files, stock_invoke = module.get_moe_configs, module.invoke_fused_moe_triton_kernel
+def hook_triton() -> None:
+    module = symbols.triton_moe
+    _hook_apply(symbols.TritonExperts)
+    _hook_apply(symbols.TritonWNA16Experts)
+    stock_config, stock_files = module.try_get_optimal_moe_config, symbols.down_file
+
+    @functools.wraps(stock_config)
+    def up_config(*args: Any, **kwargs: Any) -> Any:
+        active = _active.get()
+        return _as_argument(active[0].up) if active else stock_config(*args, **kwargs)
+
+    @functools.wraps(stock_files)
+    def down_file(*args: Any, **kwargs: Any) -> Any:
+        """vLLM asks only for fp8 blocks, to choose the layout between the two GEMMs."""
+        active = _active.get()
+        return {1: _as_argument(active[0].down)} if active else stock_files(*args, **kwargs)
+
+    module.try_get_optimal_moe_config = up_config
+    if stock_files:
+        module.get_moe_configs = down_file
+    for name in ("invoke_fused_moe_triton_kernel", "invoke_fused_moe_wna16_triton_kernel"):
+        setattr(module, name, _with_down_config(getattr(module, name)))
+
+
+@functools.cache
+def hook_marlin() -> None:
+    symbols.verify(symbols.MARLIN)
+    module = symbols.marlin_moe
+    stock_align, stock_gemm = module.moe_align_block_size, module.ops.moe_wna16_marlin_gemm
+
+    @functools.wraps(stock_align)
+    def align(ids: Any, block_size: int, *args: Any, **kwargs: Any) -> Any:
+        active = _active.get()
+        size = active[0].up[marlin.BLOCK_M] if active else block_size
+        return stock_align(ids, size, *args, **kwargs)
+
+    @functools.wraps(stock_gemm)
+    def gemm(*args: Any, **kwargs: Any) -> Any:
+        if active := _active.get():
+            candidate, down_weights = active
+            is_down = args[_MARLIN_WEIGHTS_ARGUMENT] is down_weights
+            knobs = (candidate.down if is_down else candidate.up).to_dict()
+            kwargs |= {"moe_block_size": knobs.pop(marlin.BLOCK_M), **knobs}
+        return stock_gemm(*args, **kwargs)
+
+    module.moe_align_block_size, module.ops.moe_wna16_marlin_gemm = align, gemm
+    _hook_apply(module.MarlinExperts)
+
+
+def _hook_apply(experts_class: Any) -> None:
+    stock_apply = experts_class.apply
 
     @functools.wraps(stock_apply)
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,24 +106,20 @@ def hook_launches() -> None:
         finally:
             _active.reset(token)
 
-    @functools.wraps(stock_config)
-    def up_config(*args: Any, **kwargs: Any) -> Any:
-        active = _active.get()
-        return active[0].up.to_dict() if active else stock_config(*args, **kwargs)
+    experts_class.apply = apply
 
-    @functools.wraps(stock_files)
-    def down_file(*args: Any, **kwargs: Any) -> Any:
-        """vLLM asks only for fp8 blocks, to choose the layout between the two GEMMs."""
-        active = _active.get()
-        return {1: active[0].down.to_dict()} if active else stock_files(*args, **kwargs)
 
+def _with_down_config(stock_invoke: Function) -> Function:
     @functools.wraps(stock_invoke)
     def invoke(*args: Any, **kwargs: Any) -> Any:
         active = _active.get()
         if active and args[_WEIGHTS_ARGUMENT] is active[1]:
-            down = active[0].down.to_dict()
+            down = _as_argument(active[0].down)
             args = (*args[:_CONFIG_ARGUMENT], down, *args[_CONFIG_ARGUMENT + 1 :])
         return stock_invoke(*args, **kwargs)
 
-    experts_class.apply, module.try_get_optimal_moe_config = apply, up_config
-    module.get_moe_configs, module.invoke_fused_moe_triton_kernel = down_file, invoke
+    return invoke
+
+
+def _as_argument(config: Config) -> dict[str, Knob]:
+    return config.to_dict() | {"SPLIT_K": 1}

@@ -1,28 +1,13 @@
 """The plugin's boundary: a bad setting stops the start, and other failures leave it on stock."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.errors import DeviceLostError, describe
+from moe_autotune.hosting.boundary import falling_back_to_stock
 from moe_autotune.settings import load_settings
 from moe_autotune_vllm import NAME, is_listed, symbols
-
-
-@contextlib.contextmanager
-def falling_back_to_stock() -> Iterator[None]:
-    try:
-        yield
-    except DeviceLostError as error:
-        # Nothing can be served on this device now. Failing gets the server restarted.
-        log.warn_once(f"{describe(error)}; the next start will skip that candidate")
-        raise
-    except Exception as error:  # noqa: BLE001 - the one catch-all
-        log.warn_once(f"not tuned, serving on stock: {describe(error)}")
-        log.debug("the failure in full:", exc_info=True)
 
 
 def enable(flag: object, *, listed: bool) -> None:
@@ -45,7 +30,7 @@ def _hook_worker_start() -> None:
         result = init_device(wrapper, *args, **kwargs)
         if settings is not None:
             with falling_back_to_stock():
-                symbols.verify()
+                symbols.verify(symbols.SERVER)
                 from moe_autotune_vllm.worker import attach
 
                 attach(wrapper.worker, settings)

@@ -5,28 +5,29 @@ from collections.abc import Callable
 import torch
 
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.records import LayerShape
 from moe_autotune_vllm import symbols
-from moe_autotune_vllm.adapter import Layer, VllmAdapter
-from moe_autotune_vllm.launch import hook_launches
+from moe_autotune_vllm.launch import hook_triton
+from moe_autotune_vllm.layer import ExpertsLayer
 
 
 def standalone_adapter(
     shape: LayerShape, device: torch.device, max_tokens: int, num_layers: int = 1
-) -> VllmAdapter:
+) -> LayerGroup:
     """The first rank of `shape`'s layout. Resets vLLM's workspace, so never call it in a server."""
     if shape.quantization not in ("", "fp8_block") or shape.ep_size > 1 or shape.bias:
         raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
-    hook_launches()
+    hook_triton()
     symbols.reset_workspace()
     symbols.init_workspace(device)
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
     with symbols.set_current_config(symbols.VllmConfig()):
         layers = [_random_layer(shape, device, generator) for _ in range(num_layers)]
-        return VllmAdapter(layers, max_tokens)
+        return LayerGroup("vllm", symbols.version, layers, max_tokens)
 
 
-def default_backend(adapter: VllmAdapter) -> tuple[str, Callable[..., object] | None]:
+def default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | None]:
     """The backend that vLLM would choose for this layer, and a way to run it if it is another.
 
     The function takes hidden states, top-k weights and ids.
@@ -34,6 +35,7 @@ def default_backend(adapter: VllmAdapter) -> tuple[str, Callable[..., object] | 
     if adapter.shape.quantization:
         return "not compared for quantized layers", None
     layer, oracle = adapter.layers[0], symbols.unquantized_oracle
+    assert isinstance(layer, ExpertsLayer)
     config = layer.experts.moe_config
     with symbols.set_current_config(symbols.VllmConfig()):
         backend, experts_class = oracle.select_unquantized_moe_backend(config)
@@ -56,7 +58,7 @@ def default_backend(adapter: VllmAdapter) -> tuple[str, Callable[..., object] | 
 
 def _random_layer(
     shape: LayerShape, device: torch.device, generator: torch.Generator | None
-) -> Layer:
+) -> ExpertsLayer:
     layout = symbols.FusedMoEParallelConfig.make_no_parallel()
     layout.tp_size = shape.tp_size
     config = symbols.FusedMoEConfig(
@@ -88,4 +90,4 @@ def _random_layer(
         if block
         else symbols.FusedMoEQuantConfig.make()
     )
-    return Layer(symbols.TritonExperts(config, quantization), weights[0], weights[1])
+    return ExpertsLayer(symbols.TritonExperts(config, quantization), weights[0], weights[1])

@@ -1,87 +1,76 @@
 """Every name in vLLM that the plugin touches. Supporting a new release starts and ends here."""
 
-import inspect
-import pkgutil
-import re
 from typing import Any
 
-from moe_autotune.errors import UnsupportedError
-
-SUPPORTED_RELEASES = ((0, 35),)
+from moe_autotune.hosting.hookpoints import HookPoints, Name
 
 _MOE = "vllm.model_executor.layers.fused_moe"
-_PATHS = {
-    "version": "vllm:__version__",
-    "envs": "vllm.envs",
-    "WorkerWrapperBase": "vllm.v1.worker.worker_base:WorkerWrapperBase",
-    "gpu_worker": "vllm.v1.worker.gpu_worker",
-    "outside_memory_profile": (
-        "vllm.model_executor.warmup.kernel_warmup:_outside_kv_cache_transient_window"
+_TRITON, _MARLIN = f"{_MOE}.experts.triton_moe", f"{_MOE}.experts.marlin_moe"
+_APPLY = {"hidden_states": 2, "w2": 4, "topk_weights": 5, "topk_ids": 6}
+_INVOKE = {"B": 1, "config": 11}
+
+SERVER = {
+    "version": Name("vllm:__version__"),
+    "envs": Name("vllm.envs"),
+    "WorkerWrapperBase": Name("vllm.v1.worker.worker_base:WorkerWrapperBase"),
+    "gpu_worker": Name("vllm.v1.worker.gpu_worker"),
+    "kernel_warmup": Name("vllm.v1.worker.gpu_worker:kernel_warmup", {"worker": 0}),
+    "warm_up_model": Name("vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"),
+    "shutdown": Name("vllm.v1.worker.gpu_worker:Worker.shutdown"),
+    "get_draft_model": Name("vllm.v1.worker.gpu_worker:Worker.get_draft_model"),
+    "model_runner": Name("vllm.v1.worker.gpu.model_runner"),
+    "prepare_inputs": Name("vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs"),
+    "sync_dp": Name("vllm.v1.worker.gpu.model_runner:dispatch_cg_and_sync_dp"),
+    "outside_memory_profile": Name(
+        "vllm.model_executor.warmup.kernel_warmup:_outside_kv_cache_transient_window", since=(0, 35)
     ),
-    "RoutedExperts": f"{_MOE}.routed_experts:RoutedExperts",
-    "triton_moe": f"{_MOE}.experts.triton_moe",
-    "TritonExperts": f"{_MOE}.experts.triton_moe:TritonExperts",
-    "kernel": f"{_MOE}.fused_moe:fused_moe_kernel",
-    "stock_config": f"{_MOE}.fused_moe:try_get_optimal_moe_config",
-    "overriding_config": f"{_MOE}:get_config",
-    "FusedMoEKernel": f"{_MOE}.modular_kernel:FusedMoEKernel",
-    "NoCommunication": f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular",
-    "fused_topk": f"{_MOE}.router.fused_topk_router:fused_topk",
-    "weights_on_host": f"{_MOE}.fused_moe:_weights_host_resident",
+    "RoutedExperts": Name(f"{_MOE}.routed_experts:RoutedExperts"),
+    "FusedMoEKernel": Name(f"{_MOE}.modular_kernel:FusedMoEKernel"),
+    "batched_format": Name(f"{_MOE}.modular_kernel:FusedMoEActivationFormat.BatchedExperts"),
+    "NoCommunication": Name(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"),
+    "fused_topk": Name(f"{_MOE}.router.fused_topk_router:fused_topk"),
+    "weights_on_host": Name(f"{_MOE}.fused_moe:_weights_host_resident", since=(0, 35)),
+    "triton_moe": Name(_TRITON),
+    "TritonExperts": Name(f"{_TRITON}:TritonExperts"),
+    "TritonWNA16Experts": Name(f"{_TRITON}:TritonWNA16Experts"),
+    "triton_apply": Name(f"{_TRITON}:TritonExperts.apply", _APPLY),
+    "grouped_apply": Name(f"{_TRITON}:TritonWNA16Experts.apply", _APPLY),
+    "up_config": Name(f"{_TRITON}:try_get_optimal_moe_config", {"M": 4}),
+    "down_file": Name(f"{_TRITON}:get_moe_configs", {"down_moe": 5}, since=(0, 35)),
+    "invoke": Name(f"{_TRITON}:invoke_fused_moe_triton_kernel", _INVOKE),
+    "invoke_grouped": Name(f"{_TRITON}:invoke_fused_moe_wna16_triton_kernel", _INVOKE),
+    "kernel": Name(f"{_MOE}.fused_moe:fused_moe_kernel"),
+    "grouped_kernel": Name(f"{_MOE}.fused_moe:fused_moe_kernel_gptq_awq"),
+    "stock_config": Name(f"{_MOE}.fused_moe:try_get_optimal_moe_config"),
+    "grouped_tile": Name(f"{_MOE}.fused_moe:get_moe_wna16_block_config", {"num_valid_tokens": 2}),
+    "overriding_config": Name(f"{_MOE}:get_config"),
 }
-_STANDALONE_PATHS = {
-    "VllmConfig": "vllm.config:VllmConfig",
-    "set_current_config": "vllm.config:set_current_vllm_config",
-    "init_workspace": "vllm.v1.worker.workspace:init_workspace_manager",
-    "reset_workspace": "vllm.v1.worker.workspace:reset_workspace_manager",
-    "MoEActivation": f"{_MOE}.activation:MoEActivation",
-    "FusedMoEConfig": f"{_MOE}.config:FusedMoEConfig",
-    "FusedMoEParallelConfig": f"{_MOE}.config:FusedMoEParallelConfig",
-    "FusedMoEQuantConfig": f"{_MOE}.config:FusedMoEQuantConfig",
-    "RoutingMethodType": f"{_MOE}.config:RoutingMethodType",
-    "unquantized_oracle": f"{_MOE}.oracle.unquantized",
-    "fp8_quant_config": f"{_MOE}.config:fp8_w8a8_moe_quant_config",
+MARLIN = {
+    "marlin_moe": Name(_MARLIN),
+    "marlin_apply": Name(f"{_MARLIN}:MarlinExperts.apply", _APPLY),
+    "marlin_align": Name(f"{_MARLIN}:moe_align_block_size", {"block_size": 1}),
+    "marlin_gemm": Name(f"{_MARLIN}:ops.moe_wna16_marlin_gemm", {"b_qweight": 2}),
+}
+"""Checked only for a model that runs on Marlin."""
+_STANDALONE = {
+    "VllmConfig": Name("vllm.config:VllmConfig"),
+    "set_current_config": Name("vllm.config:set_current_vllm_config"),
+    "init_workspace": Name("vllm.v1.worker.workspace:init_workspace_manager"),
+    "reset_workspace": Name("vllm.v1.worker.workspace:reset_workspace_manager"),
+    "MoEActivation": Name(f"{_MOE}.activation:MoEActivation"),
+    "FusedMoEConfig": Name(f"{_MOE}.config:FusedMoEConfig"),
+    "FusedMoEParallelConfig": Name(f"{_MOE}.config:FusedMoEParallelConfig"),
+    "FusedMoEQuantConfig": Name(f"{_MOE}.config:FusedMoEQuantConfig"),
+    "RoutingMethodType": Name(f"{_MOE}.config:RoutingMethodType"),
+    "unquantized_oracle": Name(f"{_MOE}.oracle.unquantized"),
+    "fp8_quant_config": Name(f"{_MOE}.config:fp8_w8a8_moe_quant_config"),
 }
 """Needed only to build a layer outside a server."""
-_WRAPPED = {
-    "vllm.v1.worker.gpu_worker:kernel_warmup": {"worker": 0},
-    "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": {},
-    "vllm.v1.worker.gpu_worker:Worker.shutdown": {},
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs": {},
-    f"{_MOE}.experts.triton_moe:TritonExperts.apply": {"hidden_states": 2, "w2": 4, "topk_ids": 6},
-    f"{_MOE}.experts.triton_moe:try_get_optimal_moe_config": {"M": 4},
-    f"{_MOE}.experts.triton_moe:get_moe_configs": {"down_moe": 5},
-    f"{_MOE}.experts.triton_moe:invoke_fused_moe_triton_kernel": {"B": 1, "config": 11},
-}
-"""The functions that we wrap, with the positions of the arguments that we rely on."""
+
+_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | _STANDALONE)
+verify = _POINTS.verify
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the API server's process loads no kernels for us."""
-    path = (_PATHS | _STANDALONE_PATHS).get(name)
-    if path is None:
-        raise AttributeError(name)
-    globals()[name] = _resolve(path)
-    return globals()[name]
-
-
-def verify() -> None:
-    """Raises UnsupportedError, naming the version or the first hook point that is not there."""
-    version = __getattr__("version")
-    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) not in SUPPORTED_RELEASES:
-        known = ", ".join(f"{major}.{minor}" for major, minor in SUPPORTED_RELEASES)
-        raise UnsupportedError(f"vLLM {version} is unknown to this release, which supports {known}")
-    for path in _PATHS.values():
-        _resolve(path)
-    for path, positions in _WRAPPED.items():
-        parameters = list(inspect.signature(_resolve(path)).parameters)
-        for name, position in positions.items():
-            if parameters[position : position + 1] != [name]:
-                raise UnsupportedError(f"{path} does not take {name} where it used to")
-
-
-def _resolve(path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        raise UnsupportedError(f"this vLLM has no {path} ({error})") from error
+    return globals().setdefault(name, _POINTS.get(name))

@@ -1,7 +1,4 @@
-"""The GPU path with Triton's real compiler for sm_90, an empty Triton cache and no GPU.
-
-These tests import vLLM with the interpreter off, so they run in a pytest process of their own.
-"""
+"""The GPU path with Triton's real compiler for sm_90, an empty Triton cache and no GPU."""
 
 import os
 import signal
@@ -24,10 +21,7 @@ SHAPE = LayerShape(24, 3, 256, 128, "bfloat16")
 MAX_TOKENS = 400
 PATIENT_S = 600
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _offline():
-    offline.begin()
+pytestmark = pytest.mark.only("vllm")
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def test_a_k_tile_never_spans_two_quantization_blocks():
 
 
 def test_tma_is_a_move_only_where_the_engine_has_it():
-    with_tma = TritonFamily(FP8_BLOCKS, H100, has_tma=True)
+    with_tma = TritonFamily(FP8_BLOCKS, H100, tma=True)
     assert config(USE_TMA=False) in with_tma.neighbours(config())
     assert config() in with_tma.neighbours(config(USE_TMA=False))
     assert not any("USE_TMA" in c for c in FAMILY.neighbours(config()))

@@ -2,6 +2,7 @@ import pytest
 from filelock import FileLock
 
 from moe_autotune.demo.model import write_model
+from tests.engine import engine  # noqa: F401 - enters emulation
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +22,6 @@ def models(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def mixtral(models):
     return models("mixtral")

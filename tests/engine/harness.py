@@ -1,74 +1,70 @@
-"""Starts the real engine in a subprocess. A missing engine is a failure, never a skip."""
+"""One start of the real engine: it serves prompts, and is then killed, as servers are."""
 
-import contextlib
 import json
 import os
-import signal
-import subprocess
-import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune import log
-from moe_autotune.records import Config
-from moe_autotune.store.file import read_cache
-from moe_autotune_vllm import emulation
+import numpy as np
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+from moe_autotune import log
+from moe_autotune.records import Config, Decision, Workload
+from moe_autotune.store.file import read_cache
+from tests.engine import watch
+from tests.engine.engine import driver
+from tests.engine.forks import in_fork
+
+ROOT = Path(__file__).parents[2]
 ON = {"MOE_AUTOTUNE": "1"}
-ENGINE = {
-    "enforce_eager": True,
-    "max_model_len": 32,
-    "max_num_seqs": 2,
-    "max_num_batched_tokens": 16,
-    "max_logprobs": -1,
-    "moe_backend": "triton",
-    "enable_prefix_caching": False,
-}
+SAVED_S = 3
+"""Long enough for a new token count to reach the cache."""
 
 
 @dataclass
 class Start:
-    exit_code: int
     output: str
-    report: dict
     cache: object
+    launches: list
+    logprobs: list
+    patched: list
 
     @property
     def log(self):
         lines = (line.partition(log.PREFIX)[2] for line in self.output.splitlines())
         return [line for line in lines if line]
 
+    @property
+    def decisions(self):
+        return {d.tokens: d for d in self.cache.read(Decision)}
+
+    @property
+    def counted(self):
+        return [{c.padded_tokens: c.steps for c in w.counts} for w in self.cache.read(Workload)]
+
     def lines_with(self, text):
         return [line for line in self.log if text in line]
 
-    def launched(self, phase, rank=0):
+    def launched(self, *, serving=True, rank=0, **only):
         """(tokens, gemm) to the configs that reached the kernel."""
         configs = {}
-        for launch in self.report[phase][rank]:
-            key = launch["tokens"], launch["gemm"]
-            configs.setdefault(key, set()).add(Config(launch["config"]))
+        for launch in self.launches:
+            if launch.items() >= {"serving": serving, "rank": rank, **only}.items():
+                key = launch["tokens"], launch["gemm"]
+                configs.setdefault(key, set()).add(Config(launch["config"]))
         return configs
 
+    def assert_serves_its_winners(self, rank=0):
+        served = self.launched(rank=rank)
+        assert served
+        for (tokens, gemm), configs in served.items():
+            assert not self.decisions[tokens].stock_won
+            assert configs == {getattr(self.decisions[tokens].winner, gemm)}
 
-def run(command, variables, timeout_s=600, **options):
-    """Ends every process that the command started."""
-    process = subprocess.Popen(
-        [str(word) for word in command],
-        env=variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        **options,
-    )
-    try:
-        output, _ = process.communicate(timeout=timeout_s)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    return process.returncode, output
+    def assert_answers_as(self, other, tolerance=0.02):
+        ours, theirs = np.array(self.logprobs), np.array(other.logprobs)[: len(self.logprobs)]
+        assert theirs.std() > 0.5, "flat log-probabilities would match anything"
+        np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
 def start(
@@ -77,30 +73,41 @@ def start(
     variables=ON,
     *,
     prompts=(),
+    steps=3,
     faults=(),
     linger_s=0,
-    before="",
+    before=lambda: None,
     dies=False,
-    python=sys.executable,
-    **engine,
+    max_tokens=16,
+    **options,
 ):
-    """The cache is `folder/cache.msgpack`. `before` is Python to run ahead of the engine."""
-    folder.mkdir(exist_ok=True)
-    job, cache = folder / "job.json", folder / "cache.msgpack"
-    engine = {"model": str(model), **ENGINE, **engine}
-    job.write_text(
-        json.dumps({"engine": engine, "prompts": prompts, "linger_s": linger_s, "before": before})
+    """The cache is `folder/cache.msgpack`. `before` runs ahead of the engine, in its process."""
+    cache, notes = folder / "cache.msgpack", folder / f"start-{time.time_ns()}"
+    notes.mkdir(parents=True)
+
+    def serve():
+        # The budget is long, so that a slow machine changes no result.
+        os.environ.update({"MOE_AUTOTUNE_CACHE": str(cache), "MOE_AUTOTUNE_BUDGET": "600"})
+        os.environ.update(variables)
+        watch.use_virtual_clock()
+        watch.watch_kernels(watch.record_in(notes), faults)
+        before()
+        server = driver.Server(model, max_tokens, **options)
+        (notes / "serving").touch()
+        prompt_ids = ([(7 * i + length) % 250 + 3 for i in range(length)] for length in prompts)
+        logprobs = [step for ids in prompt_ids for step in server.logprobs(ids, steps)]
+        time.sleep(linger_s)
+        (notes / "logprobs.json").write_text(json.dumps(logprobs))
+
+    def read(name):
+        return (notes / name).read_text() if (notes / name).exists() else ""
+
+    in_fork(serve, notes / "output.log")
+    assert bool(read("logprobs.json")) != dies, read("output.log")[-6000:]
+    return Start(
+        read("output.log"),
+        read_cache(cache) if cache.is_file() else None,
+        [json.loads(line) for line in read("launches.jsonl").splitlines()],
+        json.loads(read("logprobs.json") or "[]"),
+        json.loads(read("patched.json") or "null"),
     )
-    defaults = {
-        "PYTHONPATH": str(HERE),
-        "TEST_FAULTS": json.dumps(faults),
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "MOE_AUTOTUNE_CACHE": str(cache),
-        "MOE_AUTOTUNE_BUDGET": "400",  # so that a slow machine changes no result
-    }
-    variables = emulation.environment({**os.environ, **defaults, **variables})
-    exit_code, output = run([python, HERE / "driver.py", job], variables, cwd=folder)
-    (folder / "output.log").write_text(output)
-    report = json.loads(job.read_text())
-    assert ("serving" not in report) == dies, output[-6000:]
-    return Start(exit_code, output, report, read_cache(cache) if cache.is_file() else None)

@@ -12,15 +12,19 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.records import Decision, LatencyRow
-from tests.engine.harness import ROOT, run, start
+from moe_autotune.records import LatencyRow, Workload
+from moe_autotune.store.file import read_cache
+from tests.engine.engine import NAME, PLAIN_VARIABLES
+from tests.engine.forks import run
+from tests.engine.harness import ROOT
 
 UV = os.environ.get("UV") or ROOT / ".tools/bin/uv"
 SITE = Path(sysconfig.get_path("purelib"))
 
 
-def call(*command, **options):
-    return subprocess.check_output([str(word) for word in command], text=True, **options)
+def call(*command, **variables):
+    words = [str(word) for word in command]
+    return subprocess.check_output(words, text=True, env=PLAIN_VARIABLES | variables)
 
 
 @pytest.fixture
@@ -29,7 +33,6 @@ def source(tmp_path):
     folder = tmp_path / "source"
     ignored = shutil.ignore_patterns(".*", "__pycache__", "dist", "moe-autotune-demo")
     shutil.copytree(ROOT, folder, symlinks=True, ignore=ignored)
-    (folder / "cache/a-device.msgpack").write_bytes(b"")
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         call(*git, *step)
@@ -57,62 +60,57 @@ def installed(bin_folder):
 
 def install_without_moving_anything(bin_folder, requirement):
     before = installed(bin_folder)
-    assert {"torch", "triton", "vllm"} <= before.keys()
+    assert {"torch", "triton", NAME} <= before.keys()
     assert "moe-autotune" not in before
     # No constraints of this machine's, so that only our metadata is on trial.
-    call(bin_folder / "pip", "install", "-q", requirement, env=os.environ | {"PIP_CONSTRAINT": ""})
+    call(bin_folder / "pip", "install", "-q", requirement, PIP_CONSTRAINT="")
     after = installed(bin_folder)
     assert after.pop("moe-autotune")
     assert after == before
 
 
-def test_the_wheel_runs_the_demo_through_vllm_serve(source, engine_environment, tmp_path):
-    call(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", tmp_path / "dist", source)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    packages = {name.split("/")[0] for name in names if ".dist-info" not in name.split("/")[0]}
-    assert packages == {"moe_autotune", "moe_autotune_vllm"}
-    assert "moe_autotune/shipped/a-device.msgpack" in names
-    shutil.rmtree(source)
-    install_without_moving_anything(engine_environment, wheel)
-    next(engine_environment.parent.glob("lib/*/*/moe_autotune/shipped/a-device.msgpack")).unlink()
-
-    command = [engine_environment / "moe-autotune", "demo", "--out", "out"]
-    exit_code, output = run(command, os.environ, cwd=tmp_path)
+def assert_demo_runs(bin_folder, model, folder):
+    """It starts the engine's own HTTP server with the flag, twice."""
+    command = [bin_folder / "moe-autotune", "demo", "--engine", NAME, "--model", model]
+    exit_code, output = run([*command, "--out", "out"], PLAIN_VARIABLES, cwd=folder)
     assert exit_code == 0, output
     first, second = output.split("3. Restarting")
     assert "tuned [" in first and "'Mixtures' -> " in first
     assert "cached [" in second and "0 timings" in second and "are the same" in second
-    assert 'POST /v1/completions HTTP/1.1" 200' in (tmp_path / "out/first-start.log").read_text()
-    with (tmp_path / "out/moe_perf.csv").open() as file:
+    assert 'POST /v1/completions HTTP/1.1" 200' in (folder / "out/first-start.log").read_text()
+    with (folder / "out/moe_perf.csv").open() as file:
         header, *rows = csv.reader(file)
     assert tuple(header) == LatencyRow._fields and len(rows) == 12
+    # The server's own warmup request and its health checks are not traffic.
+    for workload in read_cache(folder / "out/cache.msgpack").read(Workload):
+        assert {count.padded_tokens for count in workload.counts} == {1, 8, 16}
+        assert sum(count.steps for count in workload.counts) <= 8
 
 
-def test_a_git_install_tunes_the_engine(source, engine_environment, mixtral, tmp_path):
-    (source / "cache/a-device.msgpack").unlink()
-    call(
-        "git",
-        "-C",
-        source,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.com",
-        "commit",
-        "-qam",
-        "test",
-    )
+def test_the_wheel_runs_the_mixtral_demo(source, engine_environment, tmp_path):
+    (source / "cache/a-device.msgpack").write_bytes(b"")
+    call(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", tmp_path / "dist", source)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.split("/")[0] for name in names if ".dist-info" not in name.split("/")[0]}
+    assert packages == {"moe_autotune", "moe_autotune_vllm", "moe_autotune_sglang"}
+    assert "moe_autotune/shipped/a-device.msgpack" in names
+    shutil.rmtree(source)
+    install_without_moving_anything(engine_environment, wheel)
+    next(engine_environment.parent.glob("lib/*/*/moe_autotune/shipped/a-device.msgpack")).unlink()
+    assert_demo_runs(engine_environment, "mixtral", tmp_path)
+
+
+def test_a_git_install_runs_the_deepseek_demo(source, engine_environment, tmp_path):
     install_without_moving_anything(engine_environment, f"git+file://{source}")
     shutil.rmtree(source)
-    python = engine_environment / "python"
-    started = start(mixtral, tmp_path / "run", python=python, max_num_batched_tokens=2)
-    assert {d.tokens for d in started.cache.read(Decision)} == {1, 2}
+    assert_demo_runs(engine_environment, "deepseek", tmp_path)
 
 
+@pytest.mark.only("vllm")
 def test_the_gpu_benchmark_rehearses(tmp_path):
     benchmark = [sys.executable, ROOT / "benchmarks/gpu.py"]
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    variables = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}
     exit_code, output = run([*benchmark, "--smoke", "--budget", "200"], variables)
     assert exit_code == 0 and "tuned [" in output and "free device memory" in output, output
 

@@ -1,19 +1,17 @@
 """A server's life on the real engine, for Mixtral and for DeepSeek."""
 
 import dataclasses
-import json
 import shutil
-import signal
 import time
 
-import numpy as np
 import pytest
 
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Workload
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
-from tests.engine.harness import ON, start
+from tests.engine.engine import driver
+from tests.engine.harness import ON, SAVED_S, start
 from tests.samples import config
 
 PROMPTS = (8, 16)
@@ -42,7 +40,7 @@ def first_folder(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(model, first_folder):
-    return start(model, first_folder, prompts=PROMPTS)
+    return start(model, first_folder, prompts=PROMPTS, linger_s=SAVED_S)
 
 
 @pytest.fixture(scope="module")
@@ -52,39 +50,22 @@ def second_folder(first, first_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def second(model, second_folder):
-    return start(model, second_folder, prompts=(*PROMPTS, ONLY_IN_TRAFFIC), linger_s=4)
-
-
-def decisions(run):
-    return {d.tokens: d for d in run.cache.read(Decision)}
-
-
-def counted(run):
-    return [{c.padded_tokens: c.steps for c in w.counts} for w in run.cache.read(Workload)]
-
-
-def assert_same_answers(run, without_plugin):
-    ours = np.array(run.report["logprobs"])
-    theirs = np.array(without_plugin.report["logprobs"])[: len(ours)]
-    assert theirs.std() > 0.5, "flat log-probabilities would match anything"
-    np.testing.assert_allclose(ours, theirs, atol=0.02)
+    return start(model, second_folder, prompts=(*PROMPTS, ONLY_IN_TRAFFIC), linger_s=SAVED_S)
 
 
 def test_installed_but_not_enabled_patches_nothing(without_plugin, first):
-    traces = without_plugin.report["traces"]
-    assert traces["patched"] == []
-    assert not {"moe_autotune.settings", "moe_autotune_vllm.plugin"} & set(traces["imported"])
+    assert without_plugin.patched == []
     assert without_plugin.log == []
     assert without_plugin.cache is None
-    assert {"init_device", "kernel_warmup", "apply"} <= set(first.report["traces"]["patched"])
+    assert set(first.patched) >= driver.PATCHED
 
 
 def test_a_winner_is_what_reaches_the_launch(first, without_plugin):
-    served, stock = first.launched("serving"), without_plugin.launched("serving")
-    assert sorted(decisions(first)) == LADDER
+    served, stock = first.launched(), without_plugin.launched()
+    assert sorted(first.decisions) == LADDER
     assert {tokens for tokens, _ in served} == {1, *PROMPTS}
     for (tokens, gemm), configs in served.items():
-        decision = decisions(first)[tokens]
+        decision = first.decisions[tokens]
         assert configs == {getattr(decision.winner, gemm)}
         assert stock[tokens, gemm] == {getattr(decision.stock, gemm)}
     assert any(configs != stock[key] for key, configs in served.items())
@@ -92,36 +73,37 @@ def test_a_winner_is_what_reaches_the_launch(first, without_plugin):
 
 
 def test_log_probabilities_match_a_run_without_the_plugin(first, second, without_plugin):
-    assert_same_answers(first, without_plugin)
-    assert_same_answers(second, without_plugin)
+    first.assert_answers_as(without_plugin)
+    second.assert_answers_as(without_plugin)
 
 
 def test_a_second_start_serves_the_same_winners_and_times_nothing(first, second):
-    assert second.launched("serving").items() >= first.launched("serving").items()
-    assert decisions(second) == decisions(first)
+    assert second.launched().items() >= first.launched().items()
+    assert second.decisions == first.decisions
     assert second.cache.read(Measurement) == first.cache.read(Measurement)
     assert "0 timings and 0 latency rows" in second.lines_with("cached [")[0]
     # All that it launches is one check of each winner against stock, and the engine's own warmup.
-    for (tokens, gemm), configs in second.launched("warmup").items():
+    for (tokens, gemm), configs in second.launched(serving=False).items():
         assert configs <= {
-            getattr(c, gemm) for d in decisions(first).values() for c in (d.winner, d.stock)
+            getattr(c, gemm) for d in first.decisions.values() for c in (d.winner, d.stock)
         }, tokens
-    assert len(second.report["warmup"][0]) < len(first.report["warmup"][0]) / 4
+    assert len(second.launches) < len(first.launches) / 3
 
 
 def test_steps_are_counted_from_the_end_of_warmup_and_survive_a_kill(first, second):
-    assert counted(first) == [{1: 4, 8: 1, 16: 1}]
-    assert second.exit_code == -signal.SIGKILL
-    assert any(ONLY_IN_TRAFFIC in counts for counts in counted(second))
+    (counts,) = first.counted
+    assert (counts.keys(), counts[8], counts[16]) == ({1, 8, 16}, 1, 1)
+    assert 2 <= counts[1] <= 4  # steps of a count that is already known are saved once a minute
+    assert any(ONLY_IN_TRAFFIC in counts for counts in second.counted)
 
 
 def test_a_count_seen_only_in_traffic_is_tuned_next_and_idling_adds_none(
     model, second, second_folder, tmp_path
 ):
     shutil.copytree(second_folder, tmp_path, dirs_exist_ok=True)
-    third = start(model, tmp_path, linger_s=3)
-    assert ONLY_IN_TRAFFIC not in decisions(second)
-    assert decisions(third).keys() - decisions(second).keys() == {ONLY_IN_TRAFFIC}
+    third = start(model, tmp_path, linger_s=SAVED_S)
+    assert ONLY_IN_TRAFFIC not in second.decisions
+    assert third.decisions.keys() - second.decisions.keys() == {ONLY_IN_TRAFFIC}
     assert third.lines_with("tuning [")[0].endswith(f"at tokens {ONLY_IN_TRAFFIC}")
     assert third.cache.read(Workload) == second.cache.read(Workload)
 
@@ -132,50 +114,45 @@ def test_latency_rows_cover_both_power_laws_with_what_is_served(first):
     laws = ("power_law_1.01", "power_law_1.2")
     assert [(r.num_tokens, r.distribution) for r in rows] == [(t, d) for t in LADDER for d in laws]
     assert all("interpreter" in row.device and row.latency > 0 for row in rows)
-    assert all(m.candidate == decisions(first)[m.tokens].winner for m in measurements)
+    assert all(m.candidate == first.decisions[m.tokens].winner for m in measurements)
 
 
 def test_a_fast_wrong_candidate_is_rejected_and_one_that_raises_costs_only_itself(
     model, first, without_plugin, tmp_path
 ):
     """Every other candidate launches nothing at all, so each is faster than a right one can be."""
-    stock = decisions(first)[1].stock.up
-    faults = [
-        {"when": stock.to_dict(), "does": None},
-        {"when": decisions(first)[1].winner.up.to_dict(), "does": "raise"},
-        {"when": {}, "does": "nothing"},
-    ]
+    faults = [(decision.stock.up, None) for decision in first.decisions.values()]
+    faults += [(first.decisions[1].winner.up, "raise"), ({}, "nothing")]
     run = start(model, tmp_path, prompts=PROMPTS, faults=faults)
     assert {r.reason for r in run.cache.read(Rejection)} == {"its output differs from stock's"}
-    assert all(decision.stock_won for decision in decisions(run).values())
-    assert all(configs == {stock} for configs in run.launched("serving").values())
+    assert all(decision.stock_won for decision in run.decisions.values())
+    assert run.launched().items() <= without_plugin.launched().items()
     assert len(run.lines_with("its output differs")) == 1
     assert len(run.lines_with("this config is made to fail")) == 1
-    assert_same_answers(run, without_plugin)
+    run.assert_answers_as(without_plugin)
 
 
 def test_a_candidate_that_kills_the_process_is_skipped_at_the_next_start(model, first, tmp_path):
-    killer = next(d.winner.up for d in decisions(first).values() if not d.stock_won)
-    faults = [{"when": killer.to_dict(), "does": "kill"}]
-    assert start(model, tmp_path, faults=faults, dies=True).exit_code == -signal.SIGKILL
+    killer = next(d.winner.up for d in first.decisions.values() if not d.stock_won)
+    faults = [(killer, "kill")]
+    start(model, tmp_path, faults=faults, dies=True)
     run = start(model, tmp_path, prompts=PROMPTS, faults=faults)
-    assert sorted(decisions(run)) == LADDER
+    assert sorted(run.decisions) == LADDER
     assert len(run.lines_with("was running when a process died")) == 1
-    assert not any(killer in configs for configs in run.launched("warmup").values())
+    assert not any(killer in configs for configs in run.launched(serving=False).values())
 
 
 def test_the_operators_own_config_folder_counts_as_stock(model, first, first_folder, tmp_path):
     shutil.copytree(first_folder, tmp_path, dirs_exist_ok=True)
-    shape, theirs = decisions(first)[1].shape, config(m=32, n=128, k=128, group=8, stages=2)
+    shape, theirs = first.decisions[1].shape, config(m=32, n=128, k=128, group=8, stages=2)
     name = f"E={shape.num_experts},N={shape.inter_size},device_name=Triton_interpreter_(CPU).json"
-    table = {"1": decisions(first)[1].stock.up.to_dict(), "8": theirs.to_dict()}
-    (tmp_path / name).write_text(json.dumps(table))
-    variables = ON | {"VLLM_TUNED_CONFIG_FOLDER": str(tmp_path)}
+    table = {"1": first.decisions[1].stock.up.to_dict(), "8": theirs.to_dict()}
+    variables = ON | driver.own_config_folder(tmp_path, name, table)
     run = start(model, tmp_path, variables, prompts=PROMPTS)
-    raced = {d.tokens: d for d in run.cache.read(Decision) if d not in decisions(first).values()}
+    raced = {d.tokens: d for d in run.cache.read(Decision) if d not in first.decisions.values()}
     assert {tokens: d.stock.up for tokens, d in raced.items()} == {8: theirs, 16: theirs}
     for tokens, decision in raced.items():
-        assert run.launched("serving")[tokens, "up"] == {decision.winner.up}
+        assert run.launched()[tokens, "up"] == {decision.winner.up}
 
 
 def test_mode_use_checks_what_the_cache_holds_and_times_nothing(
@@ -189,17 +166,17 @@ def test_mode_use_checks_what_the_cache_holds_and_times_nothing(
         1: Candidate("triton", nonsense, nonsense),
     }
     changes = [
-        dataclasses.replace(decisions(first)[tokens], winner=winner, at=time.time())
+        dataclasses.replace(first.decisions[tokens], winner=winner, at=time.time())
         for tokens, winner in edited.items()
     ]
     update_cache(tmp_path / "cache.msgpack", Cache(changes))
-    variables = {"VLLM_PLUGINS": "moe_autotune", "MOE_AUTOTUNE_MODE": "use"}
-    faults = [{"when": wrong.to_dict(), "does": "nothing"}]
+    variables = {driver.PLUGIN_LIST: "moe_autotune", "MOE_AUTOTUNE_MODE": "use"}
+    faults = [(wrong, "nothing")]
     run = start(model, tmp_path, variables, prompts=PROMPTS, faults=faults)
-    served, stock = run.launched("serving"), without_plugin.launched("serving")
+    served, stock = run.launched(), without_plugin.launched()
     assert (served[8, "up"], served[8, "down"]) == ({split.up}, {split.down})
     assert (served[1, "up"], served[16, "up"]) == (stock[1, "up"], stock[16, "up"])
-    assert not any(nonsense in configs for configs in run.launched("warmup").values())
+    assert not any(nonsense in configs for configs in run.launched(serving=False).values())
     assert set(run.cache.read(Decision)) == set(changes)
     assert run.cache.read(Measurement) == []
-    assert_same_answers(run, without_plugin)
+    run.assert_answers_as(without_plugin)

@@ -1,141 +1,155 @@
 """The flags, the modes, and what happens when something is wrong."""
 
-import os
+import importlib
 import sys
+from importlib.metadata import distribution
 
 import pytest
 
+from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Decision, Measurement, Workload
-from tests.engine.harness import ON, run, start
-from tests.samples import STOCK
+from tests.engine.engine import NAME, PLAIN_VARIABLES, driver, emulation
+from tests.engine.forks import run
+from tests.engine.harness import ON, SAVED_S, start
 
-SMALL = {"max_num_batched_tokens": 2}
-
-
-def assert_serves_stock(started):
-    served = started.launched("serving")
-    assert served
-    assert all(configs == {STOCK.up} for configs in served.values())
+SMALL = {"max_tokens": 2, "prompts": [2]}
 
 
-def test_additional_config_enables_it_and_mode_observe_only_counts_and_measures(mixtral, tmp_path):
-    flag = {"moe_autotune": {"mode": "observe", "workload": "decode"}}
-    started = start(mixtral, tmp_path, {}, prompts=[2], additional_config=flag, **SMALL)
-    assert_serves_stock(started)
+@pytest.fixture(scope="module")
+def without_plugin(mixtral, tmp_path_factory):
+    return start(mixtral, tmp_path_factory.mktemp("off"), {"MOE_AUTOTUNE": "0"}, **SMALL)
+
+
+def test_off_patches_nothing(mixtral, tmp_path, without_plugin):
+    started = start(mixtral, tmp_path, ON | {"MOE_AUTOTUNE_MODE": "off"}, **SMALL)
+    assert started.patched == without_plugin.patched == []
+    assert started.cache is None
+
+
+def test_mode_observe_only_counts_and_measures(mixtral, tmp_path, without_plugin):
+    variables = ON | {"MOE_AUTOTUNE_MODE": "observe", "MOE_AUTOTUNE_WORKLOAD": "decode"}
+    started = start(mixtral, tmp_path, variables, linger_s=SAVED_S, **SMALL)
+    assert started.launched() == without_plugin.launched() != {}
     assert started.cache.read(Decision) == []
-    assert {(m.tokens, m.tuned) for m in started.cache.read(Measurement)} == {
-        (1, False),
-        (2, False),
-    }
+    measured = {(m.tokens, m.tuned) for m in started.cache.read(Measurement)}
+    assert measured == {(1, False), (2, False)}
     assert [w.name for w in started.cache.read(Workload)] == ["decode"]
 
 
-def test_additional_config_reaches_an_engine_forked_after_plugins_were_loaded(mixtral, tmp_path):
+def test_bfloat16_is_tuned(mixtral, tmp_path):
+    started = start(mixtral, tmp_path, dtype="bfloat16", **SMALL)
+    started.assert_serves_its_winners()
+    assert {d.shape.dtype for d in started.decisions.values()} == {"bfloat16"}
+
+
+@pytest.mark.only("vllm")
+@pytest.mark.parametrize("forked_late", [False, True])
+def test_additional_config_enables_it(mixtral, tmp_path, forked_late):
+    """Also in an engine that is forked after its parent loaded the plugins."""
+    from vllm.plugins import load_general_plugins
+
     started = start(
         mixtral,
         tmp_path,
-        {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"},
-        before="import vllm.plugins; vllm.plugins.load_general_plugins()",
-        additional_config={"moe_autotune": {}},
-        dtype="bfloat16",
-        prompts=[2],
+        {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(forked_late))},
+        before=load_general_plugins if forked_late else lambda: None,
+        additional_config={"moe_autotune": {"cache": str(tmp_path / "cache.msgpack")}},
         **SMALL,
     )
-    decisions = started.cache.read(Decision)
-    assert {(d.tokens, d.shape.dtype) for d in decisions} == {(1, "bfloat16"), (2, "bfloat16")}
-    assert not all(d.stock_won for d in decisions)
+    started.assert_serves_its_winners()
 
 
-@pytest.mark.parametrize("variables", [ON | {"MOE_AUTOTUNE_MODE": "off"}, {"MOE_AUTOTUNE": "0"}])
-def test_off_patches_nothing(variables):
-    code = """
-from vllm.plugins import load_general_plugins
-from vllm.v1.worker.worker_base import WorkerWrapperBase as W
-before = W.init_device
-load_general_plugins()
-print("patched:", W.init_device is not before)
-"""
-    from moe_autotune_vllm import emulation
-
-    _, output = run([sys.executable, "-c", code], emulation.environment(os.environ | variables))
-    assert "patched: False" in output
+def test_a_bad_variable_stops_the_start_and_is_named(mixtral, tmp_path):
+    started = start(mixtral, tmp_path, ON | {"MOE_AUTOTUNE_BUDGET": "soon"}, dies=True)
+    assert "MOE_AUTOTUNE_BUDGET='soon'" in started.output.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("variables", "flag", "named"),
-    [
-        (ON | {"MOE_AUTOTUNE_BUDGET": "soon"}, {}, "MOE_AUTOTUNE_BUDGET='soon'"),
-        ({}, {"moe_autotune": {"mode": "fast"}}, "moe_autotune.mode='fast'"),
-    ],
-)
-def test_a_bad_setting_stops_the_start_and_is_named(mixtral, tmp_path, variables, flag, named):
-    started = start(mixtral, tmp_path, variables, additional_config=flag, dies=True)
-    assert started.exit_code == 1
-    assert named in started.output.splitlines()[-1]
+@pytest.mark.only("vllm")
+def test_a_bad_setting_in_additional_config_stops_the_start(mixtral, tmp_path):
+    flag = {"moe_autotune": {"mode": "fast"}}
+    started = start(mixtral, tmp_path, {}, additional_config=flag, dies=True)
+    assert "moe_autotune.mode='fast'" in started.output.splitlines()[-1]
 
 
-OTHER_BACKEND = """
-import moe_autotune_vllm.emulation.cpu_worker
-from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
-select = method.select_unquantized_moe_backend
-def other(*args, **kwargs):
-    backend, experts = select(*args, **kwargs)
-    return backend, type("FlashInferExperts", (experts,), {})
-method.select_unquantized_moe_backend = other
-"""
+@pytest.mark.only("sglang")
+def test_a_bad_flag_stops_the_start_and_is_named(mixtral):
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", mixtral]
+    command += ["--host", "127.0.0.1", "--moe-autotune-mode", "fast"]
+    exit_code, output = run(command, emulation.environment(PLAIN_VARIABLES))
+    assert exit_code == 2
+    assert "--moe-autotune-mode: 'fast' must be one of" in output.splitlines()[-1]
+
+
+def call_it(version):
+    importlib.import_module(NAME).__version__ = version
+
+
+def lose_a_hook_point():
+    call_it("99.0.0")
+    delattr(importlib.import_module(driver.HOOK_POINT[0]), driver.HOOK_POINT[1])
+
+
+def test_an_unknown_newer_version_is_tuned_if_its_hook_points_are_there(mixtral, tmp_path):
+    started = start(mixtral, tmp_path, before=lambda: call_it("99.0.0"), **SMALL)
+    started.assert_serves_its_winners()
+    assert started.decisions[1].environment.engine_version == "99.0.0"
 
 
 @pytest.mark.parametrize(
     ("variables", "before", "cause"),
     [
-        (ON, "import vllm; vllm.__version__ = '0.99.0'", "vLLM 0.99.0 is unknown"),
-        (
-            ON | {"MOE_AUTOTUNE_CACHE": "/dev/null/cache"},
-            "",
-            "cannot read the cache /dev/null/cache",
-        ),
-        (ON, OTHER_BACKEND, "`--moe-backend triton` selects"),
+        (ON, lambda: call_it("0.5.9"), "0.5.9 is older than"),
+        (ON, lose_a_hook_point, "has no " + ":".join(driver.HOOK_POINT)),
+        (ON | {"MOE_AUTOTUNE_CACHE": "/dev/null/c"}, lambda: None, "cannot read the cache /dev/"),
     ],
-    ids=["unknown version", "unreadable cache", "another backend"],
+    ids=["old version", "missing hook point", "unreadable cache"],
 )
 def test_any_other_problem_is_logged_once_and_serves_stock(
-    mixtral, tmp_path, variables, before, cause
+    mixtral, tmp_path, without_plugin, variables, before, cause
 ):
-    started = start(mixtral, tmp_path, variables, before=before, prompts=[2], **SMALL)
+    started = start(mixtral, tmp_path, variables, before=before, **SMALL)
     (line,) = started.log
     assert line.startswith("not tuned") and cause in line
-    assert_serves_stock(started)
+    assert started.launched() == without_plugin.launched() != {}
 
 
-def test_dummy_weights_promote_nothing_and_reject_nothing(mixtral, tmp_path):
-    started = start(mixtral, tmp_path, load_format="dummy", prompts=[2], **SMALL)
+def test_another_backend_is_left_alone_but_counted_and_measured(mixtral, tmp_path, without_plugin):
+    started = start(mixtral, tmp_path, before=driver.use_another_backend, linger_s=SAVED_S, **SMALL)
+    (line,) = started.log
+    assert line.startswith("not tuned") and f"`{driver.TRITON_FLAG}` selects" in line
+    assert started.launched() == started.launched(serving=False) == without_plugin.launched()
+    assert started.decisions == {}
+    assert started.counted[0].keys() == {1, 2}
+    rows = latency_rows(started.cache.read(Measurement))
+    assert [(r.num_tokens, r.kernel_source) for r in rows] == [
+        (tokens, driver.OTHER_SOURCE) for tokens in (1, 1, 2, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "cause"),
+    [({}, driver.LORA, "LoRA"), (*driver.DETERMINISTIC, "one config for all token counts")],
+    ids=["LoRA", "deterministic"],
+)
+def test_these_modes_stay_on_stock_even_with_a_full_cache(
+    mixtral, tmp_path, variables, options, cause
+):
+    winners = {d.winner.up for d in start(mixtral, tmp_path, **SMALL).decisions.values()}
+    started = start(mixtral, tmp_path, ON | variables, **options, **SMALL)
+    (line,) = started.log
+    assert line.startswith("not tuned") and cause in line
+    assert winners and started.launched()
+    assert not any(winners & configs for configs in started.launched().values())
+
+
+def test_dummy_weights_promote_nothing_and_reject_nothing(mixtral, tmp_path, without_plugin):
+    started = start(mixtral, tmp_path, load_format="dummy", **SMALL)
     assert len(started.lines_with("load real weights")) == 1
-    assert_serves_stock(started)
-    assert started.cache.read(Decision) == []
-
-
-@pytest.mark.parametrize(("expert_parallel", "layout"), [(False, (2, 1)), (True, (1, 2))])
-def test_two_ranks_serve_the_same_winners(models, tmp_path, expert_parallel, layout):
-    started = start(
-        models("deepseek"),
-        tmp_path,
-        prompts=[2],
-        tensor_parallel_size=2,
-        enable_expert_parallel=expert_parallel,
-        **SMALL,
-    )
-    decisions = {d.tokens: d for d in started.cache.read(Decision)}
-    shape = decisions[1].shape
-    assert (shape.num_experts, shape.inter_size, shape.tp_size, shape.ep_size) == (12, 64, *layout)
-    assert not all(d.stock_won for d in decisions.values())
-    for rank in (0, 1):
-        served = started.launched("serving", rank)
-        assert served == {(t, g): {decisions[t].winner.up} for t in (1, 2) for g in ("up", "down")}
-    assert len(started.lines_with("tuned [")) == len(started.cache.read(Workload)) == 1
+    assert started.launched() == without_plugin.launched()
+    assert started.decisions == {}
 
 
 def test_emulation_is_not_among_the_installed_entry_points():
-    from importlib.metadata import entry_points
-
-    assert not [e for e in entry_points(group="vllm.platform_plugins") if "moe_autotune" in e.value]
-    assert entry_points(group="vllm.general_plugins", name="moe_autotune")
+    values = {entry.value for entry in distribution("moe-autotune").entry_points}
+    assert f"moe_autotune_{NAME}:register" in values
+    assert not any("emulation" in value for value in values)

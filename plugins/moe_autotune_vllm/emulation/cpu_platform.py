@@ -32,9 +32,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     import_kernels = set_device = manual_seed_all = _answer(None)
     check_runner_kv_caches_multi_layer = _answer(None)
     get_attn_backend_cls = _answer("vllm.v1.attention.backends.triton_attn.TritonAttentionBackend")
-    get_device_communicator_cls = _answer(
-        "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
-    )
+    get_device_communicator_cls = _answer(f"{__package__}.communicator.EmulatedCommunicator")
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+from moe_autotune.hosting.stand_ins import align_to_blocks, quantize_groups, quantize_with
 
 
 def align_block_size(
@@ -19,18 +19,10 @@ def align_block_size(
     expert_map: Tensor | None,
     scatter_idx: Tensor | None = None,
 ) -> None:
-    """Group the (token, slot) pairs by expert, and pad each group to whole blocks."""
     if scatter_idx is not None:
         raise NotImplementedError("scatter_idx is not emulated")
     experts = _local_experts(topk_ids.flatten(), expert_map)
-    pairs = torch.argsort(experts, stable=True)[int((experts < 0).sum()) :]
-    sizes = torch.bincount(experts[pairs], minlength=num_experts)
-    blocks = (sizes + block_size - 1) // block_size
-    padding = blocks * block_size - sizes
-    places = torch.arange(len(pairs)) + (padding.cumsum(0) - padding)[experts[pairs]]
-    sorted_ids.fill_(topk_ids.numel())[places] = pairs.int()
-    block_experts.fill_(-1)[: int(blocks.sum())] = torch.repeat_interleave(blocks)
-    padded_total.fill_(int(blocks.sum()) * block_size)
+    align_to_blocks(experts, num_experts, block_size, sorted_ids, block_experts, padded_total)
 
 
 def sum_experts(
@@ -75,9 +67,7 @@ def silu_and_mul_to_fp8_blocks(
 ) -> None:
     values = torch.empty(output.shape)
     silu_and_mul(values, gate_and_up)
-    groups = values.view(len(values), -1, group_size)
-    scales.copy_(groups.abs().amax(dim=-1).clamp(min=1e-10) / _FP8_MAX)
-    output.copy_((groups / scales.unsqueeze(-1)).clamp(-_FP8_MAX, _FP8_MAX).flatten(-2))
+    quantize_groups(values, output, scales)
 
 
 def _local_experts(ids: Tensor, expert_map: Tensor | None) -> Tensor:
@@ -100,6 +90,18 @@ _OPS: dict[str, tuple[Callable[..., None], str]] = {
         topk_softmax,
         "Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) indices, Tensor logits, bool renormalize, "
         "Tensor? bias, Tensor? is_padding=None",
+    ),
+    "_C::static_scaled_fp8_quant": (
+        lambda output, values, scale, group=None: quantize_with(values, output, scale),
+        "Tensor(a!) output, Tensor values, Tensor scale, int[]? group=None",
+    ),
+    "_C::dynamic_scaled_fp8_quant": (
+        lambda output, values, scale: quantize_groups(values, output, scale),
+        "Tensor(a!) output, Tensor values, Tensor(b!) scale",
+    ),
+    "_C::dynamic_per_token_scaled_fp8_quant": (
+        lambda output, values, scales, bound: quantize_groups(values, output, scales),
+        "Tensor(a!) output, Tensor values, Tensor(b!) scales, Tensor? bound",
     ),
     "_C::silu_and_mul": (silu_and_mul, "Tensor(a!) output, Tensor gate_and_up"),
     "_C::silu_and_mul_per_block_quant": (

@@ -1,0 +1,1 @@
+"""What the engines' plugins have in common. Nothing here imports an engine."""

@@ -1,0 +1,20 @@
+"""The edge between an engine and us: nothing that goes wrong on our side may cross it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from moe_autotune import log
+from moe_autotune.errors import DeviceLostError, describe
+
+
+@contextlib.contextmanager
+def falling_back_to_stock() -> Iterator[None]:
+    try:
+        yield
+    except DeviceLostError as error:
+        # Nothing can be served on this device now. Failing gets the server restarted.
+        log.warn_once(f"{describe(error)}; the next start will skip that candidate")
+        raise
+    except Exception as error:  # noqa: BLE001 - the one catch-all
+        log.warn_once(f"not tuned, serving on stock: {describe(error)}")
+        log.debug("the failure in full:", exc_info=True)

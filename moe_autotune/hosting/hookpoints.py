@@ -1,0 +1,68 @@
+"""The names that a plugin needs from its engine, looked up late and checked before use."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from moe_autotune.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Name:
+    path: str
+    """As `module:attribute`."""
+    takes: Mapping[str, int] = field(default_factory=dict)
+    """The positions of the arguments that we rely on."""
+    formerly: str = ""
+    """Its path in older releases."""
+    since: tuple[int, ...] = ()
+    """The first release known to have it. Before that it may be missing, and is then None."""
+    until: tuple[int, ...] = ()
+    """The first release known to lack it. From then on it may be missing, and is then None."""
+
+
+class HookPoints:
+    def __init__(self, engine: str, oldest: tuple[int, ...], names: Mapping[str, Name]) -> None:
+        """`names` must have a `version`."""
+        self._engine, self._oldest, self._names = engine, oldest, names
+
+    def get(self, name: str) -> Any:
+        """Fit to be a module's `__getattr__`."""
+        if name not in self._names:
+            raise AttributeError(name)
+        entry = self._names[name]
+        failures = []
+        for path in filter(None, (entry.path, entry.formerly)):
+            try:
+                return pkgutil.resolve_name(path)
+            except (ImportError, AttributeError) as error:
+                failures.append(error)
+        if name != "version" and not entry.since <= self.release < (entry.until or (1 << 30,)):
+            return None
+        raise UnsupportedError(f"this {self._engine} has no {entry.path} ({failures[0]})")
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"\d+", self.get("version"))[:3])
+
+    def verify(self, names: Iterable[str]) -> None:
+        """Raises UnsupportedError, naming a version that is too old or what a newer one lacks."""
+        # A build from source without its tags calls itself 0.0 or 0.1. Its hook points decide.
+        if (0, 2) <= self.release < self._oldest:
+            raise UnsupportedError(
+                f"{self._engine} {self.get('version')} is older than "
+                f"{'.'.join(map(str, self._oldest))}, the oldest that is supported"
+            )
+        for name in names:
+            entry, found = self._names[name], self.get(name)
+            if found is None or not entry.takes:
+                continue
+            parameters = list(inspect.signature(found).parameters)
+            for argument, position in entry.takes.items():
+                if parameters[position : position + 1] != [argument]:
+                    raise UnsupportedError(
+                        f"{self._engine}'s {entry.path} does not take {argument} where it used to"
+                    )

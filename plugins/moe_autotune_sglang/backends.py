@@ -1,0 +1,95 @@
+"""From what a probe of a layer reached to its kind of weights, its family and its stock."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from moe_autotune.families import marlin, triton
+from moe_autotune.families.base import DeviceLimits
+from moe_autotune.hosting.layer import Backend
+from moe_autotune.measure.device import triton_backend
+from moe_autotune.quantization import w8a8
+from moe_autotune.records import Candidate, LayerShape
+from moe_autotune_sglang import symbols
+from moe_autotune_sglang.launch import Reached
+
+TRITON_SOURCE, MARLIN_SOURCE = "sglang_fused_moe_triton", "sglang_marlin_moe"
+_MARLIN_TILE = 16
+"""Rows of weights that Marlin packs into one."""
+_BY_METHOD = {
+    "modelopt_fp4": "nvfp4",
+    "mxfp4": "w4a16_mxfp4",
+    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"), "int4_wo"),
+}
+
+
+def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
+    given = reached.arguments
+    block = min((size for size in given["block_shape"] or () if size > 0), default=0)
+    kinds = {
+        "use_fp8_w8a8": w8a8("fp8", block),
+        "use_int8_w8a8": w8a8("int8", block),
+        "use_int8_w8a16": "int8_wo",
+        "use_int4_w4a16": "int4_wo",
+    }
+    shape = dataclasses.replace(
+        shape,
+        quantization=next((kind for flag, kind in kinds.items() if given[flag]), ""),
+        quant_block=block,
+        quant_detail="per channel per token" if given["per_channel_quant"] else shape.quant_detail,
+    )
+    grouped = bool(block) and shape.quantization.endswith("_wo")
+    held = _as_held(shape, given["w2"].size(1), given["w1"].size(1) // (1 + shape.gated))
+    backend = triton_backend()
+
+    def stock(tokens: int) -> Candidate:
+        up, (down, _) = reached.stock(tokens)
+        return Candidate(triton.NAME, *(triton.as_launched(c, backend) for c in (up, down or up)))
+
+    def family(limits: DeviceLimits) -> triton.TritonFamily:
+        # TMA leaves unwritten rows between the GEMMs, which a scale per tensor would take in.
+        suits = shape.quantization in ("", "fp8_block") and limits.capability // 10 in (9, 10)
+        return triton.TritonFamily(held, limits, tma=False if suits and symbols.has_tma() else None)
+
+    kernel = symbols.grouped_kernel if grouped else symbols.kernel
+    return shape, Backend(TRITON_SOURCE, family, stock, kernel)
+
+
+def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
+    given = reached.arguments
+    if given["w1_global_scale"] is not None:
+        kind = "w4a16_nvfp4"
+    elif given["w1_scale"].dtype == torch.float8_e8m0fnu:
+        kind = "w4a16_mxfp4" if given["num_bits"] == 4 else "fp8_wo"
+    else:
+        kind = "fp8_wo" if shape.quantization.startswith("fp8") else f"int{given['num_bits']}_wo"
+    hidden_size, groups = given["w1"].size(1) * _MARLIN_TILE, given["w1_scale"].size(1)
+    shape = dataclasses.replace(
+        shape,
+        quantization=kind,
+        quant_block=hidden_size // groups if groups > 1 else 0,
+        quant_detail="" if given["w1_zeros"] is None else "with zero points",
+    )
+    held = _as_held(shape, hidden_size, given["w2"].size(1) * _MARLIN_TILE)
+    family = functools.partial(marlin.MarlinFamily, held, has_tiles=False)
+    return shape, Backend(MARLIN_SOURCE, family, lambda t: marlin.of_size(reached.stock(t)))
+
+
+def guess_quantization(module: Any) -> tuple[str, int]:
+    """The kind and the block of weights, from the layer alone."""
+    config, weights = module.quant_config, getattr(module, "w13_weight", None)
+    dtype = str(getattr(weights, "dtype", ""))
+    if config is None or dtype in ("torch.float16", "torch.bfloat16", "torch.float32"):
+        return "", 0
+    if "float8" in dtype:
+        block = min(getattr(config, "weight_block_size", None) or [0])
+        return w8a8("fp8", block), block
+    return _BY_METHOD.get(config.get_name(), config.get_name()), 0
+
+
+def _as_held(shape: LayerShape, hidden_size: int, sharded_intermediate: int) -> LayerShape:
+    """With the padding that the weights have."""
+    inter_size = sharded_intermediate * shape.tp_size
+    return dataclasses.replace(shape, hidden_size=hidden_size, inter_size=inter_size)

@@ -1,0 +1,52 @@
+"""Counts steps in SGLang's model runner: a layer's code does not run when a graph replays."""
+
+import bisect
+import sys
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.workload.counter import StepCounter
+from moe_autotune_sglang import symbols
+
+_HTTP_SERVERS = ("launch_server", "sglang")
+
+
+def count_steps(runner: Any, counter: StepCounter) -> None:
+    # A spawned scheduler has its parent's command line.
+    over_http = Path(sys.argv[0]).stem in _HTTP_SERVERS
+    warms_up = over_http and not symbols.option(runner, "skip_server_warmup")
+    steps = Steps(runner, symbols.get_parallel().attn_dp_size, warms_up=warms_up)
+    runner.forward = counter.after(runner.forward, steps.tokens)
+
+
+class Steps:
+    def __init__(self, runner: Any, dp_size: int, *, warms_up: bool) -> None:
+        """`warms_up`: whether the first request is one that the server sends to itself."""
+        self._runner, self._dp_size = runner, dp_size
+        self._own_requests: list[str] | None = None if warms_up else []
+        self._health_check: str = symbols.health_check_prefix
+
+    def tokens(self, output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
+        """Padding is routed like any other token, so it counts as real."""
+        batch = args[0] if args else kwargs["forward_batch"]
+        if requests := batch.rids:
+            if self._own_requests is None:
+                self._own_requests = list(requests)
+            if requests == self._own_requests or (
+                len(requests) == 1 and requests[0].startswith(self._health_check)
+            ):
+                return 0, 0
+        if output.can_run_graph:
+            tokens = self._captured_size(batch) * self._dp_size
+        else:  # DP attention gathers the tokens of all ranks
+            tokens = batch.global_dp_buffer_len or len(batch.input_ids)
+        return tokens, tokens
+
+    def _captured_size(self, batch: Any) -> int:
+        if batch.forward_mode.is_cuda_graph():
+            graphs = self._runner.decode_cuda_graph_runner
+            width = getattr(graphs, "captured_req_width", None) or graphs.num_tokens_per_bs
+            return int(graphs.bs * width)
+        sizes = self._runner.prefill_cuda_graph_runner.capture_num_tokens
+        tokens = max(batch.global_num_tokens_cpu or [len(batch.input_ids)])
+        return int(sizes[bisect.bisect_left(sizes, tokens)])

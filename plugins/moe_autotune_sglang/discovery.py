@@ -1,0 +1,137 @@
+"""Finds the MoE layers of a loaded model, and says why any of them stays on stock."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.families import triton
+from moe_autotune.hosting.layer import Backend, Slot, not_triton
+from moe_autotune.records import LayerShape
+from moe_autotune_sglang import backends, symbols
+from moe_autotune_sglang.launch import Reached, hook_marlin, probing, slot_of
+from moe_autotune_sglang.layer import SglangLayer
+
+_FLAG = "--moe-runner-backend triton"
+_SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
+_SOURCES = {"triton": backends.TRITON_SOURCE, "marlin": backends.MARLIN_SOURCE}
+_TRTLLM_PADDING = 128
+
+
+def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterator[SglangLayer]:
+    """`redundant`: the copies of experts that EPLB adds."""
+    for block in model.modules():
+        routers = [m for m in block.children() if isinstance(m, symbols.TopK)]
+        for module in block.children():
+            if isinstance(module, symbols.FusedMoE):
+                shape = _shape(module, getattr(model, "config", None), redundant)
+                layer = _describe(module, device, shape, redundant)
+                if routers and _backend_name(module) in _SELF_ROUTING:
+                    layer.router = routers[0].topk_config
+                yield layer
+
+
+def _describe(module: Any, device: torch.device, shape: LayerShape, redundant: int) -> SglangLayer:
+    name = _backend_name(module)
+
+    def untuned(why: str, *, runs_alone: bool = True) -> SglangLayer:
+        backend = Backend.untuned(_SOURCES.get(name, f"sglang_{name}"), why, runs_alone=runs_alone)
+        return SglangLayer(module, device, shape, backend, Slot())
+
+    hands_off = _why_hands_off(module, device, redundant)
+    if name not in (*_SOURCES, ""):
+        return untuned(not_triton(name, _FLAG), runs_alone=not hands_off)
+    if hands_off:
+        name = name or type(module.quant_method).__name__
+        return untuned(hands_off, runs_alone=False)
+    if shape.dtype not in ("float16", "bfloat16"):
+        return untuned(f"only 16-bit activations are supported, and these are {shape.dtype}")
+    if name != "triton":
+        try:
+            hook_marlin()
+        except UnsupportedError as error:
+            if name == "marlin":
+                return untuned(str(error))
+
+    reached = _probe(untuned(""))
+    if reached is None:  # the quantization method has a kernel of its own
+        name = type(module.quant_method).__name__
+        return untuned(not_triton(name, _FLAG))
+    describe = backends.on_triton if reached.family == triton.NAME else backends.on_marlin
+    return SglangLayer(module, device, *describe(shape, reached), slot_of(reached.arguments["w1"]))
+
+
+def _probe(layer: SglangLayer) -> Reached | None:
+    """Quantization methods name and wrap their weights in many ways. Their call tells all."""
+    dtype, device = getattr(torch, layer.shape.dtype), layer.device
+    hidden = torch.zeros((1, layer.padded_hidden_size), dtype=dtype, device=device)
+    routing = layer.select(hidden, torch.zeros((1, layer.shape.num_experts), device=device))
+    try:
+        with probing():
+            layer.run(hidden, *routing)
+    except Reached as reached:
+        return reached.with_traceback(None)
+    return None
+
+
+def _why_hands_off(module: Any, device: torch.device, redundant: int) -> str:
+    """Why we do not even run a layer."""
+    dispatcher, method = module.dispatcher, type(module.quant_method).__name__
+    if type(dispatcher) is not symbols.StandardDispatcher or _gathers_by_itself(module):
+        return (
+            f"{type(dispatcher).__name__} exchanges tokens between ranks inside the layer; "
+            "`--moe-a2a-backend none` can be tuned"
+        )
+    if redundant:
+        return "EPLB with redundant experts is not supported"
+    on_host = any(tensor.device.type != device.type for tensor in module.parameters())
+    if on_host or method.startswith(("KTEP", "Paged")) or getattr(module, "_dwdp_bound", False):
+        return "the experts' weights are not all on this device"
+    return ""
+
+
+def _gathers_by_itself(module: Any) -> bool:
+    names = ("fp4_allgather", "enable_flashinfer_cutlass_moe")
+    gathers = next(getattr(module.dispatcher, n) for n in names if hasattr(module.dispatcher, n))
+    return bool(gathers and symbols.get_parallel().attn_dp_size > 1) or "megamoe" in _backend_name(
+        module
+    )
+
+
+def _backend_name(module: Any) -> str:
+    """Empty if the layer's quantization method does not say."""
+    owners = (module, getattr(module, "runner", None), getattr(module.quant_method, "runner", None))
+    backend = next(filter(None, (getattr(o, "runner_backend", None) for o in owners)), None)
+    return str(backend.value) if backend and backend.value != "auto" else ""
+
+
+def _shape(module: Any, model_config: Any, redundant: int) -> LayerShape:
+    config, shared = module.moe_runner_config, module.num_fused_shared_experts
+    quantization, block = backends.guess_quantization(module)
+    held = module.intermediate_size_per_partition
+    inter_size = held * module.moe_tp_size
+    with contextlib.suppress(AttributeError):  # one backend rounds it up, and keeps no record
+        declared = model_config.moe_intermediate_size
+        if (
+            module.use_flashinfer_trtllm_moe
+            and 0 < held - declared / module.moe_tp_size < _TRTLLM_PADDING
+        ):
+            inter_size = declared
+    return LayerShape(
+        num_experts=(module.num_local_experts - shared) * module.moe_ep_size - redundant,
+        topk=config.top_k - shared,
+        hidden_size=getattr(module, "hidden_size_unpadded", config.hidden_size),
+        inter_size=inter_size,
+        dtype=str(config.params_dtype).removeprefix("torch."),
+        activation=config.activation,
+        gated=config.is_gated,
+        bias=getattr(module, "w13_weight_bias", None) is not None,
+        quantization=quantization,
+        quant_block=block,
+        tp_size=module.moe_tp_size,
+        ep_size=module.moe_ep_size,
+        quant_detail="with zero points" * getattr(module.quant_config, "has_zp", False),
+        fused_shared=shared,
+    )

@@ -1,0 +1,64 @@
+"""Runs the real SGLang and its real Triton kernels on a CPU, under Triton's interpreter.
+
+python -m moe_autotune_sglang.emulation python -m sglang.launch_server --device cpu ...
+"""
+
+import importlib
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from moe_autotune.hosting import emulation
+
+_SITE = Path(__file__).parent / "site"
+_PLUGIN = "moe_autotune_emulation"
+
+OPTIONS: dict[str, str | float] = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "disable_overlap_schedule": True,
+    "disable_custom_all_reduce": True,
+    "max_total_tokens": 512,
+    "mem_fraction_static": 0.5,
+}
+"""What SGLang must be started with."""
+
+
+def flags() -> list[str]:
+    pairs = ((f"--{name.replace('_', '-')}", value) for name, value in OPTIONS.items())
+    return [flag if value is True else f"{flag}={value}" for flag, value in pairs]
+
+
+def loopback() -> dict[str, str]:
+    """For one start. Without these, SGLang contacts an outside address to learn its own.
+
+    Its ranks' store would also listen on every interface, whatever `--host` says.
+    """
+    store = Path(tempfile.gettempdir(), f"moe-autotune-store-{uuid.uuid4().hex}")
+    return emulation.LOOPBACK | {
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": store.as_uri(),
+    }
+
+
+def environment(base: Mapping[str, str]) -> dict[str, str]:
+    """The variables under which a process runs SGLang in emulation."""
+    variables = emulation.interpreted(base, _SITE) | loopback()
+    variables |= {"TORCHDYNAMO_DISABLE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
+    if allowed := base.get("SGLANG_PLUGINS"):
+        variables["SGLANG_PLUGINS"] = f"{allowed},{_PLUGIN}"
+    return variables
+
+
+def enter(*, interpret: bool = True) -> None:
+    emulation.enter(environment(os.environ), _SITE, interpret=interpret)
+    install()
+
+
+def install() -> None:
+    """SGLang's plugin entry point."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        importlib.import_module(f"{__name__}.on_cpu")

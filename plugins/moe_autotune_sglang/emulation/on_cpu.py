@@ -1,0 +1,56 @@
+"""Importing this makes SGLang take its GPU code paths with tensors on the CPU."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from sglang.srt.distributed.parallel_state import GroupCoordinator
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
+from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.layers.rotary_embedding import base as rotary
+from sglang.srt.models.deepseek_common import attention_backend_handler as attention
+
+from moe_autotune.hosting.stand_ins import quantize_groups
+from moe_autotune.measure.interpreter import adjust_interpreter
+from moe_autotune.records import INTERPRETER_DEVICE
+from moe_autotune_sglang.emulation import ops
+
+_TRITON = "sglang.srt.layers.moe.moe_runner.triton_utils"
+_library = torch.library.Library("sglang", "IMPL")  # type: ignore[no-untyped-call]
+
+
+def allow_cpu_tensors(name: str) -> None:
+    """SGLang registers its custom ops, which are Python functions, for CUDA tensors only."""
+    on_cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    op: Any = getattr(torch.ops.sglang, name).default
+    _library.impl(name, functools.partial(op.redispatch, on_cuda), "CPU")  # type: ignore[no-untyped-call]
+
+
+adjust_interpreter()
+allow_cpu_tensors("inplace_fused_experts")
+allow_cpu_tensors("outplace_fused_experts")
+vars(importlib.import_module(f"{_TRITON}.moe_align_block_size")).update(
+    sgl_moe_align_block_size=ops.align_block_size
+)
+try:
+    fp8_kernel: Any = importlib.import_module("sglang.kernels.ops.quantization.fp8_kernel")
+except ImportError:  # before 1.0
+    fp8_kernel = importlib.import_module("sglang.srt.layers.quantization.fp8_kernel")
+fp8_kernel.sgl_per_token_quant_fp8 = quantize_groups
+fp8_kernel.sgl_per_tensor_quant_fp8 = ops.quantize_tensor
+GroupCoordinator.reduce_scatterv = ops.reduce_scatterv
+TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1  # pads under DP
+topk.fused_topk = topk.fused_topk_torch_native
+fused_moe_triton_config.get_device_name = lambda *device: INTERPRETER_DEVICE
+standard.get_device = lambda *index: "cpu"
+UnquantizedFusedMoEMethod.forward_cpu = UnquantizedFusedMoEMethod.forward_cuda
+UnquantizedFusedMoEMethod.forward_native = UnquantizedFusedMoEMethod.forward_cuda
+rotary._is_cpu = True  # on a platform that it does not know, it imports vLLM
+# torch_native reads K and V from the latent cache, which makes DeepSeek's MHA prefill wrong.
+attention.AttentionBackendRegistry.register(
+    "torch_native", lambda *call: attention.AttnForwardMethod.MLA
+)

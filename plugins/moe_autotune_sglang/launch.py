@@ -1,0 +1,119 @@
+"""Hooks where SGLang chooses a kernel's config.
+
+They lie inside its custom ops, which torch.compile does not trace. There a layer is known only by
+its weights. A layer without winners, as under LoRA, goes on reading SGLang's own table.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from moe_autotune.families import marlin, triton
+from moe_autotune.hosting.layer import Slot
+from moe_autotune.records import Candidate
+from moe_autotune_sglang import symbols
+
+_TOKENS_ARGUMENT = 4
+
+_slots: dict[Hashable, Slot] = {}
+_call: ContextVar[tuple[Any, ...] | None] = ContextVar("moe_autotune", default=None)
+"""While the Triton path prepares a launch: its tokens, weights and quantization."""
+_probing: ContextVar[bool] = ContextVar("moe_autotune_probing", default=False)
+
+
+@dataclass
+class Reached(Exception):
+    """Ends a probe at the point where a config is chosen, before any GEMM."""
+
+    family: str
+    arguments: dict[str, Any]
+    """Of the engine's function that runs the layer: `w1`, `w2` and the quantization."""
+    stock: Callable[[int], Any]
+    """The engine's own choice for a token count."""
+
+
+def slot_of(w1: torch.Tensor) -> Slot:
+    return _slots.setdefault(_key(w1), Slot())
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """A layer that is run in this block raises `Reached`, if it is on a kernel that we tune."""
+    token = _probing.set(True)
+    try:
+        yield
+    finally:
+        _probing.reset(token)
+
+
+@functools.cache
+def hook_triton() -> None:
+    module, stock_prepare, stock_config = symbols.fused_moe, symbols.prepare, symbols.stock_config
+
+    @functools.wraps(stock_prepare)
+    def prepare(hidden: Any, w1: Any, w2: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _call.set((hidden, w1, w2, kwargs))
+        try:
+            return stock_prepare(hidden, w1, w2, *args, **kwargs)
+        finally:
+            _call.reset(token)
+
+    @functools.wraps(stock_config)
+    def config(*args: Any, **kwargs: Any) -> Any:
+        call = _call.get()
+        if call is None:
+            return stock_config(*args, **kwargs)
+        hidden, w1, w2, quantization = call
+        if _probing.get():
+            before, after = args[:_TOKENS_ARGUMENT], args[_TOKENS_ARGUMENT + 1 :]
+            raise Reached(
+                triton.NAME,
+                {"w1": w1, "w2": w2, **quantization},
+                lambda tokens: stock_config(*before, tokens, *after, **kwargs),
+            )
+        candidate = _winner(w1, len(hidden))
+        if candidate is None:
+            return stock_config(*args, **kwargs)
+        up, down = candidate.up.to_dict(), candidate.down.to_dict()  # fresh: the caller pops keys
+        if not symbols.up_gemm_has_tma:
+            up.pop(triton.USE_TMA, None)
+        return up, (down, down[triton.BLOCK_M])
+
+    module._prepare_fused_moe_run, module.try_get_optimal_moe_config = prepare, config
+
+
+@functools.cache
+def hook_marlin() -> None:
+    symbols.verify(symbols.MARLIN)
+    stock_size = symbols.marlin_block_size
+
+    @functools.wraps(stock_size)
+    def block_size(tokens: int, *args: Any, **kwargs: Any) -> Any:
+        # Its arguments do not tell two layers apart, and its caller is the custom op itself.
+        caller = sys._getframe(1).f_locals
+        if "w1" in caller and _probing.get():
+            raise Reached(marlin.NAME, dict(caller), lambda m: stock_size(m, *args, **kwargs))
+        candidate = _winner(caller["w1"], tokens) if "w1" in caller else None
+        return candidate.up[marlin.BLOCK_M] if candidate else stock_size(tokens, *args, **kwargs)
+
+    symbols.marlin_moe._select_marlin_block_size_m = block_size
+
+
+def _winner(w1: torch.Tensor, tokens: int) -> Candidate | None:
+    slot = _slots.get(_key(w1))
+    if slot is None or symbols.overriding_config():
+        return None
+    # A caller that splits a batch asks for the whole batch's config, to keep its numerics.
+    if symbols.overriding_lookup and symbols.overriding_lookup():
+        return None
+    return slot.winners.get(tokens)
+
+
+def _key(w1: torch.Tensor) -> Hashable:
+    return w1.data_ptr(), w1.shape, w1.dtype

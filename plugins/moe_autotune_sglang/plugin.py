@@ -1,0 +1,88 @@
+"""Switching on: a bad setting stops the start, and other failures leave it on stock."""
+
+import argparse
+import functools
+import os
+import sys
+from typing import Any
+
+from moe_autotune import log, settings
+from moe_autotune.errors import SettingError
+from moe_autotune.hosting.boundary import falling_back_to_stock
+from moe_autotune_sglang import FLAG, NAME, symbols
+
+_HELP = {
+    "cache": "The cache file.",
+    "budget": "Seconds that a start may spend (60).",
+    "mode": "tune, use, observe or off.",
+    "workload": "A name that keeps the traffic of different pools apart.",
+}
+
+
+def enable(*, listed: bool) -> None:
+    """Runs in every SGLang process. Only a scheduler goes on to hook anything else."""
+    try:
+        chosen = settings.load_settings(listed=listed)
+    except SettingError as error:
+        sys.exit(f"{log.PREFIX}{error}")  # SGLang would log an exception, and start without us
+    if chosen is not None:
+        with falling_back_to_stock():
+            _hook_graph_capture(chosen)
+
+
+def add_flags() -> None:
+    with falling_back_to_stock():
+        owner = symbols.ServerArgs
+        add_cli_args, from_cli_args = owner.add_cli_args, owner.from_cli_args.__func__
+
+        @functools.wraps(add_cli_args)
+        def add(parser: argparse.ArgumentParser) -> None:
+            add_cli_args(parser)
+            parser.add_argument(FLAG, action="store_true", help="Tune the MoE kernels at warmup.")
+            for name in settings.NAMES:
+                checked = functools.partial(_checked, name)
+                parser.add_argument(f"{FLAG}-{name}", type=checked, help=_HELP[name])
+
+        @functools.wraps(from_cli_args)
+        def read(cls: Any, arguments: argparse.Namespace) -> Any:
+            _export(arguments)
+            return from_cli_args(cls, arguments)
+
+        owner.add_cli_args, owner.from_cli_args = staticmethod(add), classmethod(read)
+
+
+def _checked(name: str, value: str) -> str:
+    try:
+        settings.check_value(name, value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{value!r} {error}") from None
+    return value
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Schedulers are new processes, which get the environment and not these arguments."""
+    values = {name: getattr(arguments, f"{NAME}_{name}", None) for name in settings.NAMES}
+    given = {f"{settings.SWITCH}_{name.upper()}": value for name, value in values.items() if value}
+    if (given or getattr(arguments, NAME, False)) and not settings.is_switched_off():
+        os.environ.update(given, **{settings.SWITCH: "1"})
+        enable(listed=False)  # a bad variable stops the start here, before any scheduler's
+
+
+def _hook_graph_capture(chosen: settings.Settings) -> None:
+    owner = symbols.ModelRunner
+    capture = symbols.init_cuda_graphs  # as first found, so that hooking twice wraps it once
+
+    @functools.wraps(capture)
+    def hooked(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        scheduler = None
+        with falling_back_to_stock():
+            symbols.verify(symbols.SERVER)
+            from moe_autotune_sglang.scheduler import attach
+
+            scheduler = attach(runner, chosen)
+        if scheduler is None:
+            return capture(runner, *args, **kwargs)
+        with scheduler.around_capture(runner):
+            return capture(runner, *args, **kwargs)
+
+    owner.init_cuda_graphs = hooked

@@ -1,0 +1,118 @@
+"""In an SGLang scheduler: tune before graphs are captured, then count the steps that it serves."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moe_autotune import log
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.hosting.boundary import falling_back_to_stock
+from moe_autotune.hosting.group import LayerGroup, group_layers
+from moe_autotune.hosting.tuner import Tuner, meet
+from moe_autotune.measure.device import require_accelerator
+from moe_autotune.settings import Settings
+from moe_autotune.warmup.layer import Server
+from moe_autotune_sglang import symbols
+from moe_autotune_sglang.counting import count_steps
+from moe_autotune_sglang.discovery import find_layers
+from moe_autotune_sglang.launch import hook_triton
+
+_WARMED = "_moe_autotune_warmed"
+_SHARE_BEFORE_DRAFT = 0.75
+
+
+def attach(runner: Any, settings: Settings) -> "Scheduler | None":
+    """None for a runner that is capturing again: its winners stay as they are."""
+    if vars(runner).get(_WARMED):
+        return None
+    setattr(runner, _WARMED, True)
+    option = functools.partial(symbols.option, runner)
+    require_accelerator(torch.device(runner.device))
+    if option("enable_deterministic_inference") or symbols.is_batch_invariant():
+        raise UnsupportedError("deterministic inference needs one config for all token counts")
+    if option("enable_lora"):
+        raise UnsupportedError("LoRA gives the MoE configs another meaning")
+    if option("elastic_ep_backend"):
+        raise UnsupportedError("elastic EP is not supported")
+    if option("startup_weight_load_mode") == "overlap":
+        raise UnsupportedError("--startup-weight-load-mode overlap loads the weights after tuning")
+    hook_triton()
+    return _scheduler(settings)
+
+
+class Scheduler:
+    """A process has a runner for the model, and perhaps others for draft models."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._tuner = Tuner(settings)
+        self._counted_runner: Any = None
+
+    @contextlib.contextmanager
+    def around_capture(self, runner: Any) -> Iterator[None]:
+        groups: list[LayerGroup] = []
+
+        def tunable() -> list[LayerGroup]:
+            groups.extend(_find_groups(runner))
+            return [group for group in groups if not group.why_untuned]
+
+        with falling_back_to_stock():
+            draft_follows = symbols.option(runner, "speculative_algorithm")
+            share = _SHARE_BEFORE_DRAFT if draft_follows and not runner.is_draft_worker else 1
+            self._warm_up(runner, tunable, share)
+        yield
+        # Other backends compile and tune themselves during capture, so they are measured after it.
+        with falling_back_to_stock():
+            self._warm_up(runner, lambda: [group for group in groups if group.why_untuned], 1)
+        with falling_back_to_stock():
+            # A draft model's graphs bypass its runner, so its layers take the model's counts.
+            self._counted_runner = self._counted_runner or runner
+            if counter := self._tuner.start_counting():
+                count_steps(self._counted_runner, counter)
+
+    def _warm_up(self, runner: Any, find: Any, share: float) -> None:
+        on_host = dist.get_world_size() // symbols.option(runner, "nnodes")
+        # Not every pipeline stage has the draft model.
+        members = symbols.get_parallel().tp_group.ranks if runner.is_draft_worker else None
+        ranks = meet(max(1, on_host), members)
+        configs = Path(inspect.getfile(symbols.fused_moe)).parent / "configs"
+        server = Server(
+            model=runner.model_config.model_path,
+            capture_sizes=_capture_sizes(runner),
+            config_folders=sorted(configs.glob("triton_*")),
+            inference_mode=False,
+        )
+        with runner.model_context() if symbols.model_context else contextlib.nullcontext():
+            self._tuner.warm_up(find, server, ranks, share)
+
+
+_scheduler = functools.cache(Scheduler)
+
+
+def _find_groups(runner: Any) -> list[LayerGroup]:
+    option, layout = functools.partial(symbols.option, runner), symbols.get_parallel()
+    device = torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
+    redundant = 0 if runner.is_draft_worker else option("ep_num_redundant_experts")
+    with torch.no_grad():
+        layers = list(find_layers(runner.model, device, redundant))
+    if not layers and not runner.is_draft_worker and layout.pp_size == 1 and not dist.get_rank():
+        log.warn_once("not tuned: the model has no MoE layer")
+    chunk = option("chunked_prefill_size") or -1
+    per_rank = chunk if chunk > 0 else option("max_prefill_tokens")
+    return group_layers("sglang", symbols.version, layers, per_rank * layout.attn_dp_size)
+
+
+def _capture_sizes(runner: Any) -> Sequence[int]:
+    """Of decode graphs, which run far more steps than prefill's."""
+    option = functools.partial(symbols.option, runner)
+    decode = option("cuda_graph_config").decode
+    if runner.device == "cpu" or decode.backend == "disabled":
+        return ()
+    verified = None if runner.is_draft_worker else option("speculative_num_draft_tokens")
+    width = (verified or 1) * symbols.get_parallel().attn_dp_size
+    return [size * width for size in decode.bs or ()]

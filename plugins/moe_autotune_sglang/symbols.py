@@ -1,0 +1,89 @@
+"""Every name in SGLang that the plugin touches. Supporting a new release starts and ends here."""
+
+import operator
+from typing import Any
+
+from moe_autotune.hosting.hookpoints import HookPoints, Name
+
+_MOE = "sglang.srt.layers.moe"
+_TRITON = f"{_MOE}.moe_runner.triton_utils"
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_MARLIN = f"{_MOE}.fused_moe_triton.fused_marlin_moe"
+_KERNELS = "sglang.kernels.ops.moe.fused_moe_triton_kernels"
+_OLD_KERNELS = f"{_TRITON}.fused_moe_triton_kernels"
+_CONTEXT = "sglang.srt.runtime_context"
+_ALLOCATOR = "sglang.srt.distributed.device_communicators.pynccl_allocator"
+_NEW = (1, 0, 1)
+
+SERVER = {
+    "version": Name("sglang:__version__"),
+    "ServerArgs": Name("sglang.srt.server_args:ServerArgs"),
+    "ModelRunner": Name(_RUNNER),
+    "init_cuda_graphs": Name(f"{_RUNNER}.init_cuda_graphs"),
+    "forward": Name(f"{_RUNNER}.forward", {"forward_batch": 1}),
+    "model_context": Name(f"{_RUNNER}.model_context", since=_NEW),
+    "context": Name(_CONTEXT),
+    "resolved_options": Name(f"{_CONTEXT}:get_exec", since=_NEW),
+    "get_parallel": Name(f"{_CONTEXT}:get_parallel"),
+    "health_check_prefix": Name("sglang.srt.constants:HEALTH_CHECK_RID_PREFIX"),
+    "is_batch_invariant": Name("sglang.srt.batch_invariant_ops:is_batch_invariant_mode_enabled"),
+    "allocator": Name(_ALLOCATOR),
+    "symmetric_memory_switch": Name(f"{_ALLOCATOR}:is_symmetric_memory_enabled"),
+    "FusedMoE": Name(f"{_MOE}.fused_moe_triton.layer:FusedMoE"),
+    "run_moe_core": Name(f"{_MOE}.fused_moe_triton.layer:FusedMoE.run_moe_core"),
+    "StandardDispatcher": Name(f"{_MOE}.token_dispatcher.standard:StandardDispatcher"),
+    "DispatchOutput": Name(f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput"),
+    "TopK": Name(f"{_MOE}.topk:TopK"),
+    "TopKOutput": Name(f"{_MOE}.topk:StandardTopKOutput"),
+    "BypassedTopKOutput": Name(f"{_MOE}.topk:BypassedTopKOutput"),
+    "fused_topk": Name(f"{_MOE}.topk:fused_topk", {"gating_output": 1, "renormalize": 3}),
+    "fused_moe": Name(f"{_TRITON}.fused_moe"),
+    "prepare": Name(f"{_TRITON}.fused_moe:_prepare_fused_moe_run", {"hidden_states": 0, "w1": 1}),
+    "stock_config": Name(f"{_TRITON}.fused_moe:try_get_optimal_moe_config", {"M": 4}),
+    "has_tma": Name(
+        f"{_TRITON}.fused_moe:_moe_support_tma", formerly=f"{_TRITON}.fused_moe:_down_moe_use_tma"
+    ),
+    "up_gemm_has_tma": Name(f"{_TRITON}.fused_moe:_moe_support_tma", since=_NEW),
+    "overriding_config": Name(f"{_TRITON}:get_config"),
+    "overriding_lookup": Name(f"{_TRITON}:get_config_lookup", since=_NEW),
+    "kernel": Name(f"{_KERNELS}:fused_moe_kernel", formerly=f"{_OLD_KERNELS}:fused_moe_kernel"),
+    "grouped_kernel": Name(
+        f"{_KERNELS}:fused_moe_kernel_gptq_awq",
+        formerly=f"{_OLD_KERNELS}:fused_moe_kernel_gptq_awq",
+    ),
+}
+MARLIN = {
+    "marlin_moe": Name(_MARLIN),
+    "marlin_block_size": Name(f"{_MARLIN}:_select_marlin_block_size_m", {"num_tokens": 0}),
+}
+"""Checked only for a model that may run on Marlin."""
+
+_OPTIONS = {
+    "chunked_prefill_size": ("get_schedule", ""),
+    "max_prefill_tokens": ("get_schedule", ""),
+    "cuda_graph_config": ("get_exec", "graph."),
+    "enable_deterministic_inference": ("get_exec", "deterministic."),
+    "elastic_ep_backend": ("get_exec", "moe."),
+    "ep_num_redundant_experts": ("get_exec", "moe."),
+    "enable_lora": ("get_lora", ""),
+    "speculative_algorithm": ("get_spec", ""),
+    "speculative_num_draft_tokens": ("get_spec", ""),
+    "skip_server_warmup": ("get_serving", ""),
+    "startup_weight_load_mode": ("get_model", ""),
+    "nnodes": ("get_parallel", ""),
+}
+"""Where releases since 1.0 keep an option's resolved value."""
+
+_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN)
+verify = _POINTS.verify
+
+
+def __getattr__(name: str) -> Any:
+    return globals().setdefault(name, _POINTS.get(name))
+
+
+def option(runner: Any, name: str) -> Any:
+    if _POINTS.get("resolved_options") is None:
+        return getattr(runner.server_args, name, None)
+    getter, prefix = _OPTIONS[name]
+    return operator.attrgetter(prefix + name)(getattr(_POINTS.get("context"), getter)())

@@ -1,0 +1,111 @@
+"""Finds the MoE layers of a loaded model, and says why any of them stays on stock."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from moe_autotune import log
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.hosting.group import LayerGroup, group_layers
+from moe_autotune.hosting.layer import Backend, Layer, not_triton
+from moe_autotune.quantization import is_tunable
+from moe_autotune_vllm import symbols
+from moe_autotune_vllm.launch import hook_marlin
+from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, is_marlin, shape_of
+
+_ALONE, _GATHERING = "MoEPrepareAndFinalizeNoDPEP", "MoEPrepareAndFinalizeNaiveDPEP"
+
+
+def find_groups(worker: Any) -> list[LayerGroup]:
+    """Of the model and of its draft model."""
+    models = [
+        model for model in (worker.get_model(), worker.get_draft_model()) if model is not None
+    ]
+    modules = [m for model in models for m in model.modules()]
+    modules = [m for m in dict.fromkeys(modules) if isinstance(m, symbols.RoutedExperts)]
+    layout = worker.parallel_config
+    if not modules and layout.pipeline_parallel_size == 1 and worker.is_driver_worker:
+        log.warn_once("not tuned: the model has no MoE layer")
+    # Under data parallelism the kernel sees the tokens of all ranks.
+    max_tokens = worker.scheduler_config.max_num_batched_tokens * layout.data_parallel_size
+    return describe_groups(modules, worker.device, max_tokens)
+
+
+def describe_groups(
+    modules: Iterable[Any], device: torch.device, max_tokens: int
+) -> list[LayerGroup]:
+    layers = (_describe(module, device) for module in modules)
+    return group_layers("vllm", symbols.version, layers, max_tokens)
+
+
+def _describe(module: Any, device: torch.device) -> Layer:
+    config, kernel = module.moe_config, module.quant_method.moe_kernel
+    experts = kernel and kernel.fused_experts
+    exchange = type(kernel.prepare_finalize).__name__ if kernel else ""
+    name = type(experts or module.quant_method).__name__
+    source = "vllm_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    if type(experts) in (symbols.TritonExperts, symbols.TritonWNA16Experts) or is_marlin(experts):
+        source = "vllm_marlin_moe" if is_marlin(experts) else "vllm_fused_moe"
+        if why := _why_hands_off(module, device):
+            return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
+        why = _why_untuned(module, exchange)
+    else:
+        why = not_triton(name, "--moe-backend triton")
+
+    # Such experts do their own communication, and legacy methods without a kernel object may.
+    opaque = not kernel or getattr(config.moe_parallel_config, "use_passthrough_all2all", False)
+    runs_alone = not opaque and not _why_hands_off(module, device)
+    if why and (not runs_alone or exchange.startswith(_ALONE)):
+        return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=runs_alone))
+    if why and (kernel.is_monolithic or experts.activation_format() == symbols.batched_format):
+        return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
+    return ExpertsLayer(
+        experts,
+        module.w13_weight,
+        module.w2_weight,
+        module.expert_map,
+        module.apply_router_weight_on_input,
+        Backend.untuned(source, why, runs_alone=True) if why else None,
+    )
+
+
+def _why_hands_off(module: Any, device: torch.device) -> str:
+    """Why we do not even run a layer."""
+    config, experts = module.moe_config, module.quant_method.moe_kernel.fused_experts
+    weights = [getattr(module, name, None) for name in ("w13_weight", "w2_weight")]
+    if all(isinstance(tensor, torch.Tensor) for tensor in weights):
+        on_host = symbols.weights_on_host and symbols.weights_on_host(*weights)
+        if on_host or module.w13_weight.device.type != device.type:
+            return "the experts' weights are offloaded to host memory"
+    if getattr(experts, "post_gemm2_hook", None) is not None:
+        return "the model finishes the experts' output itself"
+    if module.expert_map_manager.num_fused_shared_experts:
+        return "shared experts are fused into vLLM's kernel, as on AITER"
+    if config.num_experts != config.num_logical_experts:
+        return "EPLB with redundant experts is not supported"
+    return ""
+
+
+def _why_untuned(module: Any, exchange: str) -> str:
+    """Why a layer on a kernel that we know is only measured."""
+    config, experts = module.moe_config, module.quant_method.moe_kernel.fused_experts
+    quantization = shape_of(config, experts.quant_config).quantization
+    if config.in_dtype not in (torch.float16, torch.bfloat16):
+        return f"only 16-bit activations are supported, and these are {config.in_dtype}"
+    if not is_tunable(quantization):
+        return f"{quantization} weights are not supported"
+    if not exchange.startswith((_ALONE, _GATHERING)):
+        return (
+            f"{exchange} sends a rank only its own experts' tokens, which a race cannot imitate; "
+            "`--all2all-backend allgather_reducescatter` can be tuned"
+        )
+    if is_marlin(experts):
+        if getattr(experts, "input_dtype", None) is not None:
+            return "Marlin with 8-bit activations is not supported"
+        try:
+            hook_marlin()
+        except UnsupportedError as error:
+            return str(error)
+    return ""

@@ -1,0 +1,210 @@
+"""Describes one of vLLM's MoE layers to the core, and runs its local experts."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from moe_autotune.families import marlin, triton
+from moe_autotune.families.base import DeviceLimits
+from moe_autotune.hosting.layer import Backend, Slot
+from moe_autotune.measure.device import triton_backend
+from moe_autotune.quantization import w8a8
+from moe_autotune.records import Candidate, LayerShape
+from moe_autotune_vllm import symbols
+from moe_autotune_vllm.launch import slot_of
+
+_MARLIN_TILE = 16
+"""Rows of weights that Marlin packs into one."""
+
+
+class ExpertsLayer:
+    """An experts object, and what vLLM passes to it besides the tokens."""
+
+    def __init__(
+        self,
+        experts: Any,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        expert_map: torch.Tensor | None = None,
+        router_weight_on_input: bool = False,
+        untuned: Backend | None = None,
+    ) -> None:
+        self.experts, self.w1, self.w2 = experts, w1, w2
+        self._expert_map, self._router_weight_on_input = expert_map, router_weight_on_input
+        self.shape = shape_of(experts.moe_config, experts.quant_config)
+        self.padded_hidden_size: int = experts.moe_config.hidden_dim
+        self.device = w1.device
+        self.slot: Slot = slot_of(experts)
+        self.local_expert_ids = local_expert_ids(self.shape, expert_map)
+        self.skips_padding: bool = symbols.envs.VLLM_MOE_SKIP_PADDING
+        self._dtypes = slot_of(experts).routing_dtypes or (torch.float32, torch.int32)
+        self.signature: Hashable = w1.stride(), w2.stride(), router_weight_on_input, self._dtypes
+        self.backend = untuned or (self._marlin() if is_marlin(experts) else self._triton())
+
+    def select(
+        self, hidden: torch.Tensor, logits: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        weights, ids = select_experts(hidden, logits, self.shape.topk)
+        return weights.to(self._dtypes[0]), ids.to(self._dtypes[1])
+
+    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self._local_kernel.apply(
+            hidden_states=hidden,
+            w1=self.w1,
+            w2=self.w2,
+            topk_weights=weights,
+            topk_ids=ids,
+            activation=self.experts.moe_config.activation,
+            global_num_experts=self.experts.moe_config.num_experts,
+            expert_map=self._expert_map,
+            apply_router_weight_on_input=self._router_weight_on_input,
+        )
+        return output
+
+    @functools.cached_property
+    def _local_kernel(self) -> Any:
+        return symbols.FusedMoEKernel(symbols.NoCommunication(), self.experts)
+
+    def _as_held(self, sharded_intermediate: int) -> LayerShape:
+        """With the padding that the weights have."""
+        inter_size = sharded_intermediate * self.shape.tp_size
+        return dataclasses.replace(
+            self.shape, hidden_size=self.padded_hidden_size, inter_size=inter_size
+        )
+
+    def _marlin(self) -> Backend:
+        shape, local = self._as_held(self.w2.size(1) * _MARLIN_TILE), self.w1.size(0)
+
+        def stock(tokens: int) -> Candidate:
+            return marlin.usual(math.ceil(tokens * local / shape.num_experts) * shape.topk / local)
+
+        family = functools.partial(marlin.MarlinFamily, shape, has_tiles=True)
+        return Backend("vllm_marlin_moe", family, stock)
+
+    def _triton(self) -> Backend:
+        shape = self._as_held(self.w1.size(1) // (1 + self.shape.gated))
+        grouped = type(self.experts) is symbols.TritonWNA16Experts
+
+        def family(limits: DeviceLimits) -> triton.TritonFamily:
+            has_tma = shape.quantization == "fp8_block" and limits.capability // 10 in (9, 10)
+            known = symbols.down_file is not None  # USE_TMA came with the down GEMM's file
+            return triton.TritonFamily(shape, limits, tma=True if has_tma and known else None)
+
+        def stock(tokens: int) -> Candidate:
+            knobs = symbols.stock_config(
+                self.w1.size(),
+                self.w2.size(),
+                shape.topk,
+                self.experts.quant_config.config_name(self.experts.moe_config.in_dtype),
+                tokens,
+                block_shape=self.experts.block_shape,
+            )
+            up, down = (
+                triton.as_launched(knobs | (_tile(knobs, rows) if grouped else {}), backend)
+                for rows in (tokens, tokens * shape.topk)
+            )
+            return Candidate(triton.NAME, up, down)
+
+        backend = triton_backend()
+        kernel = symbols.grouped_kernel if grouped else symbols.kernel
+        return Backend("vllm_fused_moe", family, stock, kernel)
+
+
+class OpaqueLayer:
+    """A layer on another backend, run through its quantization method as the model runs it."""
+
+    skips_padding = False
+    signature: Hashable = None
+
+    def __init__(self, module: Any, device: torch.device, backend: Backend) -> None:
+        self._module, self._method = module, module.quant_method
+        self.shape = shape_of(module.moe_config, self._method.moe_quant_config)
+        self.padded_hidden_size: int = module.moe_config.hidden_dim
+        self.device, self.backend, self.slot = device, backend, Slot()
+        self.local_expert_ids = local_expert_ids(self.shape, module.expert_map_manager.expert_map)
+
+    def select(
+        self, hidden: torch.Tensor, logits: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._method.is_monolithic:
+            config = self._module.moe_config
+            return logits.to(config.router_logits_dtype or config.in_dtype), logits
+        return select_experts(hidden, logits, self.shape.topk)
+
+    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = (
+            self._module.forward_monolithic(hidden, weights)
+            if self._method.is_monolithic
+            else self._module.forward_modular(hidden, weights, ids)
+        )
+        return output
+
+
+def is_marlin(experts: Any) -> bool:
+    """By name, because importing Marlin's module is for models that use it."""
+    return type(experts).__name__ == "MarlinExperts"
+
+
+def select_experts(
+    hidden: torch.Tensor, logits: torch.Tensor, topk: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    # Not the model's router: that records expert load, and may be under torch.compile.
+    weights, ids, _ = symbols.fused_topk(hidden, logits, topk, renormalize=True)
+    return weights, ids
+
+
+def local_expert_ids(shape: LayerShape, expert_map: torch.Tensor | None) -> Sequence[int]:
+    if expert_map is None:
+        return range(shape.num_experts)
+    return (expert_map[: shape.num_experts] >= 0).nonzero().flatten().tolist()
+
+
+def shape_of(config: Any, quant: Any) -> LayerShape:
+    layout = config.moe_parallel_config
+    block = min((size for size in (quant and quant.block_shape) or () if size > 0), default=0)
+    details = quant and {
+        "per channel": quant.per_out_ch_quant,
+        "per token": quant.per_act_token_quant,
+        "with zero points": quant.w1_zp is not None,
+    }
+    return LayerShape(
+        num_experts=config.num_logical_experts,
+        topk=config.experts_per_token,
+        hidden_size=config.hidden_dim_unpadded or config.hidden_dim,
+        inter_size=config.intermediate_size,
+        dtype=str(config.in_dtype).removeprefix("torch."),
+        activation=config.activation.value,
+        gated=config.activation.is_gated,
+        bias=bool(quant) and quant.w1_bias is not None,
+        quantization=_quantization(quant, block) if quant else "",
+        quant_block=block,
+        tp_size=layout.tp_size,
+        ep_size=layout.ep_size,
+        quant_detail=" ".join(word for word, holds in (details or {}).items() if holds),
+    )
+
+
+def _quantization(quant: Any, block: int) -> str:
+    weights, activations = (
+        "fp8" if "float8" in name else name
+        for dtype in (quant.weight_quant_dtype, quant.quant_dtype)
+        for name in [str(dtype or "").removeprefix("torch.")]
+    )
+    if not activations:
+        return f"w4a16_{weights}" if weights.endswith("fp4") else weights and f"{weights}_wo"
+    if weights == activations:
+        return w8a8(weights, block) if weights in ("fp8", "int8") else weights
+    return (
+        "w4afp8" if (weights, activations) == ("int4", "fp8") else f"w4a8_{weights}_{activations}"
+    )
+
+
+def _tile(knobs: dict[str, Any], rows: int) -> dict[str, Any]:
+    """The N and K tile that vLLM adds at the launch of a GEMM on grouped weights."""
+    sizes = dict.fromkeys(("size_k", "size_n", "num_experts", "group_size", "block_size_m"), 1)
+    tile: dict[str, Any] = symbols.grouped_tile(knobs, False, rows, real_top_k=1, **sizes)
+    return tile

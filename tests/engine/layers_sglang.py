@@ -1,0 +1,92 @@
+"""SGLang's real MoE layer, with its real quantization methods, outside a server."""
+
+import importlib
+
+import torch
+from sglang.srt.distributed import parallel_state
+from sglang.srt.hardware_backend.gpu.quantization import gptq_kernels
+from sglang.srt.layers.moe import fused_moe_triton
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.server_args import ServerArgs
+
+from moe_autotune.hosting.group import group_layers
+from moe_autotune_sglang import symbols
+from moe_autotune_sglang.discovery import find_layers
+from moe_autotune_sglang.launch import hook_triton
+from tests.engine import checkpoints, marlin_op
+
+
+class Model:
+    def __init__(self, folder, backend="triton"):
+        arguments = ServerArgs(model_path="dummy", device="cpu")
+        publish(arguments, role="scheduler", ranks=SpawnRanks(0, gpu_id=0))
+        parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        parallel_state.initialize_model_parallel()
+        initialize_moe_config()
+        for module in (moe_wna16, marlin_utils, torch.cuda):
+            module.get_device_capability = lambda *device, **named: (8, 9)
+        self._backend, self.layers = backend, torch.nn.ModuleList()
+        self.marlin_calls = self._use_marlin() if backend == "marlin" else None
+        hook_triton()
+
+    def add(self, quantization=None, experts=4, topk=2, hidden=128, inter=128, gated=True):
+        method = quantization and quantization["quant_method"]
+        if method in ("awq", "gptq"):
+            method = f"{method}_marlin" if self._backend == "marlin" else "moe_wna16"
+        if method == "compressed-tensors" and quantization["format"] == "int-quantized":
+            method = "w8a8_int8"  # as with `--quantization w8a8_int8`
+        torch.set_default_dtype(torch.float16)  # as the model's loader does
+        layer = FusedMoE(
+            experts,
+            hidden,
+            inter,
+            len(self.layers),
+            topk,
+            quant_config=method and QUANTIZATION_METHODS[method].from_config(quantization),
+            prefix=f"model.layers.{len(self.layers)}.mlp.experts",
+            activation="silu" if gated else "relu2",
+            is_gated=gated,
+        )
+        torch.set_default_dtype(torch.float32)
+        checkpoints.fill(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+        self.layers.append(layer)
+        return layer
+
+    def groups(self, max_tokens):
+        layers = find_layers(self.layers, torch.device("cpu"))
+        return group_layers("sglang", symbols.version, layers, max_tokens)
+
+    def serve(self, layer, hidden, logits):
+        with torch.no_grad():
+            return layer(hidden.clone(), TopK(layer.top_k, layer_id=0)(hidden, logits)).clone()
+
+    def _use_marlin(self):
+        from moe_autotune_sglang.emulation.on_cpu import allow_cpu_tensors
+
+        module = importlib.import_module("sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe")
+        calls = []
+
+        def gated(gate, up):
+            return torch.nn.functional.silu(gate) * up
+
+        def gemm(rows, output, weights, *rest, **named):
+            *_, sorted_ids, block_experts, total, router_weights = rest
+            calls.append(named)
+            alignment = sorted_ids, block_experts, total
+            return marlin_op.gemm(rows, output, weights, alignment, router_weights, named)
+
+        align = fused_moe_triton.moe_align_block_size
+        fused_moe_triton.moe_align_block_size = lambda *args, **on_cuda_only: align(*args)
+        allow_cpu_tensors("fused_marlin_moe")
+        module.get_scalar_type = lambda *args: None
+        module.moe_wna16_marlin_gemm = gemm
+        module.silu_and_mul = lambda rows, output: output.copy_(gated(*rows.chunk(2, dim=1)))
+        module.moe_sum_reduce = lambda rows, output, scale: output.copy_(rows.sum(1) * scale)
+        gptq_kernels.gptq_marlin_moe_repack = marlin_op.repack
+        marlin_utils.marlin_make_workspace = lambda *args, **kwargs: torch.zeros(1)
+        return calls

@@ -1,0 +1,82 @@
+"""vLLM's real MoE layer, with its real quantization methods, outside a server."""
+
+import contextlib
+import sys
+
+import torch
+from vllm import distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.experts import marlin_moe
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from moe_autotune_vllm.discovery import describe_groups
+from moe_autotune_vllm.launch import hook_triton
+from tests.engine import checkpoints, marlin_op
+
+
+class Model:
+    def __init__(self, folder, backend="triton"):
+        self._config, self._stack, self.layers = VllmConfig(), contextlib.ExitStack(), []
+        self._config.kernel_config.moe_backend = backend
+        self._stack.enter_context(set_current_vllm_config(self._config))
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel()
+        init_workspace_manager(torch.device("cpu"))
+        type(current_platform).get_device_capability = classmethod(
+            lambda cls, device_id=0: DeviceCapability(8, 9)
+        )
+        self.marlin_calls = self._use_marlin() if backend == "marlin" else None
+        # vLLM allows int8, and experts without a gate, only on platforms that it knows.
+        asking = ("_supports_quant_scheme", "__post_init__")
+        current_platform.is_xpu = lambda: sys._getframe(1).f_code.co_name in asking
+        hook_triton()
+
+    def add(self, quantization=None, experts=4, topk=2, hidden=128, inter=128, gated=True):
+        method = quantization and quantization["quant_method"]
+        if method in ("awq", "gptq") and self.marlin_calls is None:
+            method = "moe_wna16"
+        layer = FusedMoEFactory(
+            experts,
+            topk,
+            hidden,
+            inter,
+            params_dtype=torch.float16,
+            quant_config=method and get_quantization_config(method).from_config(quantization),
+            prefix=f"model.layers.{len(self.layers)}.mlp.experts",
+            activation="silu" if gated else "relu2_no_mul",
+            ckpt_names=("gate_proj", "down_proj", "up_proj" if gated else None),
+        )
+        routed = layer.routed_experts
+        checkpoints.fill(routed)
+        routed.quant_method.process_weights_after_loading(routed)
+        self.layers.append(layer)
+        return layer
+
+    def groups(self, max_tokens):
+        modules = [layer.routed_experts for layer in self.layers]
+        return describe_groups(modules, torch.device("cpu"), max_tokens)
+
+    def serve(self, layer, hidden, logits):
+        with torch.inference_mode(), set_forward_context(None, self._config):
+            return layer(hidden.clone(), logits).clone()
+
+    def _use_marlin(self):
+        calls = []
+
+        def gemm(rows, output, weights, *rest, **named):
+            *_, sorted_ids, block_experts, total, router_weights = rest
+            calls.append(named)
+            alignment = sorted_ids, block_experts, total
+            return marlin_op.gemm(rows, output, weights, alignment, router_weights, named)
+
+        marlin_moe.MarlinExpertsBase._supports_current_device = staticmethod(lambda: True)
+        marlin_moe.ops.moe_wna16_marlin_gemm = marlin_op.like(
+            marlin_moe.ops.moe_wna16_marlin_gemm, gemm
+        )
+        marlin_moe.ops.gptq_marlin_moe_repack = marlin_op.repack
+        return calls

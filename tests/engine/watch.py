@@ -1,0 +1,113 @@
+"""Records what reaches the kernel's launch, and makes chosen configs misbehave there."""
+
+import functools
+import json
+import os
+import signal
+import sys
+import types
+import zlib
+
+import torch.distributed as dist
+
+from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.measure import timers
+from tests.engine.engine import NAME, driver
+
+KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
+TRITONS_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+_timing = []
+
+
+def use_virtual_clock():
+    """On this device stock is the slowest, and every run has the same winners.
+
+    A launch that is only being timed is recorded and not interpreted, as nothing reads its output.
+    """
+    clock, run = [0.0], LayerGroup.run
+
+    def stopwatch(work):
+        start, _timing[:] = clock[0], [True]
+        try:
+            work()
+        finally:
+            _timing.clear()
+        return clock[0] - start
+
+    def timed(group, candidate, layer, hidden, *routing):
+        is_stock = candidate == group.stock(len(hidden))
+        clock[0] += 10 if is_stock else 1 + zlib.crc32(repr(candidate).encode()) % 8
+        return run(group, candidate, layer, hidden, *routing)
+
+    LayerGroup.run = timed
+    timers.ClockTimer.prepare = lambda timer, work: functools.partial(stopwatch, work)
+
+
+def watch_kernels(record, faults=()):
+    """A fault is the knobs that it applies to, and what a launch with them does."""
+
+    def watch(kernel):
+        launch = kernel.run
+
+        def run(*args, **kwargs):
+            given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            config = {knob: given[knob] for knob in KNOBS}
+            config |= {knob: given.get(knob, usual) for knob, usual in TRITONS_DEFAULTS.items()}
+            if given.get("b_desc") is not None:
+                config["USE_TMA"] = True
+            gemm = "down" if given["MUL_ROUTED_WEIGHT"] else "up"
+            if gemm == "up":
+                tokens[:] = [len(given["a_ptr"])]
+            experts = len(given["b_ptr"])
+            record({"tokens": tokens[0], "gemm": gemm, "config": config, "experts": experts})
+            fault = next((does for when, does in faults if when.items() <= config.items()), None)
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "raise":
+                raise RuntimeError("this config is made to fail")
+            return None if fault == "nothing" or _timing else launch(*args, **kwargs)
+
+        kernel.run = run
+
+    tokens = []
+    for kernel in driver.KERNELS:
+        watch(kernel)
+
+
+def record_in(folder):
+    """For every rank. What is launched once `folder/serving` exists counts as serving."""
+    traced = []
+
+    def record(launch):
+        serving = (folder / "serving").exists()
+        if serving and not traced:
+            traced.append((folder / "patched.json").write_text(json.dumps(_patched())))
+        with (folder / "launches.jsonl").open("a") as file:
+            file.write(json.dumps(launch | {"serving": serving, "rank": dist.get_rank()}) + "\n")
+
+    return record
+
+
+def _patched():
+    """Our functions that have taken the place of the engine's."""
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(f"{NAME}.")]
+    classes = [v for module in modules for v in vars(module).values() if issubclass(type(v), type)]
+    functions = (
+        (
+            name,
+            getattr(value, "__func__", value)
+            if type(value) in (staticmethod, classmethod)
+            else value,
+        )
+        for owner in (*modules, *classes)
+        for name, value in vars(owner).items()
+    )
+    return sorted(
+        {
+            name
+            for name, value in functions
+            if type(value) is types.FunctionType
+            and f"moe_autotune_{NAME}" in value.__code__.co_filename
+            and "emulation" not in value.__code__.co_filename
+        }
+    )
