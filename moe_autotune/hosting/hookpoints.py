@@ -20,8 +20,6 @@ class Name:
     """Its path in older releases."""
     since: tuple[int, ...] = ()
     """The first release known to have it. Before that it may be missing, and is then None."""
-    until: tuple[int, ...] = ()
-    """The first release known to lack it. From then on it may be missing, and is then None."""
 
 
 class HookPoints:
@@ -40,7 +38,7 @@ class HookPoints:
                 return pkgutil.resolve_name(path)
             except (ImportError, AttributeError) as error:
                 failures.append(error)
-        if name != "version" and not entry.since <= self.release < (entry.until or (1 << 30,)):
+        if name != "version" and self.release < entry.since:
             return None
         raise UnsupportedError(f"this {self._engine} has no {entry.path} ({failures[0]})")
 

@@ -70,3 +70,10 @@ def test_tiles_that_must_spill_or_stay_half_empty_are_not_compiled():
     tiles = [config(256, 256, 64, stages=2), config(128, 128, 64, warps=8)]
     assert FAMILY.worth_compiling(tiles, 4096).tolist() == [False, True]
     assert FAMILY.worth_compiling(tiles, 8).tolist() == [False, False]
+
+
+def test_a_k_tile_of_grouped_weights_divides_both_gemms():
+    shape = dataclasses.replace(MIXTRAL, quantization="int4_wo", quant_block=32, inter_size=1408)
+    family = TritonFamily(shape, H100)
+    assert {c["BLOCK_SIZE_K"] for c in family.space([])} == {32, 64, 128}
+    assert family.adapt(config(k=256)) == config(k=128)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-HEAVY = {"torch", "triton", "vllm"}
+HEAVY = {"torch", "triton", "vllm", "sglang"}
 
 
 def imported_by(code):
@@ -17,9 +17,10 @@ def imported_by(code):
     )
 
 
-def test_a_disabled_plugin_imports_nothing_of_the_core():
-    modules = imported_by("import moe_autotune_vllm; moe_autotune_vllm.register()")
-    assert "moe_autotune_vllm" in modules
+@pytest.mark.parametrize("plugin", ["moe_autotune_vllm", "moe_autotune_sglang"])
+def test_a_disabled_plugin_imports_nothing_of_the_core(plugin):
+    modules = imported_by(f"import {plugin}; {plugin}.register()")
+    assert plugin in modules
     assert not modules & {"moe_autotune", "numpy", *HEAVY}
 
 
@@ -28,7 +29,7 @@ def test_a_disabled_plugin_imports_nothing_of_the_core():
     [
         ("search.schedule", {*HEAVY, "moe_autotune.store", "moe_autotune.deadline"}),
         ("cli", HEAVY),
-        ("warmup.steps", {"vllm", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
+        ("hosting.tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
     ],
 )
 def test_imports_point_one_way(module, barred):

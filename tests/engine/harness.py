@@ -67,6 +67,10 @@ class Start:
         np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
+def prompt_of(length):
+    return [(7 * i + length) % 250 + 3 for i in range(length)]
+
+
 def start(
     model,
     folder,
@@ -94,8 +98,7 @@ def start(
         before()
         server = driver.Server(model, max_tokens, **options)
         (notes / "serving").touch()
-        prompt_ids = ([(7 * i + length) % 250 + 3 for i in range(length)] for length in prompts)
-        logprobs = [step for ids in prompt_ids for step in server.logprobs(ids, steps)]
+        logprobs = [step for n in prompts for step in server.logprobs(prompt_of(n), steps)]
         time.sleep(linger_s)
         (notes / "logprobs.json").write_text(json.dumps(logprobs))
 

@@ -68,15 +68,13 @@ class Model:
     def _use_marlin(self):
         calls = []
 
-        def gemm(rows, output, weights, *rest, **named):
+        def gemm(rows, output, b_qweight, *rest, **named):
             *_, sorted_ids, block_experts, total, router_weights = rest
             calls.append(named)
             alignment = sorted_ids, block_experts, total
-            return marlin_op.gemm(rows, output, weights, alignment, router_weights, named)
+            return marlin_op.gemm(rows, output, b_qweight, alignment, router_weights, named)
 
         marlin_moe.MarlinExpertsBase._supports_current_device = staticmethod(lambda: True)
-        marlin_moe.ops.moe_wna16_marlin_gemm = marlin_op.like(
-            marlin_moe.ops.moe_wna16_marlin_gemm, gemm
-        )
+        marlin_moe.ops.moe_wna16_marlin_gemm = gemm
         marlin_moe.ops.gptq_marlin_moe_repack = marlin_op.repack
         return calls

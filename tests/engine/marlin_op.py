@@ -1,17 +1,11 @@
 """Stands in for Marlin's compiled ops. It follows the alignment, so a wrong block size shows."""
 
-import functools
-
 import torch
 
 TILE = 16
 
 
-def like(original, stand_in):
-    return functools.wraps(original)(stand_in)
-
-
-def repack(b_q_weight, *args, size_k=None, size_n=None, **kwargs):
+def repack(b_q_weight, *args, **kwargs):
     """Into the op's shape. Any order will do for random weights."""
     experts, packed_rows, _ = b_q_weight.shape
     return b_q_weight.reshape(experts, packed_rows * 8 // TILE, -1).clone()

@@ -5,13 +5,15 @@ import shutil
 import time
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Workload
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
 from tests.engine.engine import driver
-from tests.engine.harness import ON, SAVED_S, start
+from tests.engine.harness import ON, SAVED_S, prompt_of, start
 from tests.samples import config
 
 PROMPTS = (8, 16)
@@ -58,6 +60,13 @@ def test_installed_but_not_enabled_patches_nothing(without_plugin, first):
     assert without_plugin.log == []
     assert without_plugin.cache is None
     assert set(first.patched) >= driver.PATCHED
+
+
+def test_the_emulated_engine_computes_what_transformers_does(model, without_plugin):
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for length, ours in zip(PROMPTS, without_plugin.logprobs[::3], strict=False):
+        theirs = reference(torch.tensor([prompt_of(length)])).logits[0, -1].log_softmax(-1)
+        assert ours == pytest.approx(theirs.tolist(), abs=0.02)
 
 
 def test_a_winner_is_what_reaches_the_launch(first, without_plugin):

@@ -31,8 +31,8 @@ def allow_cpu_tensors(name: str) -> None:
 
 
 adjust_interpreter()
-allow_cpu_tensors("inplace_fused_experts")
-allow_cpu_tensors("outplace_fused_experts")
+for op_name in ("inplace_fused_experts", "outplace_fused_experts", "reg_all_gather_into_tensor"):
+    allow_cpu_tensors(op_name)
 vars(importlib.import_module(f"{_TRITON}.moe_align_block_size")).update(
     sgl_moe_align_block_size=ops.align_block_size
 )

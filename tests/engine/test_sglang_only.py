@@ -1,0 +1,84 @@
+"""What only SGLang has: flags, the source of Marlin's op, and its own idea of a step."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
+from moe_autotune.records import LayerShape
+from moe_autotune.settings import Mode, load_settings
+from tests.engine.forks import forked
+
+pytestmark = pytest.mark.only("sglang")
+
+
+def settings_after(*flags):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    sys.argv[1:] = ["--model-path", "dummy", *map(str, flags)]
+    load_plugins()
+    prepare_server_args(sys.argv[1:])
+    return load_settings()
+
+
+@forked
+def test_flags_beat_variables_and_reach_the_schedulers(tmp_path):
+    os.environ.update(MOE_AUTOTUNE_BUDGET="5", MOE_AUTOTUNE_WORKLOAD="decode")
+    flags = ("--moe-autotune-budget=90", "--moe-autotune-mode", "use")
+    chosen = settings_after(*flags, "--moe-autotune-cache", tmp_path / "c")
+    assert (chosen.budget_s, chosen.mode, chosen.workload) == (90, Mode.USE, "decode")
+    assert chosen.cache == tmp_path / "c"
+
+
+@forked
+def test_a_config_file_may_hold_the_flag(tmp_path):
+    (tmp_path / "server.yaml").write_text("moe-autotune: true\nmoe-autotune-budget: 7\n")
+    assert settings_after("--config", tmp_path / "server.yaml").budget_s == 7
+
+
+@forked
+def test_the_switch_overrides_the_flag():
+    os.environ["MOE_AUTOTUNE"] = "0"
+    assert settings_after("--moe-autotune") is None
+
+
+def test_marlins_candidates_are_within_the_limits_in_the_ops_source():
+    """vLLM's wheel has no source of its build, which has these tiles and 128 x 64 besides."""
+    import sglang
+
+    source = next(Path(sglang.__file__).parent.rglob("moe_wna16_marlin.cuh")).read_text()
+    sizes = {int(size) for size in re.findall(r"if \(moe_block_size == (\d+)\)", source)}
+    tiles = {
+        batch: {(int(k), int(n)) for k, n in re.findall(r"\{(\d+), (\d+), \d+\}", table)}
+        for batch, table in re.findall(r"(\w+)_batch_thread_configs\[\] = (.*?);", source, re.S)
+    }
+    shape = LayerShape(256, 6, 4096, 256, "bfloat16", quantization="int4_wo")
+    space = marlin.MarlinFamily(shape, H100, has_tiles=True).space([])
+    assert {config["block_size_m"] for config in space} == sizes
+    for batch, small in (("small", True), ("large", False)):
+        tiled = [c for c in space if "thread_k" in c and (c["block_size_m"] <= 16) == small]
+        assert {(c["thread_k"], c["thread_n"]) for c in tiled} == tiles[batch] | {(128, 64)}
+
+
+@pytest.mark.parametrize(("mode", "dp_size", "tokens"), [("DECODE", 1, 8), ("EXTEND", 2, 32)])
+def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, tokens):
+    """No graph can be captured without a device, so these are the runners' fields after one."""
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    from moe_autotune_sglang.counting import Steps
+
+    runner = SimpleNamespace(
+        decode_cuda_graph_runner=SimpleNamespace(bs=4, captured_req_width=2),
+        prefill_cuda_graph_runner=SimpleNamespace(capture_num_tokens=[4, 8, 16, 32]),
+    )
+    batch = SimpleNamespace(
+        rids=["a"], forward_mode=ForwardMode[mode], input_ids=[0] * 3, global_num_tokens_cpu=[3, 9]
+    )
+    steps = Steps(runner, dp_size, warms_up=False)
+    assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (tokens, tokens)
