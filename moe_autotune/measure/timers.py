@@ -100,6 +100,11 @@ class GraphTimer(EventTimer):
     def prepare(self, work: Work) -> Stopwatch:
         if self._anchor is None:
             self._stream, self._pool = self._backend.Stream(), self._backend.graph_pool_handle()
+            # What a kernel keeps per stream, as Marlin does its locks, must not lie in a graph.
+            self.synchronize()
+            with self._backend.stream(self._stream):
+                work()
+                self.synchronize()
             # Capturing into a pool whose last graph has been dropped trips an assertion in torch.
             self._anchor = self._capture(_trivial_work, self._pool)
         try:

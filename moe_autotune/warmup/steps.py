@@ -8,7 +8,7 @@ import torch
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline, call_within
-from moe_autotune.errors import CacheError, describe
+from moe_autotune.errors import CacheError, CaptureError, describe
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
@@ -34,7 +34,7 @@ def warm_up(
 ) -> list[LayerShape]:
     """Every rank must call this. Returns the shapes for which this one is to count steps.
 
-    If it raises, this rank's layers are on stock.
+    If it raises, this rank's layers are on stock or on winners that passed every check.
     """
     end = Deadline.after(settings.budget_s)
     with ranks.together(end.shifted(GRACE_S)) as exchange, contextlib.ExitStack() as cleanup:
@@ -77,15 +77,20 @@ def warm_up(
                 if layer not in led:
                     layer.decisions = _receive_decisions(ranks, layer.adapter, end)
 
-            # 9. Install. Profiling follows it, as only then is it known what will be served.
+            # 9. Install.
             for layer in layers:
                 layer.install(end)
-            for layer in led:
-                layer.profile(end)
         except BaseException:
             for layer in layers:
                 layer.uninstall()
             raise
+
+        # Only now is it known what will be served. The winners stand, whatever happens to the rows.
+        try:
+            for layer in led:
+                layer.profile(end)
+        except CaptureError as error:
+            log.warn_once(f"measuring no more latency rows: {describe(error)}")
 
     for layer in layers:
         layer.report(leads=layer in led, seconds=end.shifted(-settings.budget_s).overdue_s)

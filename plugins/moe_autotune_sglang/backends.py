@@ -18,11 +18,15 @@ from moe_autotune_sglang.launch import Reached
 TRITON_SOURCE, MARLIN_SOURCE = "sglang_fused_moe_triton", "sglang_marlin_moe"
 _MARLIN_TILE = 16
 """Rows of weights that Marlin packs into one."""
-_BY_METHOD = {
-    "modelopt_fp4": "nvfp4",
+_KINDS = {
+    "w4a16nvfp4": "w4a16_nvfp4",
+    "nvfp4": "nvfp4",
     "mxfp4": "w4a16_mxfp4",
-    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"), "int4_wo"),
+    "w4afp8": "w4afp8",
+    "int4": "int4_wo",
+    "int8": "int8",
 }
+"""By a part of the name of a layer's quantization scheme or method. The first that fits holds."""
 
 
 def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
@@ -83,10 +87,16 @@ def guess_quantization(module: Any) -> tuple[str, int]:
     dtype = str(getattr(weights, "dtype", ""))
     if config is None or dtype in ("torch.float16", "torch.bfloat16", "torch.float32"):
         return "", 0
+    if getattr(module.quant_method, "is_fp4_expert", False):  # in an fp8 checkpoint
+        return "w4a8_mxfp4_mxfp8", 0
     if "float8" in dtype:
         block = min(getattr(config, "weight_block_size", None) or [0])
         return w8a8("fp8", block), block
-    return _BY_METHOD.get(config.get_name(), config.get_name()), 0
+    scheme = getattr(module, "scheme", None) or module.quant_method
+    name = type(scheme).__name__.lower()
+    bits = getattr(scheme, "num_bits", None) or getattr(config, "weight_bits", None)
+    otherwise = f"int{bits}_wo" if bits else config.get_name()
+    return next((kind for part, kind in _KINDS.items() if part in name), otherwise), 0
 
 
 def _as_held(shape: LayerShape, hidden_size: int, sharded_intermediate: int) -> LayerShape:

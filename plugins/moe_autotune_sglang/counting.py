@@ -36,17 +36,19 @@ class Steps:
                 len(requests) == 1 and requests[0].startswith(self._health_check)
             ):
                 return 0, 0
-        if output.can_run_graph:
-            tokens = self._captured_size(batch) * self._dp_size
-        else:  # DP attention gathers the tokens of all ranks
-            tokens = batch.global_dp_buffer_len or len(batch.input_ids)
+        # DP attention gathers the tokens of all ranks. Only a decode graph does not set their sum.
+        if batch.global_dp_buffer_len:
+            tokens = batch.global_dp_buffer_len
+        elif output.can_run_graph:
+            tokens = self._captured_size(batch)
+        else:
+            tokens = len(batch.input_ids)
         return tokens, tokens
 
     def _captured_size(self, batch: Any) -> int:
         if batch.forward_mode.is_cuda_graph():
             graphs = self._runner.decode_cuda_graph_runner
             width = getattr(graphs, "captured_req_width", None) or graphs.num_tokens_per_bs
-            return int(graphs.bs * width)
+            return int(graphs.bs * width * self._dp_size)
         sizes = self._runner.prefill_cuda_graph_runner.capture_num_tokens
-        tokens = max(batch.global_num_tokens_cpu or [len(batch.input_ids)])
-        return int(sizes[bisect.bisect_left(sizes, tokens)])
+        return int(sizes[bisect.bisect_left(sizes, len(batch.input_ids))])

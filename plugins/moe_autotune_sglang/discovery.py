@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.errors import UnsupportedError
+from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.families import triton
 from moe_autotune.hosting.layer import Backend, Slot, not_triton
 from moe_autotune.records import LayerShape
@@ -30,6 +30,8 @@ def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterato
                 layer = _describe(module, device, shape, redundant)
                 if routers and _backend_name(module) in _SELF_ROUTING:
                     layer.router = routers[0].topk_config
+                elif routers and not layer.backend.why_untuned:
+                    layer.imitate(routers[0].topk_config.custom_routing_function)
                 yield layer
 
 
@@ -55,12 +57,16 @@ def _describe(module: Any, device: torch.device, shape: LayerShape, redundant: i
             if name == "marlin":
                 return untuned(str(error))
 
-    reached = _probe(untuned(""))
+    try:
+        reached = _probe(untuned(""))
+    except Exception as error:  # noqa: BLE001 - a kernel that we do not know, which costs one layer
+        name = name or type(module.quant_method).__name__
+        return untuned(f"{name} does not run by itself ({describe(error)})", runs_alone=False)
     if reached is None:  # the quantization method has a kernel of its own
         name = type(module.quant_method).__name__
         return untuned(not_triton(name, _FLAG))
-    describe = backends.on_triton if reached.family == triton.NAME else backends.on_marlin
-    return SglangLayer(module, device, *describe(shape, reached), slot_of(reached.arguments["w1"]))
+    on_kernel = backends.on_triton if reached.family == triton.NAME else backends.on_marlin
+    return SglangLayer(module, device, *on_kernel(shape, reached), slot_of(reached.arguments["w1"]))
 
 
 def _probe(layer: SglangLayer) -> Reached | None:
@@ -78,12 +84,9 @@ def _probe(layer: SglangLayer) -> Reached | None:
 
 def _why_hands_off(module: Any, device: torch.device, redundant: int) -> str:
     """Why we do not even run a layer."""
-    dispatcher, method = module.dispatcher, type(module.quant_method).__name__
-    if type(dispatcher) is not symbols.StandardDispatcher or _gathers_by_itself(module):
-        return (
-            f"{type(dispatcher).__name__} exchanges tokens between ranks inside the layer; "
-            "`--moe-a2a-backend none` can be tuned"
-        )
+    method = type(module.quant_method).__name__
+    if _exchanges_tokens(module.dispatcher):
+        return "ranks exchange tokens inside the layer; `--moe-a2a-backend none` can be tuned"
     if redundant:
         return "EPLB with redundant experts is not supported"
     on_host = any(tensor.device.type != device.type for tensor in module.parameters())
@@ -92,19 +95,20 @@ def _why_hands_off(module: Any, device: torch.device, redundant: int) -> str:
     return ""
 
 
-def _gathers_by_itself(module: Any) -> bool:
+def _exchanges_tokens(dispatcher: Any) -> bool:
+    # Some all-to-all backends keep the standard dispatcher, and bypass it with repacked weights.
+    if type(dispatcher) is not symbols.StandardDispatcher or not symbols.a2a_backend().is_none():
+        return True
     names = ("fp4_allgather", "enable_flashinfer_cutlass_moe")
-    gathers = next(getattr(module.dispatcher, n) for n in names if hasattr(module.dispatcher, n))
-    return bool(gathers and symbols.get_parallel().attn_dp_size > 1) or "megamoe" in _backend_name(
-        module
-    )
+    gathers = next(getattr(dispatcher, name) for name in names if hasattr(dispatcher, name))
+    return bool(gathers and symbols.get_parallel().attn_dp_size > 1)
 
 
 def _backend_name(module: Any) -> str:
-    """Empty if the layer's quantization method does not say."""
+    """Empty if neither the layer nor the server's flag says."""
     owners = (module, getattr(module, "runner", None), getattr(module.quant_method, "runner", None))
-    backend = next(filter(None, (getattr(o, "runner_backend", None) for o in owners)), None)
-    return str(backend.value) if backend and backend.value != "auto" else ""
+    said = [*(getattr(owner, "runner_backend", None) for owner in owners), symbols.runner_backend()]
+    return next((str(each.value) for each in said if each and each.value != "auto"), "")
 
 
 def _shape(module: Any, model_config: Any, redundant: int) -> LayerShape:

@@ -1,7 +1,8 @@
 """Describes one of SGLang's MoE layers to the core, and runs its local experts."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +27,21 @@ class SglangLayer:
         self.signature: Hashable = config.apply_router_weight_on_input, config.no_combine
         self.router: Any = None
         """The config of the model's top-k, for a backend that routes by itself."""
+        self._weights_dtype = torch.float32
+
+    def imitate(self, custom_routing: Callable[..., Any] | None) -> None:
+        """Llama 4's router gives 16-bit weights, and the kernel specializes on their type."""
+        if custom_routing is not None:
+            shape, dtype = self.shape, getattr(torch, self.shape.dtype)
+            hidden, logits = (
+                torch.zeros((1, width), dtype=dtype, device=self.device)
+                for width in (shape.hidden_size, shape.num_experts)
+            )
+            weights, _ = custom_routing(
+                hidden_states=hidden, gating_output=logits, topk=shape.topk, renormalize=False
+            )
+            self._weights_dtype = weights.dtype
+            self.signature = self.signature, weights.dtype
 
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
@@ -41,9 +57,10 @@ class SglangLayer:
             weights = torch.nn.functional.pad(weights, (0, shared), value=1)
         # Under EP, this turns the ids into the rank's own, with -1 for other ranks' experts.
         routed = self.module.dispatcher.dispatch(hidden, symbols.TopKOutput(weights, ids, logits))
-        return routed.topk_output.topk_weights, routed.topk_output.topk_ids
+        return routed.topk_output.topk_weights.to(self._weights_dtype), routed.topk_output.topk_ids
 
     def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        hidden = hidden.view_as(hidden)  # DeepGEMM empties the tensor object that it is given
         if self.router is not None:
             routing = symbols.BypassedTopKOutput(hidden, weights, self.router)
         else:  # Marlin reads the logits' length, and nothing else of them
@@ -56,11 +73,14 @@ class SglangLayer:
 
 @contextlib.contextmanager
 def _locally(config: Any) -> Iterator[None]:
-    """Without overwriting the input, and without symmetric memory, which takes a collective."""
-    allocator = symbols.allocator
-    before = config.inplace, allocator.is_symmetric_memory_enabled
-    config.inplace, allocator.is_symmetric_memory_enabled = False, lambda: False
-    try:
+    changes = [
+        (config, "inplace", False),  # it would overwrite the input
+        (symbols.allocator, "is_symmetric_memory_enabled", lambda: False),  # that is a collective
+    ]
+    if deep_gemm := sys.modules.get(symbols.DEEP_GEMM_COMPILER):
+        changes.append((deep_gemm, "_DO_COMPILE_ALL", False))  # that takes 10 to 20 minutes
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        config.inplace, allocator.is_symmetric_memory_enabled = before

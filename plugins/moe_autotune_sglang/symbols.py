@@ -29,6 +29,8 @@ SERVER = {
     "is_batch_invariant": Name("sglang.srt.batch_invariant_ops:is_batch_invariant_mode_enabled"),
     "allocator": Name(_ALLOCATOR),
     "symmetric_memory_switch": Name(f"{_ALLOCATOR}:is_symmetric_memory_enabled"),
+    "a2a_backend": Name(f"{_MOE}.utils:get_moe_a2a_backend"),
+    "runner_backend": Name(f"{_MOE}.utils:get_moe_runner_backend"),
     "FusedMoE": Name(f"{_MOE}.fused_moe_triton.layer:FusedMoE"),
     "run_moe_core": Name(f"{_MOE}.fused_moe_triton.layer:FusedMoE.run_moe_core"),
     "StandardDispatcher": Name(f"{_MOE}.token_dispatcher.standard:StandardDispatcher"),
@@ -57,6 +59,9 @@ MARLIN = {
     "marlin_block_size": Name(f"{_MARLIN}:_select_marlin_block_size_m", {"num_tokens": 0}),
 }
 """Checked only for a model that may run on Marlin."""
+
+DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
+"""Touched only if SGLang has imported it."""
 
 _OPTIONS = {
     "chunked_prefill_size": ("get_schedule", ""),

@@ -1,7 +1,7 @@
 """Counts steps in vLLM's model runner: a layer's Python code does not run when a graph replays."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_autotune.workload.counter import StepCounter
@@ -13,13 +13,14 @@ _V1_STEP = "_determine_batch_execution_and_padding"
 
 
 def count_steps(worker: Any, counter: StepCounter) -> None:
-    runner = worker.model_runner
+    runner, layout = worker.model_runner, worker.parallel_config
     if hasattr(runner, _V1_STEP):  # vLLM 0.30's older runner
-        setattr(runner, _V1_STEP, counter.after(getattr(runner, _V1_STEP), _of_v1_step))
-    elif worker.parallel_config.data_parallel_size > 1:
+        tokens_of = functools.partial(_of_v1_step, layout)
+        setattr(runner, _V1_STEP, counter.after(getattr(runner, _V1_STEP), tokens_of))
+    elif layout.data_parallel_size > 1:
         # Not `prepare_inputs`: a rank without requests skips it, yet runs the others' tokens.
-        module = symbols.model_runner
-        module.dispatch_cg_and_sync_dp = counter.after(module.dispatch_cg_and_sync_dp, _gathered)
+        module, tokens_of = symbols.model_runner, functools.partial(_of_dp_step, layout)
+        module.dispatch_cg_and_sync_dp = counter.after(module.dispatch_cg_and_sync_dp, tokens_of)
     else:
         runner.prepare_inputs = counting(runner.prepare_inputs, counter)
 
@@ -35,13 +36,19 @@ def _of_batch(skips_padding: bool, batch: Any, *call: Any) -> tuple[int, int]:
     return batch.num_tokens if skips_padding else padded, padded
 
 
-def _gathered(result: Any, *call: Any) -> tuple[int, int]:
+def gathered(per_rank: Sequence[int], layout: Any) -> int:
+    """The tokens that the kernel sees. Sequence parallelism pads a rank's to a multiple of TP."""
+    step = layout.tensor_parallel_size if layout.use_sequence_parallel_moe else 1
+    return sum(-(-tokens // step) * step for tokens in per_rank)
+
+
+def _of_dp_step(layout: Any, result: Any, *call: Any) -> tuple[int, int]:
     _, sync = result
-    tokens = sum(sync.num_tokens_across_dp.tolist()) if sync else 0  # a tensor on the CPU
+    tokens = gathered(sync.num_tokens_across_dp.tolist(), layout) if sync else 0  # on the CPU
     return tokens, tokens
 
 
-def _of_v1_step(result: Any, *call: Any) -> tuple[int, int]:
+def _of_v1_step(layout: Any, result: Any, *call: Any) -> tuple[int, int]:
     _, batch, _, across_dp, *_ = result
-    tokens = batch.num_tokens if across_dp is None else sum(across_dp.tolist())
+    tokens = batch.num_tokens if across_dp is None else gathered(across_dp.tolist(), layout)
     return tokens, tokens

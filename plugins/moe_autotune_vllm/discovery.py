@@ -54,13 +54,17 @@ def _describe(module: Any, device: torch.device) -> Layer:
     else:
         why = not_triton(name, "--moe-backend triton")
 
-    # Such experts do their own communication, and legacy methods without a kernel object may.
-    opaque = not kernel or getattr(config.moe_parallel_config, "use_passthrough_all2all", False)
-    runs_alone = not opaque and not _why_hands_off(module, device)
-    if why and (not runs_alone or exchange.startswith(_ALONE)):
+    # Behind any other exchange, or as a legacy method, the experts may communicate themselves, or
+    # would grow the workspace for good, as they expect only their own share of the tokens.
+    layout = config.moe_parallel_config
+    runs_alone = (
+        exchange.startswith((_ALONE, _GATHERING))
+        and not getattr(layout, "use_passthrough_all2all", False)
+        and not _why_hands_off(module, device)
+    )
+    if why and not (runs_alone and exchange == f"{_GATHERING}Modular"):
+        runs_alone = runs_alone and exchange.startswith(_ALONE)
         return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=runs_alone))
-    if why and (kernel.is_monolithic or experts.activation_format() == symbols.batched_format):
-        return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
     return ExpertsLayer(
         experts,
         module.w13_weight,

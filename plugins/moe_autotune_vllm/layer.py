@@ -189,18 +189,22 @@ def shape_of(config: Any, quant: Any) -> LayerShape:
 
 
 def _quantization(quant: Any, block: int) -> str:
+    fp4 = "mxfp4" if quant.g1_alphas is None else "nvfp4"  # only NVFP4 has a global scale
     weights, activations = (
-        "fp8" if "float8" in name else name
-        for dtype in (quant.weight_quant_dtype, quant.quant_dtype)
-        for name in [str(dtype or "").removeprefix("torch.")]
+        _number_type(dtype, fp4) for dtype in (quant.weight_quant_dtype, quant.quant_dtype)
     )
     if not activations:
         return f"w4a16_{weights}" if weights.endswith("fp4") else weights and f"{weights}_wo"
     if weights == activations:
         return w8a8(weights, block) if weights in ("fp8", "int8") else weights
-    return (
-        "w4afp8" if (weights, activations) == ("int4", "fp8") else f"w4a8_{weights}_{activations}"
-    )
+    mixed = f"w4a8_{weights}_{activations}"
+    return "w4afp8" if (weights, activations) == ("int4", "fp8") else mixed
+
+
+def _number_type(dtype: object, fp4: str) -> str:
+    """From torch's, vLLM's or Humming's name for it."""
+    name = str(dtype or "").removeprefix("torch.").removeprefix("u")
+    return "fp8" if name.startswith("float8") else fp4 if name.startswith("float4") else name
 
 
 def _tile(knobs: dict[str, Any], rows: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from moe_autotune.measure.device import require_accelerator
 from moe_autotune.settings import Settings
 from moe_autotune.warmup.layer import Server
 from moe_autotune_vllm import symbols
-from moe_autotune_vllm.counting import count_steps
+from moe_autotune_vllm.counting import count_steps, gathered
 from moe_autotune_vllm.discovery import find_groups
 from moe_autotune_vllm.launch import hook_triton
 
@@ -45,12 +45,16 @@ def _tune(tuner: Tuner, worker: Any) -> None:
     captured = worker.vllm_config.compilation_config.cudagraph_capture_sizes or ()
     server = Server(
         model=worker.model_config.model,
-        capture_sizes=[size * layout.data_parallel_size for size in captured],
+        capture_sizes=[gathered([size] * layout.data_parallel_size, layout) for size in captured],
         config_folders=[Path(inspect.getfile(symbols.stock_config)).parent / "configs"],
     )
     ranks = meet(layout.local_world_size * max(1, layout.data_parallel_size_local))
-    # The KV cache is sized from the warmup's peak, and our scratch is no part of serving.
-    with (symbols.outside_memory_profile or contextlib.nullcontext)(worker):
+    with (
+        # The KV cache is sized from the warmup's peak, and our scratch is no part of serving.
+        (symbols.outside_memory_profile or contextlib.nullcontext)(worker),
+        # Some backends need one. `set_forward_context` would start a collective under DP.
+        symbols.override_forward_context(symbols.create_forward_context(None, worker.vllm_config)),
+    ):
         tuner.warm_up(functools.partial(find_groups, worker), server, ranks)
 
 

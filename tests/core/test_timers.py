@@ -95,7 +95,7 @@ def test_it_times_replays_and_not_python(timer, device):
     calls = []
     stopwatch = timer.prepare(lambda: calls.append(device.launch(2.5)))
     assert [stopwatch(), stopwatch()] == [2.5, 2.5]
-    assert len(calls) == 1
+    assert len(calls) == 2, "once on the capture's stream, and once captured"
 
 
 def test_the_pool_outlives_each_candidate_and_is_freed_at_the_end(timer, device):
@@ -112,7 +112,8 @@ def test_the_pool_outlives_each_candidate_and_is_freed_at_the_end(timer, device)
 )
 def test_a_failed_capture_restores_the_stream(timer, device, error, raised):
     def work():
-        raise error
+        if device.capturing:
+            raise error
 
     with pytest.raises(raised):
         timer.prepare(work)

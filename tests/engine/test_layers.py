@@ -157,6 +157,55 @@ def test_sglangs_own_overrides_beat_a_winner(tmp_path):
         assert configs == [expected] * 2
 
 
+@SGLANG_ONLY
+@forked
+def test_the_race_passes_router_weights_of_the_models_own_type(tmp_path):
+    from sglang.srt.layers.moe.topk import TopK
+    from sglang.srt.models.llama4 import Llama4MoE
+
+    model = Model(tmp_path)
+    model.add(topk=1)
+    model.layers.append(
+        TopK(1, layer_id=0, custom_routing_function=Llama4MoE.custom_routing_function)
+    )
+    (group,) = model.groups(TOKENS)
+    assert group.select(*inputs())[0].dtype == torch.float16
+
+
+@SGLANG_ONLY
+@forked
+def test_a_layer_that_fails_its_probe_costs_only_itself(tmp_path):
+    model = Model(tmp_path)
+    model.add()
+    model.add(inter=64).run_moe_core = lambda dispatched: dispatched.a_field_of_another_format
+    good, bad = model.groups(TOKENS)
+    assert not good.why_untuned
+    assert "AttributeError" in bad.why_untuned and not bad.runs_alone
+
+
+@pytest.mark.only("vllm")
+@pytest.mark.parametrize(
+    ("weights", "activations", "moe_dtype"),
+    [
+        ("uint4", None, "int4_wo"),
+        ("float4e2m1", None, "w4a16_mxfp4"),
+        ("nvfp4", "nvfp4", "nvfp4"),
+        ("int4", torch.float8_e4m3fn, "w4afp8"),
+        (torch.float8_e4m3fn, None, "fp8_wo"),
+    ],
+)
+@forked
+def test_other_backends_weights_go_by_the_schemas_names(tmp_path, weights, activations, moe_dtype):
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig, FusedMoEQuantDesc
+
+    from moe_autotune_vllm.layer import shape_of
+
+    quant = FusedMoEQuantConfig(
+        *map(FusedMoEQuantDesc, (activations, activations, weights, weights))
+    )
+    assert shape_of(Model(tmp_path).add().moe_config, quant).quantization == moe_dtype
+
+
 def marlin_knobs(call):
     tile = {knob: call[knob] for knob in marlin.TILE_KNOBS if knob in call}
     return Config({marlin.BLOCK_M: call["moe_block_size"], **tile})

@@ -66,8 +66,11 @@ def test_marlins_candidates_are_within_the_limits_in_the_ops_source():
         assert {(c["thread_k"], c["thread_n"]) for c in tiled} == tiles[batch] | {(128, 64)}
 
 
-@pytest.mark.parametrize(("mode", "dp_size", "tokens"), [("DECODE", 1, 8), ("EXTEND", 2, 32)])
-def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, tokens):
+@pytest.mark.parametrize(
+    ("mode", "dp_size", "gathered", "tokens"),
+    [("DECODE", 1, None, 8), ("DECODE", 2, None, 16), ("EXTEND", 1, None, 4), ("IDLE", 2, 64, 64)],
+)
+def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered, tokens):
     """No graph can be captured without a device, so these are the runners' fields after one."""
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
@@ -78,7 +81,7 @@ def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, tokens):
         prefill_cuda_graph_runner=SimpleNamespace(capture_num_tokens=[4, 8, 16, 32]),
     )
     batch = SimpleNamespace(
-        rids=["a"], forward_mode=ForwardMode[mode], input_ids=[0] * 3, global_num_tokens_cpu=[3, 9]
+        rids=["a"], forward_mode=ForwardMode[mode], input_ids=[0] * 3, global_dp_buffer_len=gathered
     )
     steps = Steps(runner, dp_size, warms_up=False)
     assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (tokens, tokens)

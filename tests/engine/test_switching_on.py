@@ -6,8 +6,10 @@ from importlib.metadata import distribution
 
 import pytest
 
+from moe_autotune.errors import CaptureError
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Decision, Measurement, Workload
+from moe_autotune.warmup import latencies
 from tests.engine.engine import NAME, PLAIN_VARIABLES, driver, emulation
 from tests.engine.forks import run
 from tests.engine.harness import ON, SAVED_S, start
@@ -140,6 +142,20 @@ def test_these_modes_stay_on_stock_even_with_a_full_cache(
     assert line.startswith("not tuned") and cause in line
     assert winners and started.launched()
     assert not any(winners & configs for configs in started.launched().values())
+
+
+def fail_to_capture_latency_rows():
+    def fail(*call):
+        raise CaptureError("capturing a graph failed")
+
+    latencies.profile_latency_ms = fail
+
+
+def test_a_failed_capture_of_latency_rows_costs_no_winner_and_no_count(mixtral, tmp_path):
+    before = fail_to_capture_latency_rows
+    started = start(mixtral, tmp_path, before=before, linger_s=SAVED_S, **SMALL)
+    started.assert_serves_its_winners()
+    assert len(started.lines_with("no more latency rows")) == len(started.counted) == 1
 
 
 def test_dummy_weights_promote_nothing_and_reject_nothing(mixtral, tmp_path, without_plugin):
