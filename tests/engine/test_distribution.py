@@ -1,6 +1,7 @@
 """What a user installs and runs: the wheel, a git install, the demo and the GPU benchmark."""
 
 import csv
+import functools
 import json
 import os
 import shutil
@@ -63,7 +64,11 @@ def install_without_moving_anything(bin_folder, requirement):
     assert {"torch", "triton", NAME} <= before.keys()
     assert "moe-autotune" not in before
     # No constraints of this machine's, so that only our metadata is on trial.
-    call(bin_folder / "pip", "install", "-q", requirement, PIP_CONSTRAINT="")
+    install = functools.partial(call, bin_folder / "pip", "install", PIP_CONSTRAINT=os.devnull)
+    # First on paper: replacing a package would reach through its link into our own environment.
+    plan = json.loads(install("-q", "--dry-run", "--report", "-", requirement))
+    assert [package["metadata"]["name"] for package in plan["install"]] == ["moe-autotune"]
+    install("-q", requirement)
     after = installed(bin_folder)
     assert after.pop("moe-autotune")
     assert after == before
