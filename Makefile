@@ -9,7 +9,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Without bytecode files, every engine start spends 20 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-oldest test test-core test-vllm test-sglang lint bench $(ENVIRONMENTS)
+.PHONY: demo demo-oldest test test-core test-vllm test-sglang lint bench stress $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
 	$</bin/moe-autotune demo --engine $(ENGINE)
@@ -26,6 +26,10 @@ test-core: .venv
 test-vllm test-sglang: test-%: .venv-%
 	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine
 	TEST_ENGINE=$* $</bin/pytest tests/compiler
+
+stress: .venv
+	STRESS=1 $(CORE)/pytest tests/core/test_stress.py
+	$(CORE)/python benchmarks/cache_size.py
 
 lint: .venv
 	$(CORE)/ruff check .

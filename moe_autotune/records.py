@@ -15,6 +15,8 @@ from moe_autotune.quantization import scheme_of
 Knob = int | bool | str
 
 INTERPRETER_DEVICE = "Triton interpreter (CPU)"
+BANNED = "an operator banned it"
+"""The reason of a rejection that holds in every environment."""
 
 
 class Config(Mapping[str, Knob]):
@@ -123,7 +125,7 @@ class LayerShape:
         """One expert's weights on one rank."""
         return (self.up_columns + self.sharded_intermediate) * self.hidden_size * self.weight_bytes
 
-    def active_experts(self, tokens: int) -> float:
+    def active_experts(self, tokens: float) -> float:
         """Local experts that receive a token, on average, under uniform routing."""
         return float(self.local_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
 
@@ -167,6 +169,9 @@ class Decision:
     final: bool
     """False if the budget ended the search of this bucket early."""
     at: float
+    active_experts: float = 0
+    busiest_load: float = 0
+    """Both of the routing that it was raced on, on average. 0 if that is not known."""
 
     @property
     def stock_won(self) -> bool:
@@ -224,8 +229,33 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The steps of one band of token counts that a process sampled in one day."""
+
+    shape: LayerShape
+    name: str
+    writer: str
+    day: int
+    band: int
+    sums: tuple[int, ...]
+    """Steps, tokens, active experts, their pairs with tokens, and their loads at fixed places."""
+    at: float
+
+
+@dataclass(frozen=True)
+class Table:
+    """What a server installed: a line for each range of token counts."""
+
+    environment: Environment
+    shape: LayerShape
+    digest: str
+    text: str
+    at: float
+
+
+@dataclass(frozen=True)
 class Start:
-    """A server start that raced this layer. Enough of them settle it."""
+    """A server start that was free to race this layer. Enough of them settle it."""
 
     environment: Environment
     shape: LayerShape
@@ -242,7 +272,7 @@ class ModelName:
     at: float
 
 
-Record = Decision | Rejection | Measurement | Workload | Start | ModelName
+Record = Decision | Rejection | Measurement | Workload | Routing | Table | Start | ModelName
 
 
 class LatencyRow(NamedTuple):

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 SWITCH = "MOE_AUTOTUNE"
 MAX_BUDGET_S = 86_400
-NAMES = ("cache", "budget", "mode", "workload")
+NAMES = ("cache", "budget", "mode", "workload", "routing")
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -33,6 +33,7 @@ class Settings:
     budget_s: float = 60.0
     mode: Mode = Mode.TUNE
     workload: str = "default"
+    routing: bool = False
 
 
 def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
@@ -62,12 +63,13 @@ def load_settings(
         budget_s=sources.get("budget", _seconds) or Settings.budget_s,
         mode=mode,
         workload=sources.get("workload", _text) or Settings.workload,
+        routing=sources.get("routing", _switch) or Settings.routing,
     )
 
 
 def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
-    {"cache": _path, "budget": _seconds, "mode": _mode, "workload": _text}[name](value)
+    dict(zip(NAMES, (_path, _seconds, _mode, _text, _switch), strict=True))[name](value)
 
 
 def is_switched_off(environ: Mapping[str, str] = os.environ) -> bool:
@@ -140,6 +142,13 @@ def _seconds(value: object) -> float:
     if not 0 < seconds <= MAX_BUDGET_S:
         raise ValueError(f"must be a number of seconds above 0 and up to {MAX_BUDGET_S}")
     return seconds
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _ON + _OFF:
+        raise ValueError("must be 1 or 0")
+    return word in _ON
 
 
 def _mode(value: object) -> Mode:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moe_autotune.cli import demo, export, show
+from moe_autotune.cli import cache, demo, export, show
 from moe_autotune.errors import AutotuneError, describe
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (demo.demo, show.show, export.export):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moe_autotune.cli.options import CacheOption, existing_cache
+from moe_autotune.errors import CacheError
 from moe_autotune.families import label
 from moe_autotune.records import (
     Config,
@@ -17,9 +18,11 @@ from moe_autotune.records import (
     Measurement,
     ModelName,
     Rejection,
+    Table,
     Workload,
 )
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.codec import short_id
 from moe_autotune.warmup.verdict import INTERPRETER_NOTE, gain_text
 from moe_autotune.workload.traffic import summarize
 
@@ -30,9 +33,13 @@ def show(
     file: Annotated[Path | None, typer.Argument(help="A cache file; the same as --cache.")] = None,
     cache: CacheOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    digest: Annotated[str, typer.Option(help="Only the table that a server logged by this.")] = "",
 ) -> None:
     """List a cache's winners, rejected candidates and observed token counts."""
     path, contents = existing_cache(file or cache)
+    if digest:
+        _print_table(contents, path, digest, as_json=as_json)
+        return
     if as_json:
         typer.echo(json.dumps(_as_json(contents), indent=2, default=Config.to_dict))
         return
@@ -61,11 +68,27 @@ def show(
         _say("It is empty.")
 
 
+def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> None:
+    table = next((t for t in cache.read(Table) if t.digest == digest.strip().lower()), None)
+    if table is None:
+        raise CacheError(f"{path} has no table with the digest {digest!r}")
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(table), indent=2))
+        return
+    _print_heading(table.environment, table.shape, cache.read(ModelName, shape=table.shape))
+    for line in ("tokens: id config", *table.text.splitlines()):
+        _say(line)
+
+
 def _as_json(cache: Cache) -> dict[str, Any]:
     return {
         "decisions": [
             dataclasses.asdict(d)
-            | {"stock_won": d.stock_won, "gain": None if d.environment.interpreted else d.gain}
+            | {
+                "winner_id": short_id(d.winner),
+                "stock_won": d.stock_won,
+                "gain": None if d.environment.interpreted else d.gain,
+            }
             for d in sorted(cache.read(Decision), key=lambda d: (str(d.shape), d.tokens))
         ],
         "rejections": [dataclasses.asdict(r) for r in cache.read(Rejection)],
@@ -107,14 +130,15 @@ def _print_heading(environment: Environment, shape: LayerShape, models: list[Mod
 def _print_decisions(decisions: list[Decision]) -> None:
     from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.table import Column
+    from rich.table import Table as Grid
 
     if not decisions:
         return
     numbers = (Column(h, justify="right") for h in ("tokens", "stock ms", "winner ms", "gain"))
-    table = Table(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
+    table = Grid(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
     for d in sorted(decisions, key=lambda d: d.tokens):
-        winner = "stock" if d.stock_won else _printable(label(d.winner))
+        winner = "stock" if d.stock_won else _printable(f"{short_id(d.winner)} {label(d.winner)}")
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         table.add_row(
             str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")

@@ -67,6 +67,8 @@ def _serve(launch: Launch, cache: Path, log_file: Path, echo: Callable[[str], No
         deadline = Deadline.after(_SAVE_TIMEOUT_S)
         while _counted_steps(cache) < expected - _NEW_TOKENS + 1 and not deadline.passed:
             time.sleep(0.2)  # until the last prompt's token count is saved
+        for line in server.metrics():
+            echo(f"   /metrics: {line}")
     return answers
 
 

@@ -17,6 +17,7 @@ from typing import IO
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError
+from moe_autotune.hosting.metrics import PREFIX
 
 _START_TIMEOUT_S = 900
 _REQUEST_TIMEOUT_S = 120
@@ -46,6 +47,13 @@ class Server:
         )
         with _direct.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
             return str(json.load(response)["choices"][0]["text"])
+
+    def metrics(self) -> list[str]:
+        """The plugin's lines of /metrics."""
+        with _direct.open(f"{self.url}/metrics", timeout=_REQUEST_TIMEOUT_S) as response:
+            return [
+                line for line in response.read().decode().splitlines() if line.startswith(PREFIX)
+            ]
 
     def is_healthy(self) -> bool:
         try:

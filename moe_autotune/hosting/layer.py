@@ -16,6 +16,8 @@ class Slot:
     """Where a layer's launch hooks look for its winners, by token count."""
 
     winners: Mapping[int, Candidate] = field(default_factory=dict)
+    observe: Callable[[torch.Tensor], None] | None = None
+    """If set, it is given the top-k ids of every call."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Layer(Protocol):
     slot: Slot
     local_expert_ids: Sequence[int]
     skips_padding: bool
+    ids_are_local: bool
+    """Whether the kernel gets ids that count this rank's experts only, with -1 for the others."""
     signature: Hashable
     """What picks a kernel's variant, besides the shape."""
 

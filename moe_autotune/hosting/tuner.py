@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from moe_autotune.measure.adapter import Adapter
-from moe_autotune.records import LayerShape
+from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.hosting.reporter import Reporter
 from moe_autotune.settings import Settings
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.layer import Server
@@ -27,13 +27,14 @@ _meetings = collections.Counter[str]()
 class Tuner:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._writer = CacheWriter(settings.cache)
         self._spent_s = 0.0
-        self._to_count: list[LayerShape] = []
-        self._counting: tuple[StepCounter, CacheWriter] | None = None
+        self._reporter = Reporter(settings.workload, self._writer)
+        self._counter: StepCounter | None = None
 
     def warm_up(
         self,
-        find: Callable[[], Sequence[Adapter]],
+        find: Callable[[], Sequence[LayerGroup]],
         server: Server,
         ranks: Ranks,
         share: float = 1.0,
@@ -43,27 +44,26 @@ class Tuner:
         budget_s = max(share * (whole_s - self._spent_s), _LEAST_SHARE * whole_s)
         settings = dataclasses.replace(self._settings, budget_s=budget_s)
         try:
-            led = warm_up(find, server, settings, ranks)
+            led = warm_up(find, server, settings, ranks, self._writer)
         finally:
             self._spent_s += time.monotonic() - started
-        self._to_count[:] = dict.fromkeys([*self._to_count, *led])  # the counter holds this list
+        self._reporter.tuning_s = self._spent_s
+        for serving in led:
+            self._reporter.add(serving, sample_routing=settings.routing)
 
     def start_counting(self) -> StepCounter | None:
         """None if it has started already, or if other ranks count for all of this one's layers."""
-        if self._counting or not self._to_count:
+        if self._counter or not self._reporter.shapes:
             return None
-        writer = CacheWriter(self._settings.cache)
-        counter = StepCounter(self._to_count, self._settings.workload, writer.id, writer.add)
-        self._counting = counter, writer
-        counter.start()
+        self._counter = self._reporter.start()
         atexit.register(self.stop_counting)
-        return counter
+        return self._counter
 
     def stop_counting(self) -> None:
-        if self._counting:
-            counter, writer = self._counting
-            counter.stop()
-            writer.flush(_LAST_SAVE_TIMEOUT_S)
+        if self._counter:
+            self._counter.stop()
+            self._reporter.save_routing(time.time())
+            self._writer.flush(_LAST_SAVE_TIMEOUT_S)
 
 
 def meet(on_host: int, members: Sequence[int] | None = None) -> Ranks:

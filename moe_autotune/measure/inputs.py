@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.workload.routing import draw_routing
+from moe_autotune.workload.observed import OBSERVED, Ints, Observed
+from moe_autotune.workload.routing import draw_routing, ids_of
 
 _CHOSEN_LOGIT = 12.0
 """Far enough above the others, which are noise around 0, that top-k picks the drawn experts."""
@@ -19,8 +20,8 @@ class Routing:
 
 
 class Inputs:
-    def __init__(self, adapter: Adapter, seed: int = 0) -> None:
-        self._adapter, self._seed = adapter, seed
+    def __init__(self, adapter: Adapter, seed: int = 0, observed: Observed | None = None) -> None:
+        self._adapter, self._seed, self._observed = adapter, seed, observed
         self._dtype: torch.dtype = getattr(torch, adapter.shape.dtype)
         self._rng = np.random.default_rng(seed)
         self._generator: torch.Generator | None = None
@@ -35,12 +36,18 @@ class Inputs:
         size = (tokens, self._adapter.shape.hidden_size)
         return torch.randn(size, generator=self._generator, dtype=self._dtype, device=device)
 
+    def draw(self, tokens: int, distribution: str) -> Ints:
+        """Expert ids, of which this rank's are the first."""
+        if self._observed and distribution == OBSERVED:
+            return ids_of(self._observed.counts(tokens, self._rng), tokens)
+        return draw_routing(self._adapter.shape, tokens, distribution, self._rng)
+
     def logits(
         self, tokens: int, distribution: str, real_tokens: int | None = None
     ) -> torch.Tensor:
         """Router logits for one draw, in which this rank is the busiest."""
         shape, real_tokens = self._adapter.shape, real_tokens or tokens
-        ids = self._busiest_first[draw_routing(shape, real_tokens, distribution, self._rng)]
+        ids = self._busiest_first[self.draw(real_tokens, distribution)]
         logits = np.zeros((tokens, shape.num_experts), dtype=np.float32)
         chosen = _CHOSEN_LOGIT + self._rng.random(ids.shape)
         np.put_along_axis(logits[:real_tokens], ids, chosen, axis=1)

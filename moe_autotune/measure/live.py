@@ -1,7 +1,9 @@
 """The bench that the search sees in a server: timings on the live weights."""
 
 import math
+from collections import defaultdict
 
+import numpy as np
 import torch
 
 from moe_autotune.deadline import Deadline
@@ -11,11 +13,29 @@ from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
+from moe_autotune.workload.observed import OBSERVED
 from moe_autotune.workload.routing import RACE_ROUTING
 
 _MIN_CALLS, _MAX_CALLS = 4, 32
 _L2_TURNOVERS = 4
 _WAIT_S = 0.2
+_STEADY_TIMINGS = 6
+_MAX_SPREAD, _INTERPRETER_SPREAD = 1.2, 3.0
+
+
+def race_routing(runner: Runner, bucket: Bucket) -> str:
+    return OBSERVED if runner.observed.at(bucket.real_tokens) else RACE_ROUTING
+
+
+def race_skew(runner: Runner, bucket: Bucket) -> tuple[float, float]:
+    """This rank's active experts and busiest load, on average, in a race at this bucket."""
+    adapter, tokens = runner.adapter, bucket.real_tokens
+    if skew := runner.observed.at(tokens):
+        return skew.active, skew.loads[0]
+    inputs = Inputs(adapter, bucket.tokens)
+    draws = (inputs.draw(tokens, RACE_ROUTING).flatten() for _ in range(_MAX_CALLS))
+    loads = [np.bincount(ids)[: adapter.shape.local_experts] for ids in draws]
+    return float(np.mean([(each > 0).sum() for each in loads])), float(np.mean([*map(max, loads)]))
 
 
 class LiveBench:
@@ -27,6 +47,7 @@ class LiveBench:
         self._bucket: Bucket | None = None
         self._inputs: tuple[torch.Tensor, list[Routing]] | None = None
         self._stopwatches: dict[Candidate, Stopwatch] = {}
+        self._stock_ms: dict[Bucket, list[float]] = defaultdict(list)
 
     def prepare(self, bucket: Bucket, candidate: Candidate) -> bool:
         return self._runner.prepare(candidate, bucket.tokens, Priority.RACE) is not None
@@ -52,7 +73,19 @@ class LiveBench:
             self.check(bucket, self._runner.adapter.stock(bucket.tokens))
         self.samples += 1
         first = candidate not in self._stopwatches
-        return self._runner.attempt(candidate, bucket.tokens, timed, first=first)
+        latency_ms = self._runner.attempt(candidate, bucket.tokens, timed, first=first)
+        if latency_ms and candidate == self._runner.adapter.stock(bucket.tokens):
+            self._stock_ms[bucket].append(latency_ms)
+        return latency_ms
+
+    def is_steady(self, bucket: Bucket) -> bool:
+        """Whether stock's latest timings agree. If not, something else is using the device."""
+        timings, adapter = self._stock_ms[bucket], self._runner.adapter
+        for _ in range(_STEADY_TIMINGS - len(timings)):
+            self.sample(bucket, adapter.stock(bucket.tokens))
+        inner = sorted(timings[-_STEADY_TIMINGS:])[1:-1]  # one outlier each way is forgiven
+        spread = _INTERPRETER_SPREAD if adapter.environment.interpreted else _MAX_SPREAD
+        return not inner or inner[-1] <= spread * inner[0]
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return self._runner.check(candidate, bucket.tokens, bucket.real_tokens)
@@ -71,10 +104,10 @@ class LiveBench:
         runner, adapter = self._runner, self._runner.adapter
         if self._inputs is None:
             # The same draws whenever the search returns here, so that its timings compare.
-            inputs = Inputs(adapter, seed=bucket.tokens)
+            inputs = Inputs(adapter, bucket.tokens, runner.observed)
             hidden = inputs.hidden(bucket.tokens)
             draws = [
-                inputs.routing(hidden, RACE_ROUTING, bucket.real_tokens)
+                inputs.routing(hidden, race_routing(runner, bucket), bucket.real_tokens)
                 for _ in range(self.calls(bucket))
             ]
             self._inputs = hidden, draws

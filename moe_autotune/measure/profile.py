@@ -24,7 +24,9 @@ def profile_latency_ms(
     interpreted = adapter.environment.interpreted
 
     def measure() -> float:
-        inputs = Inputs(adapter, seed=tokens)  # the same draws for tuned and for stock rows
+        inputs = Inputs(
+            adapter, tokens, runner.observed
+        )  # the same draws for tuned and for stock rows
         hidden = inputs.hidden(tokens)
         draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 

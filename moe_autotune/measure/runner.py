@@ -25,6 +25,7 @@ from moe_autotune.measure.timers import make_timer
 from moe_autotune.records import Candidate, Record, Rejection
 from moe_autotune.search.bench import State
 from moe_autotune.store.journal import Journal
+from moe_autotune.workload.observed import Observed
 from moe_autotune.workload.routing import RACE_ROUTING
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Runner:
         barred: Collection[Candidate] = (),
     ) -> None:
         self.adapter, self.pool = adapter, pool
-        self.inputs = Inputs(adapter)
+        self.inputs, self.observed = Inputs(adapter), Observed(adapter.shape)
         self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
         self.builder = Builder(adapter.kernel, adapter.limits, pool)
         self.rejected = set(barred)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgpack
@@ -20,7 +23,9 @@ from moe_autotune.records import (
     ModelName,
     Record,
     Rejection,
+    Routing,
     Start,
+    Table,
     Workload,
 )
 from moe_autotune.store.codec import SHARED, Plain, decode, encode, id_of, pack
@@ -37,9 +42,25 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     Rejection: ("rejections", ("environment", "shape", "candidate")),
     Measurement: ("measurements", ("environment", "shape", "tuned", "tokens", "distribution")),
     Workload: ("workloads", ("shape", "writer", "day", "name")),
+    Routing: ("routings", ("shape", "writer", "day", "band", "name")),
+    Table: ("tables", ("environment", "shape", "digest")),
     Start: ("starts", ("environment", "shape", "writer")),
     ModelName: ("models", ("shape", "name")),
 }
+_MOST_PER_SHAPE: dict[type, int] = {Workload: 512, Routing: 4096, Table: 256}
+"""Every process adds some of these, so only the latest are kept."""
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Records form no cycles, and looking for some among a million takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Cache:
@@ -96,9 +117,32 @@ class Cache:
             for key, plain in other._table(name).items():
                 self._put(name, key, plain)
 
-    def drop_workloads_before(self, at: float) -> None:
-        name = _TABLES[Workload][0]
-        self._tables[name] = {k: v for k, v in self._table(name).items() if _time(v) >= at}
+    def trim(self, traffic_from: float) -> None:
+        """Keeps the file bounded, however many processes write to it."""
+        for kind, most in _MOST_PER_SHAPE.items():
+            name, kept, seen = _TABLES[kind][0], {}, Counter[str]()
+            if name not in self._tables:
+                continue
+            for key, plain in sorted(self._table(name).items(), key=_latest_first):
+                owner = f"{plain.get('shape')}/{plain.get('name')}"
+                seen[owner] += 1
+                if seen[owner] <= most and (kind is Table or _time(plain) >= traffic_from):
+                    kept[key] = plain
+            self._tables[name] = kept
+
+    def drop(self, unwanted: Callable[[Plain], bool]) -> int:
+        """Returns how many records went. The values that only they named go too."""
+        before = self.size()
+        for name, _ in _TABLES.values():
+            self._tables[name] = {k: v for k, v in self._table(name).items() if not unwanted(v)}
+        # Also by the tables of later releases.
+        others = (self._table(name) for name in list(self._tables) if name not in SHARED.values())
+        named = {
+            v for t in others for plain in t.values() for v in plain.values() if type(v) is str
+        }
+        for name in SHARED.values():
+            self._tables[name] = {k: v for k, v in self._table(name).items() if k in named}
+        return before - self.size()
 
     def read(
         self,
@@ -107,6 +151,25 @@ class Cache:
         shape: LayerShape | None = None,
     ) -> list[R]:
         """The records of one kind, less any that make no sense."""
+        return self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
+
+    def first_problem(self) -> str:
+        problems: list[str] = []
+        for kind in _TABLES:
+            self._read(kind, None, None, problems.append)
+        return next(iter(problems), "")
+
+    def size(self) -> int:
+        return sum(len(self._table(name)) for name, _ in _TABLES.values())
+
+    @_without_collection()
+    def _read(
+        self,
+        kind: type[R],
+        environment: Environment | None,
+        shape: LayerShape | None,
+        complain: Callable[[str], None],
+    ) -> list[R]:
         name = _TABLES[kind][0]
         scope = {"environment": environment, "shape": shape}
         wanted = {field: id_of(value) for field, value in scope.items() if value}.items()
@@ -115,13 +178,13 @@ class Cache:
         def resolve(shared: type, key: str) -> Any:
             return decode(shared, self._table(SHARED[shared]).get(key, {}), resolve)
 
-        records = []
-        for _, plain in sorted(self._table(name).items()):
-            if all(plain.get(field) == key for field, key in wanted):
+        records, table = [], self._table(name)
+        for plain in map(table.__getitem__, sorted(table)):
+            if wanted <= plain.items():
                 try:
                     records.append(decode(kind, plain, resolve))
                 except (ValueError, TypeError) as error:
-                    log.warn_once(f"ignoring a malformed entry in the cache's {name}: {error}")
+                    complain(f"a malformed entry in the cache's {name}: {error}")
         return records
 
     def _put(self, name: str, key: str, plain: Plain) -> None:
@@ -141,6 +204,10 @@ class Cache:
 def _time(plain: Plain) -> float:
     at = plain.get("at")
     return at if isinstance(at, int | float) else 0
+
+
+def _latest_first(item: tuple[str, Plain]) -> tuple[float, str]:
+    return -_time(item[1]), item[0]
 
 
 def _precedence(plain: Plain) -> tuple[float, int, bytes]:

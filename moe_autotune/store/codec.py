@@ -15,6 +15,7 @@ from moe_autotune.records import Candidate, Config, Environment, LayerShape, Ste
 
 T = TypeVar("T")
 Plain = dict[str, Any]
+Resolve = Callable[[type, str], object]
 
 SHARED: dict[type, str] = {
     Environment: "environments",
@@ -23,7 +24,8 @@ SHARED: dict[type, str] = {
 }
 """Values that many records refer to. Each is stored once in its table, under its id."""
 
-_MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared"}
+_MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared", "active_experts", "busiest_load"}
+_NONSENSE = object()
 _LARGEST_NUMBER = 2**37  # above any size, and as a Unix time still before the year 9999
 
 
@@ -34,6 +36,11 @@ def pack(value: object) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def id_of(value: Environment | LayerShape | Candidate) -> str:
     return hashlib.sha256(pack(sorted(encode(value).items()))).hexdigest()[:16]
+
+
+def short_id(candidate: Candidate) -> str:
+    """As an operator sees it."""
+    return id_of(candidate)[:8]
 
 
 def encode(record: Any) -> Plain:
@@ -55,40 +62,49 @@ def _encode_value(value: Any) -> object:
     return value
 
 
-def decode(kind: type[T], plain: Plain, resolve: Callable[[type, str], object]) -> T:
+def decode(kind: type[T], plain: Plain, resolve: Resolve) -> T:
     """Raises ValueError or TypeError on nonsense. Unknown fields are passed over."""
-    return kind(
-        **{
-            name: _decode_value(name, hint, plain[name], resolve)
-            for name, hint in _hints(kind).items()
-            if name in plain
-        }
+    values = {}
+    for name, shared, parse in _fields(typing.cast(type, kind)):
+        if name in plain:
+            values[name] = value = resolve(shared, plain[name]) if shared else parse(plain[name])
+            if value is _NONSENSE:
+                raise ValueError(f"{name} cannot be {plain[name]!r:.40}")
+    return kind(**values)
+
+
+@functools.cache
+def _fields(kind: type) -> list[tuple[str, type | None, Callable[[Any], object]]]:
+    hints = typing.get_type_hints(kind).items()
+    return [(name, hint if hint in SHARED else None, _parser(name, hint)) for name, hint in hints]
+
+
+def _parser(name: str, hint: Any) -> Callable[[Any], object]:
+    if hint is Config:
+        return _config
+    if hint in (str, bool):
+        return lambda value: value if type(value) is hint else _NONSENSE
+    if typing.get_origin(hint) is tuple:
+        return _step_counts if typing.get_args(hint)[0] is StepCount else _sums
+    types = (int,) if hint is int else (int, float)
+    others = [0] * (name in _MAY_BE_ZERO) + [None] * (type(None) in typing.get_args(hint))
+    return lambda value: (
+        value
+        if (type(value) in types and 0 < value < _LARGEST_NUMBER) or value in others
+        else _NONSENSE
     )
 
 
-_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+def _config(value: Any) -> object:
+    sound = isinstance(value, dict) and all(isinstance(v, int | str) for v in value.values())
+    return Config(value) if sound else _NONSENSE
 
 
-def _decode_value(
-    name: str, hint: Any, value: Any, resolve: Callable[[type, str], object]
-) -> object:
-    if hint in SHARED:
-        return resolve(hint, value)
-    if hint is Config:
-        if isinstance(value, dict) and all(isinstance(v, int | str) for v in value.values()):
-            return Config(value)
-    elif hint in (str, bool):
-        if type(value) is hint:
-            return value
-    elif typing.get_origin(hint) is tuple:
-        counts = tuple(StepCount(*count) for count in msgpack.unpackb(value))
-        if all(type(n) is int and n > 0 for count in counts for n in count):
-            return counts
-    elif value is None:
-        if isinstance(None, hint):
-            return None
-    elif type(value) in (int, int if hint is int else float) and (
-        0 < value < _LARGEST_NUMBER or (value == 0 and name in _MAY_BE_ZERO)
-    ):
-        return value
-    raise ValueError(f"{name} cannot be {value!r:.40}")
+def _step_counts(value: Any) -> object:
+    counts = tuple(StepCount(*count) for count in msgpack.unpackb(value))
+    return counts if all(type(n) is int and n > 0 for c in counts for n in c) else _NONSENSE
+
+
+def _sums(value: Any) -> object:
+    sums = tuple(msgpack.unpackb(value))
+    return sums if all(type(n) is int and n >= 0 for n in sums) else _NONSENSE

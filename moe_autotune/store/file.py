@@ -2,20 +2,26 @@
 
 import contextlib
 import errno
+import glob
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from moe_autotune import log
+from moe_autotune.deadline import call_within
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.store.cache import Cache
 from moe_autotune.workload.traffic import RETENTION_S
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 5.0
+READ_TIMEOUT_S = 10.0
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_ABANDONED_S = 600
 _STALE_HANDLE_TRIES = 4
 
 
@@ -39,21 +45,47 @@ def open_cache(path: Path) -> Cache:
         return update_cache(path, Cache())
 
 
+def open_in_time(path: Path, seconds: float) -> Cache:
+    try:
+        return call_within(min(READ_TIMEOUT_S, seconds), lambda: open_cache(path))
+    except TimeoutError as error:
+        raise CacheError(f"cannot read the cache {path}: {error}") from error
+
+
 def update_cache(path: Path, changes: Cache) -> Cache:
     """Merge `changes` into the file, and return what it then holds."""
+    with changing(path) as cache:
+        cache.merge(changes)
+    return cache
+
+
+@contextlib.contextmanager
+def changing(path: Path) -> Iterator[Cache]:
+    """The file's contents under its lock. They replace it when the block ends."""
     try:
         path = path.resolve()  # replace what a link points at, and share its lock
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S):
+        with _locked(path):
             cache = _read_or_set_aside(path)
-            cache.merge(changes)
-            cache.drop_workloads_before(time.time() - RETENTION_S)
+            yield cache
+            cache.trim(time.time() - RETENTION_S)
             _replace(path, cache.to_bytes())
     except Timeout as error:
         raise CacheError(f"cannot write the cache {path}: its lock stays held") from error
     except OSError as error:
         raise CacheError(f"cannot write the cache {path}: {error.strerror}") from error
-    return cache
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Where locks do not work, go on: a writer merges again what another has overwritten."""
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S))
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+        yield
 
 
 def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES) -> bytes:
@@ -81,6 +113,10 @@ def _read_or_set_aside(path: Path) -> Cache:
 
 
 def _replace(path: Path, data: bytes) -> None:
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # by writers that were killed
+        with contextlib.suppress(OSError):
+            if left.stat().st_mtime < time.time() - _ABANDONED_S:
+                left.unlink()
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("xb") as file:

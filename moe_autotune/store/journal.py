@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import json
+import os
 import time
 import uuid
 from collections import defaultdict
@@ -19,7 +21,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO, TypeVar
 
-from moe_autotune.deadline import call_within
+from moe_autotune import log
+from moe_autotune.deadline import Deadline, call_within
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.records import Candidate, Environment, LayerShape
 from moe_autotune.store.codec import decode, encode, id_of
@@ -28,6 +31,7 @@ T = TypeVar("T")
 
 QUARANTINE_S = 7 * 86_400
 _IO_TIMEOUT_S = 5.0
+_POLL_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,23 @@ class Journal:
             raise
         self._remove(entry)
 
+    @contextlib.contextmanager
+    def turn(self, deadline: Deadline) -> Iterator[bool]:
+        """Waits until no other replica races this layer. False if one still does at the deadline.
+
+        The lock ends with its process. Where locks do not work, every replica has its turn at once.
+        """
+        path = self.folder / f"{self._scope}.turn"
+        # Replicas may run as different users, and NFS locks only a file that is open for writing.
+        with self._io(lambda: _open_for_all(path)) as file:
+            attempt = functools.partial(self._io, lambda: _try_lock(file, fcntl.LOCK_EX))
+            if not (has_turn := attempt()):
+                log.info(f"waiting up to {deadline.left_s:.0f} s for a replica that is tuning")
+            while not has_turn and not deadline.passed:
+                time.sleep(_POLL_S)
+                has_turn = attempt()
+            yield has_turn
+
     def record_fault(self, candidate: Candidate) -> None:
         self._io(self._add(candidate, device_fault=True).close)
 
@@ -113,6 +134,13 @@ class Journal:
         except OSError as error:
             cause = error.strerror or describe(error)
             raise CacheError(f"cannot use the crash journal {self.folder}: {cause}") from error
+
+
+def _open_for_all(path: Path) -> TextIO:
+    file = path.open("a")
+    with contextlib.suppress(PermissionError):
+        os.fchmod(file.fileno(), 0o666)
+    return file
 
 
 def _try_lock(file: TextIO, kind: int) -> bool:

@@ -1,7 +1,7 @@
 """Keeps a layer's latency rows in step with what it serves."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
@@ -9,6 +9,7 @@ from moe_autotune.measure.profile import TOKEN_GRID, profile_latency_ms
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate, Measurement
 from moe_autotune.warmup.install import wait_until_built
+from moe_autotune.workload.observed import OBSERVED
 from moe_autotune.workload.routing import POWER_LAWS
 
 Point = tuple[int, str]
@@ -26,7 +27,9 @@ class LatencyRows:
     ) -> None:
         self._runner, self._winners, self._save, self._tuned = runner, winners, save, tuned
 
-    def refresh(self, cached: Iterable[Measurement], buckets: Iterable[int]) -> list[Point]:
+    def refresh(
+        self, cached: Iterable[Measurement], buckets: Iterable[int], raced: Collection[int]
+    ) -> list[Point]:
         """Withdraw the rows of candidates that are no longer served. Returns what lacks a row.
 
         So a new winner's rows replace the old ones even if there is no time to measure them.
@@ -34,10 +37,14 @@ class LatencyRows:
         known = {
             (m.tokens, m.distribution): m.candidate
             for m in cached
-            if m.tuned == self._tuned and m.latency_ms is not None
+            if m.tuned == self._tuned
+            and m.latency_ms is not None
+            # A race may have been opened by a change in routing.
+            and not (m.distribution == OBSERVED and m.tokens in raced)
         }
         counts = sorted(t for t in {*TOKEN_GRID, *buckets} if t <= self._runner.adapter.max_tokens)
         points = [(tokens, distribution) for tokens in counts for distribution in POWER_LAWS]
+        points += [(tokens, OBSERVED) for tokens in counts if self._runner.observed.at(tokens)]
         missing = [point for point in points if known.get(point) != self._served(point[0])]
         self._save(self._row(*point, None) for point in missing if point in known)
         return missing

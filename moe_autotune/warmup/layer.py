@@ -1,7 +1,8 @@
 """The warmup steps, as they apply to one group of equal layers."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,16 +11,18 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Variants
-from moe_autotune.measure.live import LiveBench
+from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import (
+    BANNED,
     Bucket,
     Candidate,
     Decision,
     Measurement,
     ModelName,
     Rejection,
+    Routing,
     Start,
     Workload,
 )
@@ -28,19 +31,25 @@ from moe_autotune.search.race import Result
 from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, search
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import open_in_time
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import install
 from moe_autotune.warmup.latencies import LatencyRows
 from moe_autotune.warmup.lookup import SETTLED_AFTER_STARTS, Lookup
+from moe_autotune.warmup.serving import Serving
 from moe_autotune.warmup.sources import gather_examples
 from moe_autotune.warmup.table import serving_table
 from moe_autotune.warmup.verdict import Cost, Outcome, verdict
+from moe_autotune.workload.observed import OBSERVED, Observed
 from moe_autotune.workload.plan import plan_buckets, token_range
-from moe_autotune.workload.routing import RACE_ROUTING
 from moe_autotune.workload.traffic import summarize
 
 _PROGRESS_EVERY_S = 5.0
+_BUSY = (
+    "stock's own timings are unstable, so something else may be using the GPU; "
+    "promoting nothing more until the next start"
+)
 
 
 @dataclass(frozen=True)
@@ -68,58 +77,76 @@ class LayerWarmup:
         self.adapter = adapter
         self.decisions: dict[int, Decision] = {}
         self.to_race: list[Bucket] = []
+        self.serving = Serving(adapter, {})
         self._server, self._settings, self._cache, self._writer = server, settings, cache, writer
         self._scope = adapter.environment, adapter.shape
         self._mode = settings.mode
         if adapter.why_untuned and self._mode is Mode.TUNE:
             self._mode = Mode.OBSERVE
         self._plan: list[Bucket] = []
+        self._wanted: list[Bucket] = []
         self._raced: set[int] = set()
         self._samples = self._profiled = 0
-        self._installed = install.Installed({}, Variants())
-        self._starts = len(cache.read(Start, *self._scope))
+        self._settled = self._busy = False
+        self._variants = Variants()
 
-        journal = Journal(settings.cache, *self._scope)
-        self._suspects = journal.suspects(time.time())
+        self._journal = Journal(settings.cache, *self._scope)
+        self._suspects = self._journal.suspects(time.time())
         for suspect in self._suspects.barred:
             label = adapter.family.label(suspect)
             log.warn_once(f"skipping {label}, which was running when a process died")
-        barred = {r.candidate for r in cache.read(Rejection, *self._scope)} | self._suspects.barred
-        self._runner = Runner(adapter, pool, self._if_writable(journal), writer.add, barred)
+        journal = self._if_writable(self._journal)
+        self._runner = Runner(adapter, pool, journal, writer.add, self._suspects.barred)
+        self.can_race = self._mode is Mode.TUNE
+        self._learn(cache)
 
-    def plan(self) -> None:
-        """Choose the token counts, and look them up."""
-        adapter, server = self.adapter, self._server
-        if self._mode is Mode.OBSERVE or adapter.why_untuned:
+    @contextlib.contextmanager
+    def planning(self, race_end: Deadline) -> Iterator[None]:
+        """Choose what to race. No other replica races this layer until the block ends."""
+        allowed_s = race_end.left_s
+        self._remember_model()
+        self._look_up()
+        if not self.to_race:
+            self._count_start()
+            yield
             return
-        known = self._cache.read(Decision, *self._scope)
-        known = [d for d in known if d.low <= min(d.tokens, adapter.max_tokens)]
-        lookup = Lookup.of(known, adapter.stock, self._runner.may_run, self._suspects.released)
-        self.decisions = dict(lookup.usable)
-        workloads = self._cache.read(Workload, shape=adapter.shape)
-        traffic = summarize(
-            (w for w in workloads if w.name == self._settings.workload), time.time()
-        )
-        self._plan = [
-            Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts
-        ] or plan_buckets(
-            adapter.shape,
-            traffic,
-            server.capture_sizes,
-            adapter.max_tokens,
-            adapter.stock,
-            decided=self.decisions,
-        )
+        with self._journal.turn(race_end) as has_turn:
+            self._cache = open_in_time(self._settings.cache, self._settings.budget_s)
+            self._learn(self._cache)
+            self._look_up()
+            if not has_turn:
+                log.warn_once(f"another replica is still tuning [{self.adapter.shape}]")
+                self.to_race = self._wanted = []
+            had_time = race_end.left_s > allowed_s / 2
+            yield
+            if self._wanted and had_time and not self._busy:
+                self._count_start()
+
+    def knowledge(self) -> Cache:
+        """What another rank needs in order to race as this one would."""
+        shape = self.adapter.shape
+        routing, rejections = (self._cache.read(kind, shape=shape) for kind in (Routing, Rejection))
+        return Cache([*self.decisions.values(), *routing, *rejections])
+
+    def adopt(self, knowledge: Cache) -> None:
+        self._learn(knowledge)
+        self.decisions = {decision.tokens: decision for decision in knowledge.read(Decision)}
+
+    def raced(self) -> list[Decision]:
+        return [self.decisions[tokens] for tokens in sorted(self._raced)]
+
+    def accept(self, decisions: Sequence[Decision], *, raced: bool) -> None:
+        """Another rank's. They are saved, as that rank's cache may be on another disk."""
+        self.decisions |= {decision.tokens: decision for decision in decisions}
+        self._raced |= {decision.tokens for decision in decisions if raced}
         if self._mode is Mode.TUNE:
-            self.to_race = lookup.to_race(self._plan, self._starts)
+            self._writer.add(set(decisions) - set(self._cache.read(Decision, *self._scope)))
 
     def race(self, deadline: Deadline) -> None:
         """Propose, compile, race and promote. Each result is saved as it comes."""
         adapter = self.adapter
         counts = ", ".join(str(bucket.tokens) for bucket in self.to_race)
         log.info(f"tuning [{adapter.shape}] for up to {deadline.left_s:.0f} s at tokens {counts}")
-        if self._starts < SETTLED_AFTER_STARTS:
-            self._writer.add([Start(*self._scope, self._writer.id, time.time())])
         for decision in self.decisions.values():
             self._compile_for_serving(decision, deadline)
         examples = gather_examples(adapter.environment, self._cache, self._server.config_folders)
@@ -131,6 +158,10 @@ class LayerWarmup:
         progress = Deadline.after(0)
         try:
             for result in search(bench, adapter.family, prior, stocks, seeds, rounds):
+                if not bench.is_steady(result.bucket):
+                    self._busy = True
+                    log.warn_once(_BUSY)
+                    break
                 self._persist(result, deadline)
                 if progress.passed:
                     progress = Deadline.after(_PROGRESS_EVERY_S)
@@ -147,51 +178,111 @@ class LayerWarmup:
         allowed = [d for d in self.decisions.values() if self._runner.may_run(d.winner, d.tokens)]
         table = serving_table(allowed, adapter.max_tokens, adapter.stock)
         urgent = [bucket.tokens for bucket in self._plan]
-        self._installed = install.install(self._runner, table, urgent, deadline)
+        installed = install.install(self._runner, table, urgent, deadline)
+        self.serving = Serving(adapter, {tokens: table[tokens] for tokens in installed.winners})
+        self._variants = installed.variants
 
     def profile(self, deadline: Deadline) -> None:
         """Measure what is now served, wherever the cache has no latency for it."""
         if self._mode is Mode.USE or not self.adapter.runs_alone:
             return
-        tuned = self._mode is Mode.TUNE
-        rows = LatencyRows(self._runner, self._installed.winners, self._writer.add, tuned=tuned)
-        missing = rows.refresh(self._cache.read(Measurement, *self._scope), self.decisions)
-        if not tuned or self._starts < SETTLED_AFTER_STARTS or self.to_race:
+        tuned, cached = self._mode is Mode.TUNE, self._cache.read(Measurement, *self._scope)
+        rows = LatencyRows(self._runner, self._winners(), self._writer.add, tuned=tuned)
+        missing = rows.refresh(cached, self.decisions, self._raced)
+        if tuned and self._settled and not self._wanted:  # but routing may be seen only now
+            first = not any(row.distribution == OBSERVED for row in cached)
+            missing = [point for point in missing if first and point[1] == OBSERVED]
+        if not self._busy:
             self._profiled = rows.measure(missing, deadline)
 
-    def remember_model(self) -> None:
+    def uninstall(self) -> None:
+        self.adapter.install({})
+        self.serving, self._variants = Serving(self.adapter, {}), Variants()
+
+    def close(self) -> None:
+        self._runner.close(self._variants)
+
+    def report(self, *, leads: bool, seconds: float) -> None:
+        """The leader gives the verdict. Another rank speaks only if it could not follow."""
+        winners = self._winners()
+        missed = [t for t, d in self.decisions.items() if not d.stock_won and t not in winners]
+        if not leads:
+            if missed:
+                log.warn_once(f"this rank did not install the winners at {missed} tokens")
+            return
+        digest = ""
+        if self.decisions:
+            self._writer.add([table := self.serving.table()])
+            digest = table.digest
+        outcome = Outcome(self.decisions, winners, self._wanted, self._raced, digest)
+        cost = Cost(self._samples, self._profiled, seconds)
+        log.info(verdict(self.adapter, self._mode, outcome, cost))
+
+    def _winners(self) -> dict[int, Candidate]:
+        return {tokens: decision.winner for tokens, decision in self.serving.winners.items()}
+
+    def _learn(self, cache: Cache) -> None:
+        environment, shape = self._scope
+        for rejection in cache.read(Rejection, shape=shape):
+            if rejection.environment == environment or rejection.reason == BANNED:
+                self._runner.rejected.add(rejection.candidate)
+        routing = [r for r in cache.read(Routing, shape=shape) if r.name == self._settings.workload]
+        self._runner.observed = Observed(shape, routing, time.time())
+
+    def _look_up(self) -> None:
+        adapter, server, runner = self.adapter, self._server, self._runner
+        if self._mode is Mode.OBSERVE or adapter.why_untuned:
+            return
+        starts = len(self._cache.read(Start, *self._scope))
+        self._settled = starts >= SETTLED_AFTER_STARTS
+        known = self._cache.read(Decision, *self._scope)
+        known = [d for d in known if d.low <= min(d.tokens, adapter.max_tokens)]
+        if any(not d.stock_won and not adapter.family.is_valid(d.winner) for d in known):
+            log.warn_once("ignoring a winner in the cache that is not a valid config")
+        lookup = Lookup.of(known, adapter.stock, runner.may_run, self._suspects.released)
+        self.decisions = dict(lookup.usable)
+        workloads = self._cache.read(Workload, shape=adapter.shape)
+        traffic = summarize(
+            (w for w in workloads if w.name == self._settings.workload), time.time()
+        )
+        self._plan = [
+            Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts
+        ] or plan_buckets(
+            adapter.shape,
+            traffic,
+            server.capture_sizes,
+            adapter.max_tokens,
+            adapter.stock,
+            decided={*self.decisions, *lookup.outdated},
+            settled=self._settled,
+        )
+        if not adapter.skips_padding:
+            self._plan = [Bucket(b.tokens, b.tokens, b.share) for b in self._plan]
+        if self._mode is Mode.TUNE:
+            self.to_race = self._wanted = lookup.to_race(
+                self._plan, starts, lambda bucket: runner.observed.at(bucket.real_tokens)
+            )
+
+    def _count_start(self) -> None:
+        if self.can_race and not self._settled:
+            self._writer.add([Start(*self._scope, self._writer.id, time.time())])
+
+    def _remember_model(self) -> None:
         shape, name = self.adapter.shape, self._server.model
         named = any(model.name == name for model in self._cache.read(ModelName, shape=shape))
         if name and not named and self._mode is not Mode.USE:
             self._writer.add([ModelName(shape, name, time.time())])
-
-    def uninstall(self) -> None:
-        self.adapter.install({})
-        self._installed = install.Installed({}, Variants())
-
-    def close(self) -> None:
-        self._runner.close(self._installed.variants)
-
-    def report(self, *, leads: bool, seconds: float) -> None:
-        """The leader gives the verdict. Another rank speaks only if it could not follow."""
-        winners = self._installed.winners
-        missed = [t for t, d in self.decisions.items() if not d.stock_won and t not in winners]
-        if leads:
-            outcome = Outcome(self.decisions, winners, self.to_race, self._raced)
-            cost = Cost(self._samples, self._profiled, seconds)
-            log.info(verdict(self.adapter, self._mode, outcome, cost))
-        elif missed:
-            log.warn_once(f"this rank did not install the winners at {missed} tokens")
 
     def _if_writable(self, journal: Journal) -> Journal | None:
         """Without a journal, only winners run: they have been raced in this environment."""
         try:
             journal.verify_writable()
         except CacheError as error:
-            if self._mode is Mode.TUNE:
+            if self._mode is not Mode.USE:
                 log.warn_once(f"{describe(error)}; only applying what the cache holds")
             if self._mode is Mode.TUNE or self.adapter.why_untuned:
                 self._mode = Mode.USE
+            self._writer.give_up()
             return None
         return journal
 
@@ -202,6 +293,7 @@ class LayerWarmup:
     def _persist(self, result: Result, deadline: Deadline) -> None:
         bucket = result.bucket
         earlier = self.decisions.get(bucket.tokens)
+        active_experts, busiest_load = race_skew(self._runner, bucket)
         decision = Decision(
             *self._scope,
             bucket.tokens,
@@ -211,10 +303,12 @@ class LayerWarmup:
             winner=result.winner,
             stock_ms=result.stock_ms,
             winner_ms=result.winner_ms,
-            routing=RACE_ROUTING,
+            routing=race_routing(self._runner, bucket),
             final=result.final,
             # Later than the one it replaces, even if that came from a host whose clock is ahead.
             at=max(time.time(), earlier.at + 0.001 if earlier else 0),
+            active_experts=active_experts,
+            busiest_load=busiest_load,
         )
         self.decisions[bucket.tokens] = decision
         self._raced.add(bucket.tokens)

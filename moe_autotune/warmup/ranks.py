@@ -4,11 +4,12 @@ There are no collectives, and every wait has a deadline, so a slow or dead rank 
 """
 
 import contextlib
+import json
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,27 @@ class Ranks:
     def __init__(self, store: Any = None, rank: int = 0, size: int = 1, on_host: int = 1) -> None:
         """With the defaults, a process that is alone."""
         self._store, self.rank, self.size, self.on_host = store, rank, size, on_host
+        self._announced: Mapping[str, bool] | None = None
 
-    def claim(self, topic: str) -> bool:
-        """True in the one rank that asks first."""
-        return self.size == 1 or self._agree(f"leader/{topic}", str(self.rank)) == str(self.rank)
+    def announce(self, topics: Mapping[str, bool]) -> None:
+        """Only a rank's first announcement counts."""
+        if self._announced is None:
+            self._announced = topics
+            self.publish(f"present/{self.rank}", json.dumps(topics).encode())
+
+    def roll_call(self, deadline: Deadline) -> dict[str, dict[int, bool]]:
+        """By topic, the ranks that have announced it by the deadline, and what each said."""
+        present = {topic: {self.rank: said} for topic, said in (self._announced or {}).items()}
+        for rank in set(range(self.size)) - {self.rank}:
+            for topic, said in json.loads(
+                self.receive(f"present/{rank}", deadline) or "{}"
+            ).items():
+                present.setdefault(topic, {})[rank] = said
+        return present
+
+    def elect(self, topic: str, proposal: int) -> bool:
+        """True in the one rank that is proposed first."""
+        return self.size == 1 or self._agree(f"leader/{topic}", str(proposal)) == str(self.rank)
 
     def publish(self, topic: str, data: bytes) -> None:
         """Only the first data on a topic counts."""

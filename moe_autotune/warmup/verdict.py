@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from moe_autotune.families.base import Family
 from moe_autotune.records import Bucket, Candidate, Decision
 from moe_autotune.settings import Mode
+from moe_autotune.store.codec import short_id
 
 if TYPE_CHECKING:  # `show` uses this module, and must not import torch
     from moe_autotune.measure.adapter import Adapter
@@ -28,6 +29,7 @@ class Outcome:
     wanted: Sequence[Bucket]
     """What this start set out to race."""
     raced: Collection[int]
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def verdict(adapter: "Adapter", mode: Mode, outcome: Outcome, cost: Cost) -> str
     won = [d for d in decisions.values() if not d.stock_won and d.tokens <= adapter.max_tokens]
     serving = sum(outcome.installed.get(d.tokens) == d.winner for d in won)
     lines = [
-        f"{'tuned' if cost.timings else 'cached'} [{adapter.shape}]: "
-        f"{serving} of {len(decisions)} buckets serve a winner; {cost}",
+        f"{'tuned' if outcome.raced else 'cached'} [{adapter.shape}]: "
+        f"{serving} of {len(decisions)} buckets serve a winner; {cost}; table {outcome.digest}",
         _table(adapter.family, outcome),
     ]
     finished = all(b.tokens in decisions and decisions[b.tokens].final for b in outcome.wanted)
@@ -71,7 +73,7 @@ def gain_text(decision: Decision) -> str:
 def _table(family: Family, outcome: Outcome) -> str:
     rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
     for tokens, d in sorted(outcome.decisions.items()):
-        winner = "stock" if d.stock_won else family.label(d.winner)
+        winner = "stock" if d.stock_won else f"{short_id(d.winner)} {family.label(d.winner)}"
         if not d.stock_won and outcome.installed.get(tokens) != d.winner:
             winner += " (not installed)"
         source = "race" if tokens in outcome.raced else "cache"

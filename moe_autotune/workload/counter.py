@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,28 +41,47 @@ class StepCounter:
         self._early_saves = _BURST_SAVES
         self._saving = threading.Lock()
         self._stopped = threading.Event()
+        self.between_steps: list[Callable[[int], None]] = []
+        """Each is called in the serving path, with the real tokens of the step that ran last."""
+        self.every_tick: Callable[[float], None] = lambda now: None
 
     def count(self, real_tokens: int, padded_tokens: int) -> None:
         """Runs in every step. Takes no lock: only this writes, and the saver takes a copy."""
         key = (real_tokens, padded_tokens)
         self._steps[key] = self._steps.get(key, 0) + 1
 
-    def after(self, step: Callable[..., T], tokens_of: TokensOf) -> Callable[..., T]:
-        """`step`, counted. One of 0 tokens is not, and no failure to count reaches the engine."""
-        count = self.count
+    def after(
+        self, step: Callable[..., T], tokens_of: TokensOf, *, ahead: bool = False
+    ) -> Callable[..., T]:
+        """`step`, counted. One of 0 tokens is not, and no failure to count reaches the engine.
+
+        `ahead`: whether `step` only prepares the model's run.
+        """
+        count, listeners, last_tokens = self.count, self.between_steps, 0
 
         @functools.wraps(step)
         def counted(*args: Any, **kwargs: Any) -> T:
+            nonlocal last_tokens
             result = step(*args, **kwargs)
             try:
                 real_tokens, padded_tokens = tokens_of(result, args, kwargs)
                 if real_tokens:
                     count(real_tokens, padded_tokens)
+                for listener in listeners:
+                    listener(last_tokens if ahead else real_tokens)
+                last_tokens = real_tokens
             except Exception as error:  # noqa: BLE001 - such as a field that a release has renamed
                 log.warn_once(f"cannot count steps: {type(error).__name__} in {step.__name__}")
             return result
 
         return counted
+
+    def steps(self) -> dict[int, int]:
+        """By the token count that the kernel saw."""
+        steps = Counter[int]()
+        for (_, padded_tokens), count in self._steps.copy().items():
+            steps[padded_tokens] += count
+        return steps
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="moe-autotune-counter", daemon=True).start()
@@ -82,6 +102,7 @@ class StepCounter:
     def _run(self) -> None:
         while not self._stopped.wait(TICK_S):
             self.tick(time.time())
+            self.every_tick(time.time())
 
     def _save_changes(self, now: float) -> None:
         with self._saving:

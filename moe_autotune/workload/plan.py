@@ -23,7 +23,7 @@ def token_range(tokens: int) -> tuple[int, int]:
     return math.ceil(tokens / _REACH), math.floor(tokens * _REACH)
 
 
-def distance(tokens: int, other: int) -> float:
+def distance(tokens: float, other: float) -> float:
     """As a ratio of at least 1."""
     return max(tokens, other) / min(tokens, other)
 
@@ -35,6 +35,8 @@ def plan_buckets(
     max_tokens: int,
     stock: Stock,
     decided: Iterable[int] = (),
+    *,
+    settled: bool = False,
 ) -> list[Bucket]:
     """Observed counts, most MoE time first; then graph capture sizes; then powers of two.
 
@@ -47,7 +49,9 @@ def plan_buckets(
     }
     total_cost = sum(costs.values())
     shares = {tokens: cost / total_cost for tokens, cost in costs.items()}
-    gathered = _gather(shares, [tokens for tokens in decided if tokens <= max_tokens], stock)
+    decided = [tokens for tokens in decided if tokens <= max_tokens]
+    # Once settled it takes more, or a share that hovers at the limit would reopen the search.
+    gathered = _gather(shares, decided, stock, SIGNIFICANT_SHARE * (2 if settled else 1))
     observed = sorted(gathered, key=lambda tokens: -gathered[tokens])
     standard = [t for t in _standard_counts(capture_sizes, max_tokens, stock) if t not in observed]
     counts = [*observed, *standard][:MAX_BUCKETS]
@@ -61,12 +65,14 @@ def plan_buckets(
     ]
 
 
-def _gather(shares: Mapping[int, float], decided: list[int], stock: Stock) -> dict[int, float]:
+def _gather(
+    shares: Mapping[int, float], decided: list[int], stock: Stock, exact: float
+) -> dict[int, float]:
     """Give each observed count's share to a bucket, from the heaviest count down."""
     gathered: dict[int, float] = defaultdict(float)
     for tokens in sorted(shares, key=lambda tokens: -shares[tokens]):
         near = _nearest(tokens, [*gathered, *decided], stock)
-        if near is None or shares[tokens] >= SIGNIFICANT_SHARE:
+        if near is None or shares[tokens] >= exact:
             near = tokens
         gathered[near] += shares[tokens]
     return {tokens: share for tokens, share in gathered.items() if share >= _NEGLIGIBLE_SHARE}

@@ -14,10 +14,14 @@ def draw_routing(
     shape: LayerShape, tokens: int, distribution: str, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     """Expert ids, tokens by top-k. The first `shape.local_experts` ids are the busiest rank's."""
-    counts = _power_law_counts(shape, tokens, POWER_LAWS[distribution], rng)
+    return ids_of(_power_law_counts(shape, tokens, POWER_LAWS[distribution], rng), tokens)
+
+
+def ids_of(counts: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
+    """A routing that gives each expert its count of tokens."""
     by_load = np.argsort(-counts, kind="stable")
     # No count exceeds `tokens`, so a token never gets one expert twice.
-    return np.repeat(by_load, counts[by_load]).reshape(shape.topk, tokens).T.copy()
+    return np.repeat(by_load, counts[by_load]).reshape(-1, tokens).T.copy()
 
 
 def _power_law_counts(

@@ -23,16 +23,19 @@ class Load:
     """On average; the rest was padding."""
 
 
+def fade(at: float, now: float) -> float:
+    age_s = max(0.0, now - at)
+    return 0.5 ** (age_s / HALF_LIFE_S) if age_s <= RETENTION_S else 0
+
+
 def summarize(workloads: Iterable[Workload], now: float) -> dict[int, Load]:
     steps: dict[int, float] = defaultdict(float)
     real: dict[int, float] = defaultdict(float)
     for workload in workloads:
-        age_s = max(0.0, now - workload.at)
-        if age_s <= RETENTION_S:
-            fade = 0.5 ** (age_s / HALF_LIFE_S)
+        if weight := fade(workload.at, now):
             for count in workload.counts:
-                steps[count.padded_tokens] += fade * count.steps
-                real[count.padded_tokens] += fade * count.steps * count.real_tokens
+                steps[count.padded_tokens] += weight * count.steps
+                real[count.padded_tokens] += weight * count.steps * count.real_tokens
     return {tokens: Load(steps[tokens], real[tokens] / steps[tokens]) for tokens in sorted(steps)}
 
 

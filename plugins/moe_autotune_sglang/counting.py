@@ -27,7 +27,7 @@ class Steps:
         self._health_check: str = symbols.health_check_prefix
 
     def tokens(self, output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
-        """Padding is routed like any other token, so it counts as real."""
+        """Under DP attention, padding lies between the ranks' tokens, and counts as real."""
         batch = args[0] if args else kwargs["forward_batch"]
         if requests := batch.rids:
             if self._own_requests is None:
@@ -43,7 +43,7 @@ class Steps:
             tokens = self._captured_size(batch)
         else:
             tokens = len(batch.input_ids)
-        return tokens, tokens
+        return (min(len(batch.input_ids), tokens) if self._dp_size == 1 else tokens), tokens
 
     def _captured_size(self, batch: Any) -> int:
         if batch.forward_mode.is_cuda_graph():

@@ -14,6 +14,7 @@ def demo_launch(
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), FLAG]
     command += ["--moe-runner-backend", "triton", "--max-running-requests", "4"]
     command += ["--chunked-prefill-size", str(max_tokens), "--disable-radix-cache"]
+    command += ["--enable-metrics"]
     if emulated:
         return Launch([*command, *emulation.flags()], emulation.environment(variables))
     # The tiny DeepSeek's latent size is not one that the other attention kernels support.

@@ -23,7 +23,7 @@ _TOKENS_ARGUMENT = 4
 
 _slots: dict[Hashable, Slot] = {}
 _call: ContextVar[tuple[Any, ...] | None] = ContextVar("moe_autotune", default=None)
-"""While the Triton path prepares a launch: its tokens, weights and quantization."""
+"""While the Triton path prepares a launch: its top-k ids, weights and quantization."""
 _probing: ContextVar[bool] = ContextVar("moe_autotune_probing", default=False)
 
 
@@ -57,10 +57,10 @@ def hook_triton() -> None:
     module, stock_prepare, stock_config = symbols.fused_moe, symbols.prepare, symbols.stock_config
 
     @functools.wraps(stock_prepare)
-    def prepare(hidden: Any, w1: Any, w2: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _call.set((hidden, w1, w2, kwargs))
+    def prepare(hidden: Any, w1: Any, w2: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _call.set((ids, w1, w2, kwargs))
         try:
-            return stock_prepare(hidden, w1, w2, *args, **kwargs)
+            return stock_prepare(hidden, w1, w2, ids, *args, **kwargs)
         finally:
             _call.reset(token)
 
@@ -69,7 +69,7 @@ def hook_triton() -> None:
         call = _call.get()
         if call is None:
             return stock_config(*args, **kwargs)
-        hidden, w1, w2, quantization = call
+        ids, w1, w2, quantization = call
         if _probing.get():
             before, after = args[:_TOKENS_ARGUMENT], args[_TOKENS_ARGUMENT + 1 :]
             raise Reached(
@@ -77,7 +77,7 @@ def hook_triton() -> None:
                 {"w1": w1, "w2": w2, **quantization},
                 lambda tokens: stock_config(*before, tokens, *after, **kwargs),
             )
-        candidate = _winner(w1, len(hidden))
+        candidate = _winner(w1, ids)
         if candidate is None:
             return stock_config(*args, **kwargs)
         up, down = candidate.up.to_dict(), candidate.down.to_dict()  # fresh: the caller pops keys
@@ -97,22 +97,25 @@ def hook_marlin() -> None:
     def block_size(tokens: int, *args: Any, **kwargs: Any) -> Any:
         # Its arguments do not tell two layers apart, and its caller is the custom op itself.
         caller = sys._getframe(1).f_locals
-        if "w1" in caller and _probing.get():
+        known = "w1" in caller and "topk_ids" in caller
+        if known and _probing.get():
             raise Reached(marlin.NAME, dict(caller), lambda m: stock_size(m, *args, **kwargs))
-        candidate = _winner(caller["w1"], tokens) if "w1" in caller else None
+        candidate = _winner(caller["w1"], caller["topk_ids"]) if known else None
         return candidate.up[marlin.BLOCK_M] if candidate else stock_size(tokens, *args, **kwargs)
 
     symbols.marlin_moe._select_marlin_block_size_m = block_size
 
 
-def _winner(w1: torch.Tensor, tokens: int) -> Candidate | None:
+def _winner(w1: torch.Tensor, ids: torch.Tensor) -> Candidate | None:
     slot = _slots.get(_key(w1))
+    if slot and slot.observe:
+        slot.observe(ids)
     if slot is None or symbols.overriding_config():
         return None
     # A caller that splits a batch asks for the whole batch's config, to keep its numerics.
     if symbols.overriding_lookup and symbols.overriding_lookup():
         return None
-    return slot.winners.get(tokens)
+    return slot.winners.get(len(ids))
 
 
 def _key(w1: torch.Tensor) -> Hashable:

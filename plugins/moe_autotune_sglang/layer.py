@@ -13,7 +13,7 @@ from moe_autotune_sglang import symbols
 
 
 class SglangLayer:
-    skips_padding = False
+    skips_padding, ids_are_local = False, True
 
     def __init__(
         self, module: Any, device: torch.device, shape: LayerShape, backend: Backend, slot: Slot

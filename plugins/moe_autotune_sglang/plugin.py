@@ -16,6 +16,7 @@ _HELP = {
     "budget": "Seconds that a start may spend (60).",
     "mode": "tune, use, observe or off.",
     "workload": "A name that keeps the traffic of different pools apart.",
+    "routing": "1 to sample the experts' loads while serving, and tune for them.",
 }
 
 
@@ -26,6 +27,10 @@ def enable(*, listed: bool) -> None:
     except SettingError as error:
         sys.exit(f"{log.PREFIX}{error}")  # SGLang would log an exception, and start without us
     if chosen is not None:
+        if "--use-ray" in sys.argv:
+            log.warn_once(
+                "not tuned: SGLang loads no plugins in the schedulers that it runs on Ray"
+            )
         with falling_back_to_stock():
             _hook_graph_capture(chosen)
 

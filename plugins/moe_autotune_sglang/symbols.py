@@ -40,7 +40,7 @@ SERVER = {
     "BypassedTopKOutput": Name(f"{_MOE}.topk:BypassedTopKOutput"),
     "fused_topk": Name(f"{_MOE}.topk:fused_topk", {"gating_output": 1, "renormalize": 3}),
     "fused_moe": Name(f"{_TRITON}.fused_moe"),
-    "prepare": Name(f"{_TRITON}.fused_moe:_prepare_fused_moe_run", {"hidden_states": 0, "w1": 1}),
+    "prepare": Name(f"{_TRITON}.fused_moe:_prepare_fused_moe_run", {"w1": 1, "topk_ids": 3}),
     "stock_config": Name(f"{_TRITON}.fused_moe:try_get_optimal_moe_config", {"M": 4}),
     "has_tma": Name(
         f"{_TRITON}.fused_moe:_moe_support_tma", formerly=f"{_TRITON}.fused_moe:_down_moe_use_tma"

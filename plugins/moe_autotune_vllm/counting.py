@@ -16,11 +16,13 @@ def count_steps(worker: Any, counter: StepCounter) -> None:
     runner, layout = worker.model_runner, worker.parallel_config
     if hasattr(runner, _V1_STEP):  # vLLM 0.30's older runner
         tokens_of = functools.partial(_of_v1_step, layout)
-        setattr(runner, _V1_STEP, counter.after(getattr(runner, _V1_STEP), tokens_of))
+        setattr(runner, _V1_STEP, counter.after(getattr(runner, _V1_STEP), tokens_of, ahead=True))
     elif layout.data_parallel_size > 1:
         # Not `prepare_inputs`: a rank without requests skips it, yet runs the others' tokens.
         module, tokens_of = symbols.model_runner, functools.partial(_of_dp_step, layout)
-        module.dispatch_cg_and_sync_dp = counter.after(module.dispatch_cg_and_sync_dp, tokens_of)
+        module.dispatch_cg_and_sync_dp = counter.after(
+            module.dispatch_cg_and_sync_dp, tokens_of, ahead=True
+        )
     else:
         runner.prepare_inputs = counting(runner.prepare_inputs, counter)
 
@@ -28,7 +30,7 @@ def count_steps(worker: Any, counter: StepCounter) -> None:
 def counting(prepare_inputs: Function, counter: StepCounter) -> Function:
     # Otherwise padded rows are routed like any other, and cost as much.
     skips_padding = symbols.envs.VLLM_MOE_SKIP_PADDING
-    return counter.after(prepare_inputs, functools.partial(_of_batch, skips_padding))
+    return counter.after(prepare_inputs, functools.partial(_of_batch, skips_padding), ahead=True)
 
 
 def _of_batch(skips_padding: bool, batch: Any, *call: Any) -> tuple[int, int]:

@@ -97,6 +97,8 @@ def _hook_apply(experts_class: Any) -> None:
         slot = slot_of(self)
         if slot.routing_dtypes is None:
             slot.routing_dtypes = kwargs["topk_weights"].dtype, kwargs["topk_ids"].dtype
+        if slot.observe:
+            slot.observe(kwargs["topk_ids"])
         candidate = slot.winners.get(kwargs["hidden_states"].size(0))
         if candidate is None or symbols.overriding_config():
             return stock_apply(self, **kwargs)

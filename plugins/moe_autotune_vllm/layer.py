@@ -24,6 +24,8 @@ _MARLIN_TILE = 16
 class ExpertsLayer:
     """An experts object, and what vLLM passes to it besides the tokens."""
 
+    ids_are_local = False
+
     def __init__(
         self,
         experts: Any,
@@ -117,7 +119,7 @@ class ExpertsLayer:
 class OpaqueLayer:
     """A layer on another backend, run through its quantization method as the model runs it."""
 
-    skips_padding = False
+    skips_padding = ids_are_local = False
     signature: Hashable = None
 
     def __init__(self, module: Any, device: torch.device, backend: Backend) -> None:

@@ -1,12 +1,15 @@
 """The plugin's boundary: a bad setting stops the start, and other failures leave it on stock."""
 
 import functools
+import importlib.util
 import logging
+import os
 from typing import Any
 
 from moe_autotune import log
+from moe_autotune.hosting import metrics
 from moe_autotune.hosting.boundary import falling_back_to_stock
-from moe_autotune.settings import load_settings
+from moe_autotune.settings import SWITCH, load_settings
 from moe_autotune_vllm import NAME, is_listed, symbols
 
 
@@ -16,6 +19,16 @@ def enable(flag: object, *, listed: bool) -> None:
     if load_settings(flag, listed=listed) is not None:
         with falling_back_to_stock():
             _hook_worker_start()
+            _send_settings_to_ray_workers()
+            metrics.collect_from_workers()
+
+
+def _send_settings_to_ray_workers() -> None:
+    name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    prefixes = [prefix for prefix in os.environ.get(name, "").split(",") if prefix]
+    # Only where Ray can run, since the variable enters the hash of vLLM's compile cache.
+    if SWITCH not in prefixes and importlib.util.find_spec("ray"):
+        os.environ[name] = ",".join([*prefixes, SWITCH])
 
 
 @functools.cache

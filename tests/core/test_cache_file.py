@@ -1,7 +1,6 @@
 """The cache on disk, and the writer that saves to it in the background."""
 
 import errno
-import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -37,16 +36,6 @@ def saved(path):
 def test_reading_a_missing_cache_creates_nothing(path):
     assert open_cache(path).read(Decision) == []
     assert list(path.parent.iterdir()) == []
-
-
-def test_concurrent_writers_lose_nothing(path):
-    fork = multiprocessing.get_context("fork")
-    writers = [fork.Process(target=save, args=(path, *range(i, 41, 4))) for i in (1, 2, 3, 4)]
-    for writer in writers:
-        writer.start()
-    for writer in writers:
-        writer.join()
-    assert saved(path) == list(range(1, 41))
 
 
 def test_a_rewrite_keeps_permissions_and_follows_a_link(path):

@@ -5,14 +5,27 @@ import dataclasses
 import io
 import json
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from moe_autotune import cli
-from moe_autotune.records import INTERPRETER_DEVICE, LayerShape, ModelName
+from moe_autotune.records import (
+    BANNED,
+    INTERPRETER_DEVICE,
+    Decision,
+    LayerShape,
+    ModelName,
+    Rejection,
+    StepCount,
+    Table,
+    Workload,
+)
 from moe_autotune.store.cache import Cache
-from tests.samples import ENVIRONMENT, MIXTRAL, NOW, decision, measurement
+from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.store.file import read_cache
+from tests.samples import ENVIRONMENT, MIXTRAL, NOW, candidate, decision, measurement
 
 HEADER = (
     "framework,version,device,op_name,kernel_source,moe_dtype,num_tokens,hidden_size,inter_size,"
@@ -100,7 +113,9 @@ def test_export_to_a_file_never_overwrites_the_cache_or_leaves_an_empty_file(run
 
 def test_show_gives_tokens_timings_gain_and_winner(run):
     out = run("show", records=[decision()]).out
-    assert "16 1.500 1.000 1.50x 16x128x128 g1 w4 s4" in " ".join(out.split())
+    assert f"16 1.500 1.000 1.50x {short_id(decision().winner)} 16x128x128 g1 w4 s4" in " ".join(
+        out.split()
+    )
     assert str(MIXTRAL) in out
     (shown,) = json.loads(run("show", "--json").out)["decisions"]
     assert (shown["tokens"], shown["gain"], shown["winner"]["up"]["BLOCK_SIZE_N"]) == (16, 1.5, 128)
@@ -131,3 +146,61 @@ def test_an_error_is_one_line_and_changes_nothing(run, cache, monkeypatch, argum
     (line,) = run(*arguments).error.splitlines()
     assert line.startswith("moe-autotune: ") and cause in line
     assert list(cache.parent.iterdir()) == [cache]
+
+
+def test_merging_a_file_twice_does_not_double_its_traffic(run, cache, tmp_path):
+    traffic = Workload(MIXTRAL, "default", "writer", 1, (StepCount(4, 4, 7),), time.time())
+    other = tmp_path / "other"
+    other.write_bytes(Cache([traffic, decision(8)]).to_bytes())
+    assert not run("cache", "merge", other, other, records=[decision()]).error
+    assert "holds 3 records" in run("cache", "merge", other).out
+    assert read_cache(cache).read(Workload) == [traffic]
+
+
+def test_a_merge_with_a_bad_file_changes_nothing(run, cache, tmp_path):
+    (tmp_path / "good").write_bytes(Cache([decision(8)]).to_bytes())
+    (tmp_path / "bad").write_text("tokens,latency")
+    ended = run("cache", "merge", tmp_path / "good", tmp_path / "bad", records=[decision()])
+    assert str(tmp_path / "bad") in ended.error
+    assert read_cache(cache).read(Decision) == [decision()]
+
+
+def test_prune_keeps_the_previous_version_other_devices_and_bans(run, cache):
+    old, previous, latest = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in "912")
+    kept = [decision(environment=e, at=NOW + i) for i, e in enumerate((previous, latest, on("B")))]
+    dropped = decision(environment=old, at=NOW - 1, winner=candidate(n=32))
+    ban = Rejection(old, MIXTRAL, candidate(n=16), BANNED, NOW)
+    assert "dropped 1 records" in run("cache", "prune", records=[*kept, dropped, ban]).out
+    assert set(read_cache(cache).read(Decision)) == set(kept)
+    assert read_cache(cache).read(Rejection) == [ban]
+    assert id_of(dropped.winner).encode() not in cache.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (Cache([decision()]).to_bytes()[:-3], "cut short"),
+        (Cache([decision()]).to_bytes().replace(b"triton", b"tritom"), "checksum"),
+        (Cache([decision(stock_ms=-1.0)]).to_bytes(), "stock_ms cannot be -1.0"),
+    ],
+    ids=["truncated", "flipped", "malformed"],
+)
+def test_verify_fails_in_one_line_and_changes_nothing(run, cache, contents, cause):
+    assert "is sound" in run("cache", "verify", records=[decision()]).out
+    cache.write_bytes(contents)
+    (line,) = run("cache", "verify").error.splitlines()
+    assert cause in line and cache.read_bytes() == contents
+
+
+def test_reject_takes_the_id_that_show_gives(run, cache):
+    (shown,) = json.loads(run("show", "--json", records=[decision()]).out)["decisions"]
+    assert "no winner has the id" in run("cache", "reject", "00000000").error
+    assert "too short" in run("cache", "reject", "").error
+    assert not run("cache", "reject", shown["winner_id"].upper()).error
+    assert [r.candidate for r in read_cache(cache).read(Rejection)] == [decision().winner]
+
+
+def test_show_looks_up_a_digest(run):
+    table = Table(ENVIRONMENT, MIXTRAL, "0123456789ab", "1-4: one\n5-9: two", NOW)
+    assert run("show", "--digest", table.digest, records=[table]).out.endswith(f"{table.text}\n")
+    assert "no table with the digest 'ff'" in run("show", "--digest", "ff").error

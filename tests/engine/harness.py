@@ -1,6 +1,8 @@
 """One start of the real engine: it serves prompts, and is then killed, as servers are."""
 
+import contextlib
 import json
+import logging
 import os
 import time
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from moe_autotune import log
+from moe_autotune.errors import CacheError
 from moe_autotune.records import Config, Decision, Workload
 from moe_autotune.store.file import read_cache
 from tests.engine import watch
@@ -28,6 +31,7 @@ class Start:
     launches: list
     logprobs: list
     patched: list
+    warnings: list
 
     @property
     def log(self):
@@ -67,6 +71,11 @@ class Start:
         np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
+def _read_if_possible(cache):
+    with contextlib.suppress(CacheError):
+        return read_cache(cache) if cache.is_file() else None
+
+
 def prompt_of(length):
     return [(7 * i + length) % 250 + 3 for i in range(length)]
 
@@ -95,6 +104,9 @@ def start(
         os.environ.update(variables)
         watch.use_virtual_clock()
         watch.watch_kernels(watch.record_in(notes), faults)
+        handler = logging.FileHandler(notes / "warnings.log")
+        handler.setLevel(logging.WARNING)
+        log.logger.addHandler(handler)
         before()
         server = driver.Server(model, max_tokens, **options)
         (notes / "serving").touch()
@@ -109,8 +121,9 @@ def start(
     assert bool(read("logprobs.json")) != dies, read("output.log")[-6000:]
     return Start(
         read("output.log"),
-        read_cache(cache) if cache.is_file() else None,
+        _read_if_possible(cache),
         [json.loads(line) for line in read("launches.jsonl").splitlines()],
         json.loads(read("logprobs.json") or "[]"),
         json.loads(read("patched.json") or "null"),
+        read("warnings.log").splitlines(),
     )

@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -82,6 +83,17 @@ def assert_demo_runs(bin_folder, model, folder):
     first, second = output.split("3. Restarting")
     assert "tuned [" in first and "'Mixtures' -> " in first
     assert "cached [" in second and "0 timings" in second and "are the same" in second
+    (digest,) = set(re.findall(r"; table (\w+)", output))
+    for text in (first, second):
+        gauges = dict(re.findall(r"/metrics: moe_autotune_(\w+).* (\S+)$", text, re.M))
+        assert f'digest="{digest}"' in text
+        assert gauges.keys() == {
+            "table_info",
+            "buckets_tuned",
+            "tuned_step_ratio",
+            "tuning_seconds",
+        }
+        assert f"{float(gauges['buckets_tuned']):.0f} of 6 buckets serve a winner" in text
     assert 'POST /v1/completions HTTP/1.1" 200' in (folder / "out/first-start.log").read_text()
     with (folder / "out/moe_perf.csv").open() as file:
         header, *rows = csv.reader(file)

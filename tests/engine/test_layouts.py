@@ -38,6 +38,8 @@ def test_two_ranks_serve_the_same_winners_and_export_global_sizes(
     started = start(deepseek, tmp_path, ranks=2, ep=ep, **SMALL)
     for rank in (0, 1):
         started.assert_serves_its_winners(rank)
+        raced = started.launched(serving=False, rank=rank, timed=True, profiled=False)
+        assert {tokens for tokens, _ in raced} == {1 + rank}, "each rank races one of two buckets"
     started.assert_answers_as(one_rank)
     assert global_shape(started) == global_shape(one_rank) == {(12, 3, 128, 64, "float16")}
     assert exported(started, "moe_tp_size", "moe_ep_size") == {layout}

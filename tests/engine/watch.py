@@ -27,7 +27,7 @@ def use_virtual_clock():
     clock, run = [0.0], LayerGroup.run
 
     def stopwatch(work):
-        start, _timing[:] = clock[0], [True]
+        start, _timing[:] = clock[0], [work]
         try:
             work()
         finally:
@@ -59,7 +59,9 @@ def watch_kernels(record, faults=()):
             if gemm == "up":
                 tokens[:] = [len(given["a_ptr"])]
             experts = len(given["b_ptr"])
-            record({"tokens": tokens[0], "gemm": gemm, "config": config, "experts": experts})
+            facts = {"tokens": tokens[0], "gemm": gemm, "config": config, "experts": experts}
+            profiled = bool(_timing) and "profile" in _timing[0].__module__
+            record(facts | {"loads": _loads(given), "timed": bool(_timing), "profiled": profiled})
             fault = next((does for when, does in faults if when.items() <= config.items()), None)
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -72,6 +74,16 @@ def watch_kernels(record, faults=()):
     tokens = []
     for kernel in driver.KERNELS:
         watch(kernel)
+
+
+def _loads(given):
+    """Each expert's rows, as the kernel is told them."""
+    pairs, experts = given["sorted_token_ids_ptr"], given["expert_ids_ptr"]
+    if pairs is not None:
+        pairs = pairs[: int(given["num_tokens_post_padded_ptr"])]
+        experts = experts.repeat_interleave(given["BLOCK_SIZE_M"])[: len(pairs)]
+        experts = experts[pairs < given["num_valid_tokens"]]
+    return experts[experts >= 0].bincount(minlength=len(given["b_ptr"])).tolist()
 
 
 def record_in(folder):

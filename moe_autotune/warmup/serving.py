@@ -1,0 +1,50 @@
+"""What a start ended up serving for one group of layers: for audits and for metrics."""
+
+import functools
+import hashlib
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moe_autotune.measure.adapter import Adapter
+from moe_autotune.records import Decision, Table
+from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.workload.traffic import step_cost
+
+
+@dataclass(frozen=True)
+class Serving:
+    adapter: Adapter
+    winners: Mapping[int, Decision]
+    """By token count. Every other count is on stock."""
+
+    def table(self) -> Table:
+        """Equal digests mean equal configs at every token count, in an equal environment."""
+        adapter, lines = self.adapter, []
+
+        def served(tokens: int) -> str:
+            decision = self.winners.get(tokens)
+            candidate = decision.winner if decision else adapter.stock(tokens)
+            return f"{short_id(candidate)} {label(candidate)}{'' if decision else ' (stock)'}"
+
+        label = functools.cache(adapter.family.label)
+        for what, counts in itertools.groupby(range(1, adapter.max_tokens + 1), served):
+            low, *others = counts
+            lines.append(f"{low}-{others[-1] if others else low}: {what}")
+        text = "\n".join(lines)
+        identity = f"{id_of(adapter.environment)} {id_of(adapter.shape)} {text}"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        return Table(adapter.environment, adapter.shape, digest, text, time.time())
+
+    def tuned_share(self, steps: Mapping[int, int]) -> float:
+        """`steps` are by token count, and not empty."""
+        return sum(n for tokens, n in steps.items() if tokens in self.winners) / sum(steps.values())
+
+    def gain(self, steps: Mapping[int, int]) -> float:
+        """Of the MoE layer. A count on stock was not timed, so all are weighted by a cost model."""
+        stock = {t: n * step_cost(self.adapter.shape, t) for t, n in steps.items()}
+        ours = (
+            cost / self.winners[t].gain if t in self.winners else cost for t, cost in stock.items()
+        )
+        return sum(stock.values()) / sum(ours)
