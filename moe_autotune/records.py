@@ -172,6 +172,8 @@ class Decision:
     active_experts: float = 0
     busiest_load: float = 0
     """Both of the routing that it was raced on, on average. 0 if that is not known."""
+    workload: str = "default"
+    """The pool whose traffic it was raced on. Another pool uses it until it has its own."""
 
     @property
     def stock_won(self) -> bool:

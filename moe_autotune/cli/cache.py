@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache
+from moe_autotune.cli.options import CacheOption, existing_cache, expanded
 from moe_autotune.errors import CacheError
 from moe_autotune.families import label
 from moe_autotune.settings import default_cache
@@ -19,7 +19,7 @@ app = typer.Typer(help="Merge, prune or verify a cache, or ban a winner.", rich_
 @app.command()
 def merge(files: list[Path], cache: CacheOption = None) -> None:
     """Add the records of other caches to this one, which need not exist yet."""
-    path, changes = cache.expanduser() if cache else default_cache(), Cache()
+    path, changes = expanded(cache) if cache else default_cache(), Cache()
     for file in files:
         changes.merge(existing_cache(file)[1])
     read_cache(path)  # a server would set a damaged file aside; here it is an error

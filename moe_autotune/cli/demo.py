@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from moe_autotune.cli.options import expanded
+
 
 class Engine(StrEnum):
     VLLM = "vllm"
@@ -26,5 +28,5 @@ def demo(
     """Start, tune, serve and restart a tiny model. Uses a GPU if there is one."""
     from moe_autotune.demo.run import run_demo
 
-    out = out.expanduser()
-    run_demo(engine, model, out, (cache or out / "cache.msgpack").expanduser(), typer.echo)
+    out = expanded(out)
+    run_demo(engine, model, out, expanded(cache or out / "cache.msgpack"), typer.echo)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache
+from moe_autotune.cli.options import CacheOption, existing_cache, expanded
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.latency import latency_rows, write_csv
 from moe_autotune.records import Measurement, ModelName
@@ -46,7 +46,7 @@ def export(
     if output is None or output == Path("-"):
         write_csv(rows, sys.stdout)
         return
-    output = output.expanduser()
+    output = expanded(output)
     if output.exists() and output.samefile(path):
         raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
     output.parent.mkdir(parents=True, exist_ok=True)

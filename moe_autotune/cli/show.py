@@ -139,6 +139,7 @@ def _print_decisions(decisions: list[Decision]) -> None:
     table = Grid(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
     for d in sorted(decisions, key=lambda d: d.tokens):
         winner = "stock" if d.stock_won else _printable(f"{short_id(d.winner)} {label(d.winner)}")
+        winner += "" if d.workload == "default" else _printable(f" (workload {d.workload})")
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         table.add_row(
             str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")

@@ -23,6 +23,7 @@ PREFIX = "moe_autotune_"
 HELP = {
     "table_info": "The digest of the installed table, for `moe-autotune show --digest`.",
     "buckets_tuned": "Token buckets that serve a config other than stock.",
+    "ranks_differing": "Ranks that failed or were late, and so do not serve that table.",
     "tuned_step_ratio": "The share of steps that a tuned config has served.",
     "layer_gain_ratio": "Stock's MoE time over ours, as raced, weighted by the steps served.",
     "tuning_seconds": "Time that this start spent on tuning.",

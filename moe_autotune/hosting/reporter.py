@@ -16,6 +16,9 @@ from moe_autotune.workload.counter import PERIOD_S, StepCounter
 from moe_autotune.workload.observed import MIN_STEPS
 from moe_autotune.workload.traffic import DAY_S
 
+_COUNTS_PER_S = 100
+"""Computing the metrics holds the GIL for each token count seen, so more counts mean less often."""
+
 
 class Reporter:
     def __init__(self, workload: str, writer: CacheWriter) -> None:
@@ -29,6 +32,7 @@ class Reporter:
         self._saved_at = 0.0
         self._saving = threading.Lock()
         self._published: list[metrics.Sample] = []
+        self._computed_at = self._pause_s = 0.0
 
     def add(self, serving: Serving, *, sample_routing: bool) -> None:
         """Before the group's graphs are captured. Counting may have begun for other groups."""
@@ -46,7 +50,7 @@ class Reporter:
     def start(self) -> StepCounter:
         counter = StepCounter(self.shapes, self._workload, self._writer.id, self._writer.add)
         counter.between_steps = self._between_steps
-        counter.every_tick = lambda now: self._tick(counter.steps(), now)
+        counter.every_tick = lambda now: self._tick(counter.steps, now)
         counter.start()
         return counter
 
@@ -68,9 +72,13 @@ class Reporter:
                 self._saved[shape, band] = int(each[0])
                 self._writer.add([Routing(shape, *owner, band, tuple(each.tolist()), now)])
 
-    def _tick(self, steps: Mapping[int, int], now: float) -> None:
+    def _tick(self, read_steps: Callable[[], Mapping[int, int]], now: float) -> None:
         try:
             self.save_routing(now, only_if_due=True)
+            if abs(now - self._computed_at) < self._pause_s:
+                return
+            steps = read_steps()
+            self._computed_at, self._pause_s = now, min(len(steps) / _COUNTS_PER_S, PERIOD_S)
             if (samples := list(self._samples(steps))) != self._published:
                 metrics.publish(samples)
                 self._published = samples
@@ -84,6 +92,7 @@ class Reporter:
             if digest:
                 yield "table_info", {**layer, "digest": digest}, 1
             yield "buckets_tuned", layer, len({d.tokens for d in serving.winners.values()})
+            yield "ranks_differing", layer, serving.ranks_differing
             if steps:
                 yield "tuned_step_ratio", layer, serving.tuned_share(steps)
                 if not serving.adapter.environment.interpreted:

@@ -16,6 +16,8 @@ import msgpack
 from moe_autotune import log
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import (
+    BANNED,
+    Candidate,
     Decision,
     Environment,
     LayerShape,
@@ -36,9 +38,9 @@ FORMAT = "moe-autotune"
 VERSION = 1
 
 _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
-    # Stock is in a decision's key, so that servers with different config folders share a file
-    # without undoing each other's work.
-    Decision: ("decisions", ("environment", "shape", "low", "tokens", "high", "stock")),
+    # Stock and workload are in a decision's key, so that servers with different config folders or
+    # traffic share a file without undoing each other's work.
+    Decision: ("decisions", ("environment", "shape", "low", "tokens", "high", "stock", "workload")),
     Rejection: ("rejections", ("environment", "shape", "candidate")),
     Measurement: ("measurements", ("environment", "shape", "tuned", "tokens", "distribution")),
     Workload: ("workloads", ("shape", "writer", "day", "name")),
@@ -110,7 +112,7 @@ class Cache:
                     self._table(SHARED[type(value)]).setdefault(id_of(value), encode(value))
             name, key_fields = _TABLES[type(record)]
             plain = encode(record)
-            self._put(name, "/".join(str(plain[field]) for field in key_fields), plain)
+            self._put(name, "/".join(str(plain[f]) for f in key_fields if f in plain), plain)
 
     def merge(self, other: Cache) -> None:
         for name in list(other._tables):
@@ -152,6 +154,14 @@ class Cache:
     ) -> list[R]:
         """The records of one kind, less any that make no sense."""
         return self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
+
+    def candidates(self) -> list[Candidate]:
+        """Also those whose records have been replaced since."""
+        found = []
+        for plain in self._table(SHARED[Candidate]).values():
+            with contextlib.suppress(ValueError, TypeError):
+                found.append(decode(Candidate, plain, lambda kind, key: None))
+        return found
 
     def first_problem(self) -> str:
         problems: list[str] = []
@@ -210,9 +220,9 @@ def _latest_first(item: tuple[str, Plain]) -> tuple[float, str]:
     return -_time(item[1]), item[0]
 
 
-def _precedence(plain: Plain) -> tuple[float, int, bytes]:
-    """The later record, then the one with more fields, then a fixed tie-break."""
-    return _time(plain), len(plain), pack(plain)
+def _precedence(plain: Plain) -> tuple[bool, float, int, bytes]:
+    """A ban, then the later record, then the one with more fields, then a fixed tie-break."""
+    return plain.get("reason") == BANNED, _time(plain), len(plain), pack(plain)
 
 
 def _checksum(body: bytes) -> str:

@@ -52,6 +52,13 @@ def open_in_time(path: Path, seconds: float) -> Cache:
         raise CacheError(f"cannot read the cache {path}: {error}") from error
 
 
+def verify_writable(path: Path) -> None:
+    """Replacing a file needs leave to write its folder only, so `chmod a-w` must be looked for."""
+    with contextlib.suppress(OSError):  # the write itself reports these
+        if not call_within(READ_TIMEOUT_S, path.stat).st_mode & 0o222:
+            raise CacheError(f"cannot write the cache {path}: it is read-only")
+
+
 def update_cache(path: Path, changes: Cache) -> Cache:
     """Merge `changes` into the file, and return what it then holds."""
     with changing(path) as cache:
@@ -62,6 +69,7 @@ def update_cache(path: Path, changes: Cache) -> Cache:
 @contextlib.contextmanager
 def changing(path: Path) -> Iterator[Cache]:
     """The file's contents under its lock. They replace it when the block ends."""
+    verify_writable(path)
     try:
         path = path.resolve()  # replace what a link points at, and share its lock
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from moe_autotune.errors import AutotuneError
 from moe_autotune.records import BANNED, Decision, Environment, Measurement, Rejection, Table
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.codec import id_of
+from moe_autotune.store.codec import id_of, short_id
 
 _SHORTEST_ID = 4
 
@@ -33,14 +33,17 @@ def prune(cache: Cache, versions: int) -> int:
 def bans(cache: Cache, winner_id: str) -> list[Rejection]:
     """One for each layer on which the winner with this id, or this start of one, has won."""
     wanted = winner_id.strip().lower()
-    decisions = [
-        d for d in cache.read(Decision) if not d.stock_won and id_of(d.winner).startswith(wanted)
-    ]
-    if len(wanted) < _SHORTEST_ID or len({d.winner for d in decisions}) > 1:
+    wins = [(d.environment, d.shape, d.winner) for d in cache.read(Decision) if not d.stock_won]
+    # A server may still run a winner that a later race has replaced. Its table names it.
+    named = [candidate for candidate in cache.candidates() if id_of(candidate).startswith(wanted)]
+    for table in cache.read(Table):
+        tuned = "\n".join(line for line in table.text.splitlines() if not line.endswith("(stock)"))
+        wins += [(table.environment, table.shape, c) for c in named if f": {short_id(c)} " in tuned]
+    wins = [win for win in dict.fromkeys(wins) if win[2] in named]
+    if len(wanted) < _SHORTEST_ID or len({winner for _, _, winner in wins}) > 1:
         raise AutotuneError(
             f"{winner_id!r} is too short to name one winner; `show` lists their ids"
         )
-    if not decisions:
+    if not wins:
         raise AutotuneError(f"no winner has the id {winner_id!r}; `show` lists their ids")
-    scopes = dict.fromkeys((d.environment, d.shape, d.winner) for d in decisions)
-    return [Rejection(*scope, BANNED, time.time()) for scope in scopes]
+    return [Rejection(*win, BANNED, time.time()) for win in wins]

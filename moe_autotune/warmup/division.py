@@ -27,6 +27,18 @@ def topic_of(layer: LayerWarmup) -> str:
     return f"{id_of(layer.adapter.environment)}/{id_of(layer.adapter.shape)}"
 
 
+def say_served(ranks: Ranks, layers: Sequence[LayerWarmup] | None) -> None:
+    """None from a rank that failed, and so serves stock. Only the first call counts."""
+    if ranks.size > 1:
+        digests = None if layers is None else {topic_of(each): _digest(each) for each in layers}
+        ranks.publish(f"served/{ranks.rank}", json.dumps(digests).encode())
+
+
+def _digest(layer: LayerWarmup) -> str:
+    """Empty for stock."""
+    return layer.serving.table().digest if layer.serving.winners else ""
+
+
 class Division:
     def __init__(self, layer: LayerWarmup, ranks: Ranks, present: Mapping[int, bool]) -> None:
         """`present`: the ranks that have this group, and whether each can race."""
@@ -41,14 +53,17 @@ class Division:
         if self.leads:
             shares = divide(layer.to_race, self._racers)
             self._helpers = [rank for rank in shares if shares[rank] and rank != ranks.rank]
-            if self._helpers:
+            if layer.to_race and ranks.size > 1:
                 ranks.publish(f"known/{self._topic}", layer.knowledge().to_bytes())
             plain = {rank: list(map(dataclasses.astuple, share)) for rank, share in shares.items()}
             ranks.publish(f"shares/{self._topic}", json.dumps(plain).encode())
             layer.to_race = shares[ranks.rank]
-        elif share := json.loads(self._receive("shares", deadline) or "{}").get(str(ranks.rank)):
+            return
+        given = json.loads(self._receive("shares", deadline) or "{}")
+        if any(given.values()):
             layer.adopt(Cache.from_bytes(self._receive("known", deadline) or b""))
-            layer.to_race = [Bucket(*fields) for fields in share]
+            layer.to_race = [Bucket(*fields) for fields in given.get(str(ranks.rank), [])]
+            layer.compile_winners(deadline)
 
     def hand_in(self) -> None:
         if not self.leads:
@@ -70,6 +85,23 @@ class Division:
                 log.warn_once(f"the rank that leads [{shape}] sent nothing in time; using stock")
             self.layer.decisions.clear()
             self.layer.accept(decisions or [], raced=False)
+
+    def compare_tables(self, deadline: Deadline) -> None:
+        """The leader's log and metrics speak for all ranks, so it must know who differs."""
+        layer, ranks, differing = self.layer, self._ranks, []
+        if not self.leads or ranks.size == 1:
+            return
+        ours = _digest(layer)
+        for rank in range(ranks.size):
+            digests = json.loads(ranks.receive(f"served/{rank}", deadline) or "null")
+            if ("" if digests is None else digests.get(self._topic, ours)) != ours:
+                differing.append(rank)
+        if differing:
+            log.warn_once(
+                f"ranks {differing} do not serve this rank's table for [{layer.adapter.shape}], "
+                "and each step waits for the slowest rank; see their logs, and restart"
+            )
+            layer.serving = dataclasses.replace(layer.serving, ranks_differing=len(differing))
 
     def give_up(self) -> None:
         """Says that nothing is coming, wherever this rank has not spoken, so that none waits."""

@@ -7,7 +7,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.profile import TOKEN_GRID, profile_latency_ms
 from moe_autotune.measure.runner import Runner
-from moe_autotune.records import Candidate, Measurement
+from moe_autotune.records import Candidate, Decision, Measurement
 from moe_autotune.warmup.install import wait_until_built
 from moe_autotune.workload.observed import OBSERVED
 from moe_autotune.workload.routing import POWER_LAWS
@@ -28,11 +28,16 @@ class LatencyRows:
         self._runner, self._winners, self._save, self._tuned = runner, winners, save, tuned
 
     def refresh(
-        self, cached: Iterable[Measurement], buckets: Iterable[int], raced: Collection[int]
+        self,
+        cached: Iterable[Measurement],
+        buckets: Iterable[int],
+        raced: Collection[int],
+        elsewhere: Sequence[Decision],
     ) -> list[Point]:
         """Withdraw the rows of candidates that are no longer served. Returns what lacks a row.
 
         So a new winner's rows replace the old ones even if there is no time to measure them.
+        `elsewhere` are the decisions that other pools serve. Their rows stand.
         """
         known = {
             (m.tokens, m.distribution): m.candidate
@@ -45,7 +50,12 @@ class LatencyRows:
         counts = sorted(t for t in {*TOKEN_GRID, *buckets} if t <= self._runner.adapter.max_tokens)
         points = [(tokens, distribution) for tokens in counts for distribution in POWER_LAWS]
         points += [(tokens, OBSERVED) for tokens in counts if self._runner.observed.at(tokens)]
-        missing = [point for point in points if known.get(point) != self._served(point[0])]
+        missing = [
+            (tokens, distribution)
+            for tokens, distribution in points
+            if (measured := known.get((tokens, distribution))) != self._served(tokens)
+            and not any(d.winner == measured and d.low <= tokens <= d.high for d in elsewhere)
+        ]
         self._save(self._row(*point, None) for point in missing if point in known)
         return missing
 

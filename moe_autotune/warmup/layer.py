@@ -31,7 +31,7 @@ from moe_autotune.search.race import Result
 from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, search
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import open_in_time
+from moe_autotune.store.file import open_in_time, verify_writable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import install
@@ -110,6 +110,7 @@ class LayerWarmup:
             self._count_start()
             yield
             return
+        self.compile_winners(race_end)
         with self._journal.turn(race_end) as has_turn:
             self._cache = open_in_time(self._settings.cache, self._settings.budget_s)
             self._learn(self._cache)
@@ -142,13 +143,17 @@ class LayerWarmup:
         if self._mode is Mode.TUNE:
             self._writer.add(set(decisions) - set(self._cache.read(Decision, *self._scope)))
 
+    def compile_winners(self, deadline: Deadline) -> None:
+        """In the background, so that a wait for others does not take the install step's time."""
+        for decision in self.decisions.values():
+            self._compile_for_serving(decision, deadline)
+
     def race(self, deadline: Deadline) -> None:
         """Propose, compile, race and promote. Each result is saved as it comes."""
         adapter = self.adapter
         counts = ", ".join(str(bucket.tokens) for bucket in self.to_race)
         log.info(f"tuning [{adapter.shape}] for up to {deadline.left_s:.0f} s at tokens {counts}")
-        for decision in self.decisions.values():
-            self._compile_for_serving(decision, deadline)
+        self.compile_winners(deadline)
         examples = gather_examples(adapter.environment, self._cache, self._server.config_folders)
         prior = Prior(adapter.family, adapter.shape, adapter.environment.device, examples)
         stocks = {bucket: adapter.stock(bucket.tokens) for bucket in self.to_race}
@@ -188,7 +193,13 @@ class LayerWarmup:
             return
         tuned, cached = self._mode is Mode.TUNE, self._cache.read(Measurement, *self._scope)
         rows = LatencyRows(self._runner, self._winners(), self._writer.add, tuned=tuned)
-        missing = rows.refresh(cached, self.decisions, self._raced)
+        elsewhere = [
+            d
+            for d in self._cache.read(Decision, *self._scope)
+            if tuned and d.workload != self._settings.workload
+            if self._runner.may_run(d.winner, d.tokens)
+        ]
+        missing = rows.refresh(cached, self.decisions, self._raced, elsewhere)
         if tuned and self._settled and not self._wanted:  # but routing may be seen only now
             first = not any(row.distribution == OBSERVED for row in cached)
             missing = [point for point in missing if first and point[1] == OBSERVED]
@@ -239,12 +250,11 @@ class LayerWarmup:
         known = [d for d in known if d.low <= min(d.tokens, adapter.max_tokens)]
         if any(not d.stock_won and not adapter.family.is_valid(d.winner) for d in known):
             log.warn_once("ignoring a winner in the cache that is not a valid config")
-        lookup = Lookup.of(known, adapter.stock, runner.may_run, self._suspects.released)
+        name = self._settings.workload
+        lookup = Lookup.of(known, adapter.stock, runner.may_run, self._suspects.released, name)
         self.decisions = dict(lookup.usable)
         workloads = self._cache.read(Workload, shape=adapter.shape)
-        traffic = summarize(
-            (w for w in workloads if w.name == self._settings.workload), time.time()
-        )
+        traffic = summarize((w for w in workloads if w.name == name), time.time())
         self._plan = [
             Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts
         ] or plan_buckets(
@@ -276,6 +286,7 @@ class LayerWarmup:
     def _if_writable(self, journal: Journal) -> Journal | None:
         """Without a journal, only winners run: they have been raced in this environment."""
         try:
+            verify_writable(self._settings.cache)
             journal.verify_writable()
         except CacheError as error:
             if self._mode is not Mode.USE:
@@ -309,6 +320,7 @@ class LayerWarmup:
             at=max(time.time(), earlier.at + 0.001 if earlier else 0),
             active_experts=active_experts,
             busiest_load=busiest_load,
+            workload=self._settings.workload,
         )
         self.decisions[bucket.tokens] = decision
         self._raced.add(bucket.tokens)

@@ -40,11 +40,12 @@ class Lookup:
         stock: Stock,
         may_run: Callable[[Candidate, int], bool],
         released: Mapping[Candidate, float],
+        workload: str = "default",
     ) -> "Lookup":
         """`released` are crash suspects, with the times at which they could be tried again."""
         usable = {
             d.tokens: d
-            for d in sorted(decisions, key=lambda d: d.at)
+            for d in sorted(decisions, key=lambda d: (d.workload == workload, d.at))
             if d.stock == stock(d.tokens) and may_run(d.winner, d.tokens)
         }
         last_release = max(released.values(), default=0)

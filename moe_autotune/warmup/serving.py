@@ -18,6 +18,8 @@ class Serving:
     adapter: Adapter
     winners: Mapping[int, Decision]
     """By token count. Every other count is on stock."""
+    ranks_differing: int = 0
+    """Other ranks that have this layer, or may have it, and serve another table."""
 
     def table(self) -> Table:
         """Equal digests mean equal configs at every token count, in an equal environment."""

@@ -13,9 +13,9 @@ from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
 from moe_autotune.settings import Settings
-from moe_autotune.store.file import open_in_time
+from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.store.writer import CacheWriter
-from moe_autotune.warmup.division import Division, topic_of
+from moe_autotune.warmup.division import Division, say_served, topic_of
 from moe_autotune.warmup.layer import LayerWarmup, Server
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.serving import Serving
@@ -46,8 +46,10 @@ def warm_up(
     with ranks.together(end.shifted(GRACE_S)) as exchange, contextlib.ExitStack() as cleanup:
         # 1. Find the layers, and the ranks that have equal ones.
         cleanup.callback(ranks.announce, {})  # if this rank fails, the others need not wait for it
+        cleanup.callback(say_served, ranks, None)
         adapters = find()
         if not adapters:
+            say_served(ranks, [])
             return []
         cleanup.enter_context(torch.inference_mode() if server.inference_mode else torch.no_grad())
         cache = open_in_time(settings.cache, settings.budget_s)
@@ -76,6 +78,7 @@ def warm_up(
             for layer in layers:
                 layer.uninstall()
             raise
+        say_served(ranks, layers)
 
         # Only now is it known what will be served. The winners stand, whatever happens to the rows.
         try:
@@ -83,6 +86,8 @@ def warm_up(
                 layer.profile(end)
         except CaptureError as error:
             log.warn_once(f"measuring no more latency rows: {describe(error)}")
+        for group in groups:
+            group.compare_tables(end.shifted(GRACE_S))
         for layer in layers:
             layer.report(leads=layer in led, seconds=began.overdue_s)
     return [layer.serving for layer in led]
@@ -108,5 +113,6 @@ def _decide(
             group.hand_in()
         for group in groups:
             group.gather(race_end.shifted(late_s))
-        if racing:
-            writer.flush()  # the replica whose turn is next reads the file
+        if racing and any(group.leads for group in groups):
+            # The replica whose turn is next reads the file.
+            writer.flush(min(LOCK_TIMEOUT_S + 1, late_s))

@@ -54,7 +54,8 @@ class Simulated:
         self.winners = winners
 
     def start(self, cache, ranks=None, budget_s=60, **settings):
-        warm_up(lambda: [self], Server(), Settings(cache, budget_s, **settings), ranks or Ranks())
+        settings = Settings(cache, budget_s, **settings)
+        self.led = warm_up(lambda: [self], Server(), settings, ranks or Ranks())
         return self
 
 

@@ -24,7 +24,7 @@ from moe_autotune.records import (
 )
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.file import read_cache, update_cache
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, candidate, decision, measurement
 
 HEADER = (
@@ -198,6 +198,24 @@ def test_reject_takes_the_id_that_show_gives(run, cache):
     assert "too short" in run("cache", "reject", "").error
     assert not run("cache", "reject", shown["winner_id"].upper()).error
     assert [r.candidate for r in read_cache(cache).read(Rejection)] == [decision().winner]
+
+
+def test_reject_finds_a_replaced_winner_by_its_table_and_the_ban_outlasts_a_rejection(run, cache):
+    old, stock = decision().winner, decision().stock
+    text = f"1-8: {short_id(stock)} a (stock)\n9-16: {short_id(old)} b"
+    replaced = [decision(), decision(winner=candidate(n=32), at=NOW + 1)]
+    records = [*replaced, Table(ENVIRONMENT, MIXTRAL, "0123456789ab", text, NOW)]
+    assert "no winner has" in run("cache", "reject", short_id(stock), records=records).error
+    assert not run("cache", "reject", short_id(old)).error
+    later = Rejection(ENVIRONMENT, MIXTRAL, old, "it spills", time.time() + 60)
+    (kept,) = update_cache(cache, Cache([later])).read(Rejection)
+    assert (kept.candidate, kept.reason) == (old, BANNED)
+
+
+@pytest.mark.parametrize("command", ["show", "export -o", "cache merge x --cache", "demo --out"])
+def test_an_unknown_home_folder_is_named(run, command):
+    error = run(*command.split(), "~no-such-user/x", records=[measurement()]).error
+    assert error == "moe-autotune: ~no-such-user/x names a home folder that does not exist"
 
 
 def test_show_looks_up_a_digest(run):

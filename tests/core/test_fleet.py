@@ -25,7 +25,7 @@ from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.serving import Serving
 from moe_autotune.workload.observed import band_of, step_sums
 from moe_autotune.workload.traffic import compact
-from tests.core.simulated import SHAPE, Simulated, use_clock
+from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
 from tests.samples import decision
 
 _writers = itertools.count()
@@ -37,16 +37,16 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def serve(cache, steps):
+def serve(cache, steps, name="default"):
     counts = compact({(tokens, tokens): count for tokens, count in Counter(steps).items()})
     update_cache(
-        cache, Cache([Workload(SHAPE, "default", f"w{next(_writers)}", 1, counts, time.time())])
+        cache, Cache([Workload(SHAPE, name, f"w{next(_writers)}", 1, counts, time.time())])
     )
 
 
-def observe(cache, tokens, loads, steps=100):
+def observe(cache, tokens, loads, steps=100, name="default"):
     sums = tuple((steps * step_sums(tokens, np.array(loads))).tolist())
-    owner = "default", f"w{next(_writers)}", 1
+    owner = name, f"w{next(_writers)}", 1
     update_cache(cache, Cache([Routing(SHAPE, *owner, band_of(tokens), sums, time.time())]))
 
 
@@ -98,6 +98,43 @@ def test_a_drift_in_routing_reopens_its_bucket_with_the_old_winner_as_a_candidat
     } == {16}
 
 
+def test_two_pools_on_one_cache_settle_and_keep_their_own_winners_and_rows(cache):
+    def start(name):
+        adapter = Simulated(16)
+        if name == "skewed":  # here another config is fastest
+            adapter.noise = lambda: 0.1 if CLOCK.last[2] not in (10, fastest) else 1
+        return adapter.start(cache, workload=name)
+
+    for name, loads in (("even", [2] * 16), ("skewed", [16, 12, 4])):
+        serve(cache, [16] * 100, name)
+        observe(cache, 16, loads, name=name)
+    even = start("even")
+    fastest = next(round(d.winner_ms) for d in read_cache(cache).read(Decision) if d.tokens == 16)
+    skewed = start("skewed")
+    assert skewed.winners[16] != even.winners[16]
+    start("even"), start("skewed")
+    for name, first in (("even", even), ("skewed", skewed)) * 2:
+        again = start(name)
+        assert (again.timed, again.winners[16]) == ([], first.winners[16])
+    assert all(row.latency_ms for row in read_cache(cache).read(Measurement))
+
+
+def test_a_read_only_file_in_a_writable_folder_is_served_and_left_alone(cache, caplog):
+    tuned = Simulated().start(cache)
+    cache.chmod(0o444)
+    before, larger = cache.read_bytes(), Simulated(32).start(cache)
+    assert larger.timed == [] and tuned.winners.items() <= larger.winners.items()
+    assert cache.read_bytes() == before
+    assert caplog.text.count("it is read-only") == 1
+
+
+def test_a_slow_save_leaves_time_to_install(cache, monkeypatch):
+    installed, adapter = threading.Event(), Simulated()
+    adapter.install = lambda winners: (Simulated.install(adapter, winners), installed.set())
+    monkeypatch.setattr("moe_autotune.store.writer.update_cache", lambda *_: installed.wait(60))
+    assert adapter.start(cache, budget_s=5).winners
+
+
 def test_a_busy_device_promotes_nothing_and_the_next_start_tries_again(cache, caplog):
     jitter = itertools.cycle([1, 9, 2, 30, 1, 14, 5])
     for _ in range(4):
@@ -139,15 +176,18 @@ def test_ranks_that_share_no_disk_split_the_buckets_and_agree(cache, tmp_path):
         future.result()
     assert [set(rank.timed) for rank in ranks[1:]] == [{4, 8}, {16, 32}]
     assert ranks[0].winners == ranks[1].winners == ranks[2].winners != {}
+    assert ranks[0].led[0].ranks_differing == 0
     assert len({tuple(read_cache(path).read(Decision)) for path in caches}) == 1
 
 
-def test_a_rank_that_fails_costs_only_its_buckets(cache):
+def test_a_rank_that_fails_costs_only_its_buckets_and_is_named(cache, caplog):
     ranks = [Simulated(), Simulated()]
     ranks[1].family = None
     leader, helper = start_ranks(ranks, [cache, cache])
     assert helper.exception() and not leader.exception()
     assert ranks[0].winners.keys() == {1, 2}
+    assert ranks[0].led[0].ranks_differing == 1
+    assert "ranks [1] do not serve this rank's table" in caplog.text
     assert raced_by(lambda: Simulated().start(cache), cache) == {4, 8}
 
 

@@ -90,6 +90,7 @@ def assert_demo_runs(bin_folder, model, folder):
         assert gauges.keys() == {
             "table_info",
             "buckets_tuned",
+            "ranks_differing",
             "tuned_step_ratio",
             "tuning_seconds",
         }
