@@ -17,6 +17,10 @@ class DamagedCacheError(CacheError):
     """The file's bytes are not those of a cache."""
 
 
+class InputError(AutotuneError):
+    """A file that cannot be read as what it should be."""
+
+
 class UnsupportedError(AutotuneError):
     """An engine, device or layer that stays on stock."""
 

@@ -174,6 +174,8 @@ class Decision:
     """Both of the routing that it was raced on, on average. 0 if that is not known."""
     workload: str = "default"
     """The pool whose traffic it was raced on. Another pool uses it until it has its own."""
+    unsplit: Candidate | None = None
+    """If the winner's two configs differ: the best that beat stock with one config for both."""
 
     @property
     def stock_won(self) -> bool:
@@ -274,7 +276,60 @@ class ModelName:
     at: float
 
 
-Record = Decision | Rejection | Measurement | Workload | Routing | Table | Start | ModelName
+@dataclass(frozen=True)
+class StockRange:
+    """What the engine launches without us. The ranges of one start have the same `at`."""
+
+    environment: Environment
+    shape: LayerShape
+    file_name: str
+    """Of the config file that the engine looks for."""
+    low: int
+    high: int
+    stock: Candidate
+    at: float
+
+
+@dataclass(frozen=True)
+class ImportedConfig:
+    """An entry of an engine's config file, which says little about its layer."""
+
+    device: str
+    quantization: str
+    local_experts: int
+    sharded_intermediate: int
+    tokens: int
+    candidate: Candidate
+    at: float
+
+
+@dataclass(frozen=True)
+class ImportedWorkload:
+    """Token counts from another tool, for the layers that have these sizes on a rank. 0 is any."""
+
+    name: str
+    source: str
+    """A digest of the counts and the sizes, so that importing them twice adds nothing."""
+    counts: tuple[StepCount, ...]
+    at: float
+    num_experts: int = 0
+    hidden_size: int = 0
+    sharded_intermediate: int = 0
+    topk: int = 0
+
+    def fits(self, shape: LayerShape) -> bool:
+        experts, shared = (shape.local_experts, shape.num_experts), shape.fused_shared
+        return (
+            self.num_experts in (0, *experts, *(count + shared for count in experts))
+            and self.hidden_size in (0, shape.hidden_size)
+            and self.sharded_intermediate in (0, shape.sharded_intermediate)
+            and self.topk in (0, shape.topk, shape.topk + shared)
+        )
+
+
+Record = (Decision | Rejection | Measurement | Workload | Routing | Table | Start | ModelName) | (
+    StockRange | ImportedConfig | ImportedWorkload
+)
 
 
 class LatencyRow(NamedTuple):

@@ -40,6 +40,10 @@ def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
     return _Sources(environ, {}).get("cache", _path) or _user_cache()
 
 
+def default_workload(environ: Mapping[str, str] = os.environ) -> str:
+    return _Sources(environ, {}).get("workload", _text) or Settings.workload
+
+
 def load_settings(
     flag: object = None, *, listed: bool = False, environ: Mapping[str, str] = os.environ
 ) -> Settings | None:

@@ -5,7 +5,8 @@ import sys
 
 import typer
 
-from moe_autotune.cli import cache, demo, export, show
+from moe_autotune.cli import cache, demo, export, files, show
+from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
 
 app = typer.Typer(
@@ -14,8 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, show.show, export.export):
+for command in (demo.demo, show.show, export.export, files.convert, files.compare):
     app.command()(command)
+app.command("import")(files.import_)
 app.add_typer(cache.app, name="cache")
 
 
@@ -25,10 +27,10 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except AutotuneError as error:
-        sys.exit(f"moe-autotune: {describe(error)}")
+        sys.exit(printable(f"moe-autotune: {describe(error)}"))
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else describe(error)
-        sys.exit(f"moe-autotune: {cause}")
+        sys.exit(printable(f"moe-autotune: {cause}"))
     except typer.TyperException as error:
         print(f"moe-autotune: {' '.join(error.format_message().split())}", file=sys.stderr)
         sys.exit(2)

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache, expanded
+from moe_autotune.cli.options import CacheOption, cache_path, existing_cache
 from moe_autotune.errors import CacheError
 from moe_autotune.families import label
-from moe_autotune.settings import default_cache
 from moe_autotune.store import upkeep
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import changing, read_cache, update_cache
@@ -19,7 +18,7 @@ app = typer.Typer(help="Merge, prune or verify a cache, or ban a winner.", rich_
 @app.command()
 def merge(files: list[Path], cache: CacheOption = None) -> None:
     """Add the records of other caches to this one, which need not exist yet."""
-    path, changes = expanded(cache) if cache else default_cache(), Cache()
+    path, changes = cache_path(cache), Cache()
     for file in files:
         changes.merge(existing_cache(file)[1])
     read_cache(path)  # a server would set a damaged file aside; here it is an error

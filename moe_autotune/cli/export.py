@@ -1,55 +1,41 @@
-import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache, expanded
-from moe_autotune.errors import AutotuneError
-from moe_autotune.formats.latency import latency_rows, write_csv
-from moe_autotune.records import Measurement, ModelName
-
-
-class Format(StrEnum):
-    CSV = "csv"
+from moe_autotune.cli.options import CacheOption, existing_cache, expanded, output_path
+from moe_autotune.cli.printing import say
+from moe_autotune.interchange import exporting
+from moe_autotune.interchange.exporting import Format
+from moe_autotune.interchange.selection import Filters
 
 
 def export(
     cache: CacheOption = None,
-    file_format: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.CSV,
+    file_format: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="Default: csv, or by -o's extension."),
+    ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: standard output.")
+        Path | None,
+        typer.Option("--output", "-o", help="A file or a folder. Default: standard output."),
     ] = None,
     engine: Annotated[str, typer.Option(help="Only this engine.")] = "",
     version: Annotated[str, typer.Option(help="Only this engine version.")] = "",
     device: Annotated[str, typer.Option(help="Only devices whose name contains this.")] = "",
     model: Annotated[str, typer.Option(help="Only models whose name contains this.")] = "",
     stock: Annotated[bool, typer.Option("--stock", help="Only rows from mode observe.")] = False,
+    workload: Annotated[str, typer.Option(help="This pool's winners or traffic.")] = "",
+    aiconfigurator: Annotated[
+        Path | None, typer.Option(help="AIConfigurator's environment, unless it is on the PATH.")
+    ] = None,
+    system: Annotated[str, typer.Option(help="AIConfigurator's name for the GPU.")] = "",
 ) -> None:
-    """Write the measured latencies in the common schema."""
-    path, contents = existing_cache(cache)
-    shapes = {m.shape for m in contents.read(ModelName) if model.casefold() in m.name.casefold()}
-    measurements = contents.read(Measurement)
-    rows = latency_rows(
-        m
-        for m in measurements
-        if engine.casefold() in ("", m.environment.engine)
-        and version in ("", m.environment.engine_version)
-        and device.casefold() in m.environment.device.casefold()
-        and (not model or m.shape in shapes)
-        and not (stock and m.tuned)
+    """Write the latencies, the winners or the traffic in another tool's format."""
+    filters = Filters(engine, version, device, model, stock, workload)
+    installed = expanded(aiconfigurator) if aiconfigurator else None
+    notes = exporting.export(
+        *existing_cache(cache), file_format, output_path(output), filters, installed, system
     )
-    if not rows:
-        problem = "that match these filters" if latency_rows(measurements) else "yet"
-        raise AutotuneError(f"{path} has no latency rows {problem}; `show` lists what it holds")
-    if output is None or output == Path("-"):
-        write_csv(rows, sys.stdout)
-        return
-    output = expanded(output)
-    if output.exists() and output.samefile(path):
-        raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with output.open("w", newline="", encoding="utf-8") as file:
-        write_csv(rows, file)
-    typer.echo(f"wrote {len(rows)} rows to {output}", err=True)
+    for note in notes:
+        say(note, err=file_format in (None, Format.CSV, Format.PARQUET, Format.SHAPES))

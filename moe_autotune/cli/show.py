@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -7,13 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache
+from moe_autotune.cli.options import CacheOption, JsonOption, existing_cache, expanded
+from moe_autotune.cli.printing import printable, say, say_json, say_table
 from moe_autotune.errors import CacheError
 from moe_autotune.families import label
+from moe_autotune.formats.detect import read_document
+from moe_autotune.formats.sizes import Sizes
+from moe_autotune.interchange import listing
 from moe_autotune.records import (
-    Config,
     Decision,
     Environment,
+    ImportedConfig,
+    ImportedWorkload,
     LayerShape,
     Measurement,
     ModelName,
@@ -30,20 +34,26 @@ _BUSIEST = 12
 
 
 def show(
-    file: Annotated[Path | None, typer.Argument(help="A cache file; the same as --cache.")] = None,
+    file: Annotated[Path | None, typer.Argument(help="Any known file. Default: the cache.")] = None,
     cache: CacheOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: JsonOption = False,
     digest: Annotated[str, typer.Option(help="Only the table that a server logged by this.")] = "",
 ) -> None:
-    """List a cache's winners, rejected candidates and observed token counts."""
-    path, contents = existing_cache(file or cache)
+    """List a cache's winners, rejected candidates and traffic, or what another file holds."""
+    if file and not digest:
+        path, contents = expanded(file), read_document(expanded(file))
+    else:
+        path, contents = existing_cache(file or cache)
+    if not isinstance(contents, Cache):
+        _print_foreign(path, contents, as_json=as_json)
+        return
     if digest:
         _print_table(contents, path, digest, as_json=as_json)
         return
     if as_json:
-        typer.echo(json.dumps(_as_json(contents), indent=2, default=Config.to_dict))
+        say_json(_as_json(contents))
         return
-    _say(f"Cache {path}")
+    say(f"Cache {path}")
     decisions, rejections = contents.read(Decision), contents.read(Rejection)
     rows = Counter((m.environment, m.shape) for m in _latencies(contents))
     scopes = {*rows, *((d.environment, d.shape) for d in decisions)}
@@ -52,20 +62,40 @@ def show(
         _print_heading(environment, shape, contents.read(ModelName, shape=shape))
         _print_decisions(contents.read(Decision, environment, shape))
         for rejection in contents.read(Rejection, environment, shape):
-            _say(f"Rejected {label(rejection.candidate)}: {rejection.reason}")
-        _say(f"{rows[environment, shape]} latency rows")
+            say(f"Rejected {label(rejection.candidate)}: {rejection.reason}")
+        say(f"{rows[environment, shape]} latency rows")
         if environment.interpreted:
-            _say(f"All {INTERPRETER_NOTE}.")
+            say(f"All {INTERPRETER_NOTE}.")
     traffic = _traffic(contents)
     for (shape, name), workloads in traffic.items():
         loads = summarize(workloads, time.time())
         busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
         typer.echo()
-        _say(f"Traffic {name!r} on {shape}")
+        say(f"Traffic {name!r} on {shape}")
         steps = ", ".join(f"{tokens} x{loads[tokens].steps:.0f}" for tokens in busiest)
-        _say(f"{len(loads)} token counts; the most frequent, with their steps: {steps}")
-    if not scopes and not traffic:
-        _say("It is empty.")
+        say(f"{len(loads)} token counts; the most frequent, with their steps: {steps}")
+    for workload in (imported := contents.read(ImportedWorkload)):
+        counts = ", ".join(str(count.padded_tokens) for count in workload.counts)
+        sizes = Sizes(*(getattr(workload, name) for name in Sizes._fields))
+        say("", f"Imported traffic {workload.name!r} on {sizes}", f"Token counts: {counts}")
+    if configs := contents.read(ImportedConfig):
+        layers = {
+            (c.device, c.quantization, c.local_experts, c.sharded_intermediate) for c in configs
+        }
+        say("", f"{len(configs)} imported candidates for {len(layers)} layers and devices")
+    if not (scopes or traffic or imported or configs):
+        say("It is empty.")
+
+
+def _print_foreign(path: Path, document: listing.Foreign, *, as_json: bool) -> None:
+    if as_json:
+        say_json(listing.as_json(document))
+        return
+    title, headings, sections = listing.as_listing(document)
+    say(f"{path} is {title}")
+    for heading, rows in sections.items():
+        say(*["", heading] if heading else [""])
+        say_table(headings, rows)
 
 
 def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> None:
@@ -73,11 +103,11 @@ def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> Non
     if table is None:
         raise CacheError(f"{path} has no table with the digest {digest!r}")
     if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(table), indent=2))
+        say_json(dataclasses.asdict(table))
         return
     _print_heading(table.environment, table.shape, cache.read(ModelName, shape=table.shape))
     for line in ("tokens: id config", *table.text.splitlines()):
-        _say(line)
+        say(line)
 
 
 def _as_json(cache: Cache) -> dict[str, Any]:
@@ -103,6 +133,8 @@ def _as_json(cache: Cache) -> dict[str, Any]:
             }
             for (shape, name), workloads in _traffic(cache).items()
         ],
+        "imported_traffic": [dataclasses.asdict(w) for w in cache.read(ImportedWorkload)],
+        "imported_candidates": len(cache.read(ImportedConfig)),
         "latency_rows": len(_latencies(cache)),
     }
 
@@ -120,11 +152,11 @@ def _traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Workload]]:
 
 def _print_heading(environment: Environment, shape: LayerShape, models: list[ModelName]) -> None:
     typer.echo()
-    _say(
+    say(
         f"{environment.engine} {environment.engine_version}, "
         f"Triton {environment.triton_version}, {environment.device}"
     )
-    _say(str(shape) + "".join(f"; {model.name}" for model in models))
+    say(str(shape) + "".join(f"; {model.name}" for model in models))
 
 
 def _print_decisions(decisions: list[Decision]) -> None:
@@ -138,19 +170,10 @@ def _print_decisions(decisions: list[Decision]) -> None:
     numbers = (Column(h, justify="right") for h in ("tokens", "stock ms", "winner ms", "gain"))
     table = Grid(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
     for d in sorted(decisions, key=lambda d: d.tokens):
-        winner = "stock" if d.stock_won else _printable(f"{short_id(d.winner)} {label(d.winner)}")
-        winner += "" if d.workload == "default" else _printable(f" (workload {d.workload})")
+        winner = "stock" if d.stock_won else printable(f"{short_id(d.winner)} {label(d.winner)}")
+        winner += "" if d.workload == "default" else printable(f" (workload {d.workload})")
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         table.add_row(
             str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")
         )
     Console(markup=False, highlight=False, emoji=False).print(table)
-
-
-def _say(line: str) -> None:
-    typer.echo(_printable(line))
-
-
-def _printable(text: str) -> str:
-    """Names in a shared cache come from other people, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

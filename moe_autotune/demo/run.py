@@ -11,7 +11,8 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.demo.model import MAX_TOKENS, write_model
 from moe_autotune.demo.server import Launch, serving
 from moe_autotune.errors import AutotuneError
-from moe_autotune.formats.latency import latency_rows, write_csv
+from moe_autotune.formats.latency import LatencyTable, latency_rows
+from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import Measurement, Workload
 from moe_autotune.store.file import read_cache
 
@@ -51,8 +52,7 @@ def run_demo(engine: str, model: str, out: Path, cache: Path, echo: Callable[[st
     echo(f"   The answers are {'the same' if first == second else 'not the same'} as before.")
 
     rows = latency_rows(read_cache(cache).read(Measurement))
-    with (out / "moe_perf.csv").open("w", newline="", encoding="utf-8") as file:
-        write_csv(rows, file)
+    (out / "moe_perf.csv").write_bytes(csv_bytes(LatencyTable(rows)))
     echo(f"4. Exported {len(rows)} latency rows to {out / 'moe_perf.csv'}. The cache is {cache}")
 
 

@@ -47,6 +47,11 @@ def as_launched(knobs: Mapping[str, Knob], backend: str = "cuda") -> Config:
     return Config(defaults | {knob: value for knob, value in knobs.items() if knob != "SPLIT_K"})
 
 
+def is_complete(config: Config) -> bool:
+    """Whether it has every knob that a launch needs, whatever the layer."""
+    return all(type(value := config.get(knob)) is int and value > 0 for knob in _REQUIRED)
+
+
 def label(candidate: Candidate) -> str:
     """Such as `16x64x128 g1 w4 s3`: the M, N and K tile, group size, warps and stages."""
     return " / ".join(_label(config) for config in dict.fromkeys((candidate.up, candidate.down)))

@@ -3,56 +3,134 @@
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from moe_autotune import log
-from moe_autotune.errors import describe
+from moe_autotune.errors import InputError, describe
 from moe_autotune.families import triton
+from moe_autotune.formats.text import (
+    MAX_NESTED_BYTES,
+    decode,
+    parse_json,
+    place_of,
+    quoted,
+    read_bytes,
+)
 from moe_autotune.quantization import w8a8
-from moe_autotune.records import Candidate, Config, Knob
+from moe_autotune.records import Candidate, Config, ImportedConfig, Knob
 from moe_autotune.search.prior import Example
 
-_NAME = re.compile(
-    r"E=(?P<experts>[1-9]\d*),N=(?P<width>[1-9]\d*),device_name=(?P<device>[^,]*)"
-    r"(?:,dtype=(?P<dtype>[^,]+))?(?P<rest>,.*)?"
+NAME = re.compile(
+    r"E=(?P<experts>[1-9]\d{0,8}),N=(?P<width>[1-9]\d{0,8}),device_name=(?P<device>[^,]*?)"
+    r"(?:,dtype=(?P<dtype>[^,]+?))?(?P<rest>,.*?)?(?P<down>_down)?(?: \(\d+\)| - Copy)?\.json",
+    re.IGNORECASE,
 )
+_TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    configs: dict[int, dict[str, Knob]]
+    triton_version: str = ""
+    """vLLM's note of what it was tuned on."""
+
+    def at(self, tokens: int) -> dict[str, Knob]:
+        """As the engines choose."""
+        return self.configs[min(self.configs, key=lambda key: abs(key - tokens))]
+
+    def to_bytes(self) -> bytes:
+        note = {"triton_version": self.triton_version} if self.triton_version else {}
+        # In the order given: of two keys that are equally near, the engines take the first.
+        entries = {str(tokens): knobs for tokens, knobs in self.configs.items()}
+        return f"{json.dumps(note | entries, indent=4)}\n".encode()
+
+
+def is_config_file(path: Path, content: Mapping[str, Any]) -> bool:
+    return bool(NAME.fullmatch(path.name)) or any(map(_TOKENS.fullmatch, content))
+
+
+def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> ConfigFile:
+    configs = {}
+    for key, knobs in content.items():
+        if key == "triton_version":
+            continue
+        if not _TOKENS.fullmatch(key):
+            raise InputError(f"{place_of(path, text, key)}: {quoted(key)} is not a token count")
+        if not isinstance(knobs, dict) or not all(map(_is_knob, knobs.values())):
+            where = place_of(path, text, key)
+            raise InputError(f"{where}: a config holds whole numbers, true, false and text only")
+        configs[int(key)] = knobs
+    if not configs:
+        raise InputError(f"{path} holds no config")
+    return ConfigFile(configs, str(content.get("triton_version", "")))
+
+
+def as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConfig]:
+    """With the down GEMM's configs from the `_down` twin, if one lies beside the file."""
+    name = NAME.fullmatch(path.name)
+    if name is None:
+        raise InputError(
+            f"{path}: only its name tells its layer; keep the engine's, E=...,N=...,device_name=..."
+        )
+    up_path = path.with_stem(path.stem[: -len("_down")]) if name["down"] else path
+    down_path = up_path.with_stem(f"{up_path.stem}_down")
+    if not up_path.exists():
+        raise InputError(f"{path} is for the down GEMM alone, and needs {up_path.name} beside it")
+    ups = _read(up_path) if name["down"] else file
+    downs = _read(down_path) if down_path.exists() else ups
+    entries = []
+    for tokens, knobs in ups.configs.items():
+        up = triton.as_launched(knobs)
+        if not triton.is_complete(up):
+            raise InputError(f"{up_path}, at {tokens} tokens: not a config of the Triton kernel")
+        down = triton.as_launched(downs.at(tokens)).replace({triton.BLOCK_M: up[triton.BLOCK_M]})
+        candidate = Candidate(triton.NAME, up, down if triton.is_complete(down) else up)
+        entries.append(ImportedConfig(*_layer(name), tokens, candidate, now))
+    return entries
 
 
 def read_folder(folder: Path) -> Iterator[Example]:
-    """Every entry of every file. They are only hints, so what cannot be read is passed over."""
+    """An engine's bundled files. They are only hints, so what cannot be read is passed over."""
     for path in sorted(folder.glob("E=*.json")):
-        name = _NAME.fullmatch(path.stem)
-        if name is None or path.stem.endswith("_down"):
+        name = NAME.fullmatch(path.name)
+        if name is None or name["down"]:
             continue
         try:
-            yield from _read(path, name)
+            table, layer = json.loads(path.read_bytes()), _layer(name)
+            if not isinstance(table, dict):
+                raise ValueError("it does not map token counts to configs")
         except (OSError, ValueError) as error:
             log.warn_once(f"not using {path} as a source of candidates: {describe(error)}")
+            continue
+        for tokens, knobs in table.items():
+            if _TOKENS.fullmatch(tokens) and isinstance(knobs, dict):
+                items = tuple(item for item in knobs.items() if isinstance(item[1], int | str))
+                yield Example(*layer, int(tokens), _candidate(items))
 
 
-def _read(path: Path, name: re.Match[str]) -> Iterator[Example]:
-    table = json.loads(path.read_bytes())
-    if not isinstance(table, dict):
-        raise ValueError("it does not map token counts to configs")
-    quantization = _quantization(name["dtype"] or "", "block_shape" in (name["rest"] or ""))
-    for tokens, knobs in table.items():
-        if tokens.isdecimal() and int(tokens) and isinstance(knobs, dict):
-            items = tuple(item for item in knobs.items() if isinstance(item[1], int | str))
-            yield Example(
-                name["device"],
-                quantization,
-                int(name["experts"]),
-                int(name["width"]),
-                int(tokens),
-                _candidate(items),
-            )
+def _read(path: Path) -> ConfigFile:
+    text = decode(path, read_bytes(path, MAX_NESTED_BYTES))
+    return parse_config_file(path, text, parse_json(path, text))
+
+
+def _is_knob(value: object) -> bool:
+    return abs(value) < 2**31 if isinstance(value, int) else isinstance(value, str)
 
 
 @functools.lru_cache(maxsize=4096)  # thousands of entries share a few hundred configs
 def _candidate(knobs: tuple[tuple[str, Knob], ...]) -> Candidate:
     config = Config(dict(knobs))
     return Candidate(triton.NAME, config, config)
+
+
+def _layer(name: re.Match[str]) -> tuple[str, str, int, int]:
+    """The device, the kind of weights, and the experts and their width on one rank."""
+    blocks = "block_shape" in (name["rest"] or "").lower()
+    quantization = _quantization((name["dtype"] or "").lower(), blocks)
+    return name["device"], quantization, int(name["experts"]), int(name["width"])
 
 
 def _quantization(dtype: str, blocks: bool) -> str:

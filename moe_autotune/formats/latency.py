@@ -1,21 +1,40 @@
 """Latency rows in the common schema, NVIDIA AIConfigurator's `moe_perf` table."""
 
-import csv
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from moe_autotune.records import LatencyRow, Measurement
 
-_FRAMEWORKS = {"vllm": "VLLM", "sglang": "SGLang"}
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FRAMEWORKS = {"vllm": "VLLM", "sglang": "SGLang", "trtllm": "TRTLLM"}
+SIXTEEN_BITS = "float16"
+"""The text dialect's word, for bfloat16 too. Tables in memory use it."""
 
 
-def latency_rows(measurements: Iterable[Measurement]) -> list[LatencyRow]:
+@dataclass(frozen=True)
+class LatencyTable:
+    rows: list[LatencyRow]
+    extra: dict[str, list[Any]] = field(default_factory=dict)
+    """Columns outside the schema, by name. None is an empty cell."""
+
+    def columns(self) -> dict[str, list[Any]]:
+        ours = {name: [row[i] for row in self.rows] for i, name in enumerate(LatencyRow._fields)}
+        return ours | self.extra
+
+
+def curve_of(row: LatencyRow) -> LatencyRow:
+    """What the rows of one layer have in common."""
+    return LatencyRow(*row[:6], 0, *row[7:13], "", 0)
+
+
+def latency_rows(
+    measurements: Iterable[Measurement], identity: Callable[[LatencyRow], Hashable] = curve_of
+) -> list[LatencyRow]:
     """One curve per layer and device, so that a file has no duplicates and mixes nothing.
 
     The schema cannot tell tuned from stock, or one Triton version or 16-bit type from another.
-    Where the cache holds several such curves, a tuned one is taken, and then the latest.
+    Where the cache holds several curves of one `identity`, a tuned one is taken, then the latest.
     """
     curves: dict[object, list[Measurement]] = defaultdict(list)
     for m in measurements:
@@ -23,26 +42,31 @@ def latency_rows(measurements: Iterable[Measurement]) -> list[LatencyRow]:
             curves[m.environment, m.shape, m.tuned].append(m)
     chosen = {}
     for curve in sorted(curves.values(), key=lambda c: (c[0].tuned, max(m.at for m in c))):
-        rows = [_row(m, m.latency_ms) for m in curve if m.latency_ms is not None]
-        chosen[rows[0]._replace(num_tokens=0, distribution="", latency=0)] = rows
-    return [row for layer in sorted(chosen) for row in sorted(chosen[layer])]
+        rows = sorted(_row(m, m.latency_ms) for m in curve if m.latency_ms is not None)
+        chosen[identity(rows[0])] = rows
+    return [row for rows in sorted(chosen.values(), key=lambda c: curve_of(c[0])) for row in rows]
 
 
-def write_csv(rows: Iterable[LatencyRow], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(LatencyRow._fields)
-    writer.writerows([_as_text(cell) for cell in row] for row in rows)
+def layer_text(row: LatencyRow) -> str:
+    return (
+        f"{row.num_experts} experts, top-{row.topk}, hidden {row.hidden_size}, "
+        f"intermediate {row.inter_size}, {row.moe_dtype}, TP{row.moe_tp_size} EP{row.moe_ep_size}"
+    )
+
+
+def source_text(row: LatencyRow) -> str:
+    return f"{row.framework} {row.version} on {row.device}"
 
 
 def _row(measurement: Measurement, latency_ms: float) -> LatencyRow:
     environment, shape = measurement.environment, measurement.shape
     return LatencyRow(
-        framework=_FRAMEWORKS.get(environment.engine, environment.engine),
+        framework=FRAMEWORKS.get(environment.engine, environment.engine),
         version=environment.engine_version,
         device=environment.device,
         op_name="moe",
         kernel_source=measurement.kernel_source,
-        moe_dtype=shape.quantization or "float16",  # the text dialect's word for bfloat16 too
+        moe_dtype=shape.quantization or SIXTEEN_BITS,
         num_tokens=measurement.tokens,
         hidden_size=shape.hidden_size,
         inter_size=shape.inter_size,
@@ -53,8 +77,3 @@ def _row(measurement: Measurement, latency_ms: float) -> LatencyRow:
         distribution=measurement.distribution,
         latency=latency_ms,
     )
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet must not take a name for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from moe_autotune import log
+from moe_autotune.errors import UnsupportedError
 from moe_autotune.hosting.layer import Layer
 from moe_autotune.measure.device import describe_environment, read_limits
 from moe_autotune.records import Candidate
@@ -44,6 +45,13 @@ class LayerGroup:
 
     def stock(self, tokens: int) -> Candidate:
         return self._stock(tokens)
+
+    def config_file(self) -> str:
+        try:
+            return self.layers[0].backend.config_file()
+        except UnsupportedError as error:
+            log.warn_once(f"the winners cannot be exported as a config file: {error}")
+            return ""
 
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor

@@ -33,6 +33,7 @@ class Backend:
     why_untuned: str = ""
     runs_alone: bool = True
     """Whether the local experts can run without communication."""
+    config_file: Callable[[], str] = str
 
     @classmethod
     def untuned(cls, kernel_source: str, why: str, *, runs_alone: bool) -> "Backend":

@@ -33,6 +33,9 @@ class Adapter(Protocol):
     def stock(self, tokens: int) -> Candidate:
         """What the engine would launch without us, the operator's own config files included."""
 
+    def config_file(self) -> str:
+        """The name of the file in which the engine looks up stock. Empty if it has none."""
+
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,10 +9,6 @@ from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate
 
-TOKEN_GRID = (
-    *(1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768),
-    *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
-)
 _DRAWS = 5
 _REPLAYS = 3
 

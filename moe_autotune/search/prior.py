@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe_autotune.families.base import Family, Floats
-from moe_autotune.records import Candidate, Config, Decision, LayerShape
+from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6
 """A winner also speaks for configs about this far from it, in the family's coordinates."""
@@ -52,6 +52,11 @@ class Example:
             shape.topk / shape.ep_size,
             shape.hidden_size,
         )
+
+    @classmethod
+    def from_import(cls, entry: ImportedConfig) -> "Example":
+        sizes = entry.local_experts, entry.sharded_intermediate, entry.tokens
+        return cls(entry.device, entry.quantization, *sizes, entry.candidate)
 
 
 class Prior:
@@ -127,7 +132,7 @@ def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str
     def doublings(sizes: list[int], ours: int) -> Floats:
         return np.asarray(np.abs(np.log2(np.array(sizes, dtype=np.float64) / ours)))
 
-    devices = {name: _device_distance(name, device) for name in {e.device for e in examples}}
+    devices = {name: device_distance(name, device) for name in {e.device for e in examples}}
     hidden = shape.hidden_size
     return np.asarray(
         np.array([devices[e.device] + 3 * (e.quantization != shape.quantization) for e in examples])
@@ -137,7 +142,8 @@ def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str
     )
 
 
-def _device_distance(one: str, other: str) -> float:
+def device_distance(one: str, other: str) -> float:
+    """Below 1 within one generation of a vendor's devices."""
     names = [re.sub(r"[\W_]+", " ", name).strip().upper() for name in (one, other)]
     if names[0] == names[1]:
         return 0.0

@@ -23,6 +23,8 @@ class Result:
     stock_ms: float
     winner_ms: float
     final: bool = False
+    unsplit: Candidate | None = None
+    """If the winner's two configs differ: the last earlier winner that has one for both GEMMs."""
 
 
 class Race:
@@ -42,6 +44,7 @@ class Race:
         self._latest: dict[Candidate, float] = {}
         self._correct = {stock}
         self._lost_finals = 0
+        self._unsplit: Candidate | None = None
 
     def standings(self) -> list[Candidate]:
         return sorted(self.estimates, key=lambda candidate: self.estimates[candidate].mean)
@@ -126,7 +129,12 @@ class Race:
             verdict = judge([stock - ours for stock, ours in pairs], self._noise, self._lost_finals)
         if verdict:
             stock_ms, winner_ms = (math.exp(statistics.fmean(t)) for t in zip(*pairs, strict=True))
-            self.result = Result(self.bucket, self.stock, challenger, stock_ms, winner_ms)
+            if challenger.up == challenger.down:
+                self._unsplit = challenger
+            unsplit = None if self._unsplit == challenger else self._unsplit
+            self.result = Result(
+                self.bucket, self.stock, challenger, stock_ms, winner_ms, unsplit=unsplit
+            )
         elif pairs:
             self._lost_finals += 1
         return bool(verdict)

@@ -20,6 +20,8 @@ from moe_autotune.records import (
     Candidate,
     Decision,
     Environment,
+    ImportedConfig,
+    ImportedWorkload,
     LayerShape,
     Measurement,
     ModelName,
@@ -27,6 +29,7 @@ from moe_autotune.records import (
     Rejection,
     Routing,
     Start,
+    StockRange,
     Table,
     Workload,
 )
@@ -48,8 +51,14 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     Table: ("tables", ("environment", "shape", "digest")),
     Start: ("starts", ("environment", "shape", "writer")),
     ModelName: ("models", ("shape", "name")),
+    StockRange: ("stock_ranges", ("environment", "shape", "low")),
+    ImportedConfig: (
+        "imported_configs",
+        ("local_experts", "sharded_intermediate", "tokens", "candidate", "quantization", "device"),
+    ),
+    ImportedWorkload: ("imported_workloads", ("source", "name")),
 }
-_MOST_PER_SHAPE: dict[type, int] = {Workload: 512, Routing: 4096, Table: 256}
+_MOST_PER_SHAPE: dict[type, int] = {Workload: 512, Routing: 4096, Table: 256, ImportedWorkload: 512}
 """Every process adds some of these, so only the latest are kept."""
 
 

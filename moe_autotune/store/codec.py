@@ -76,7 +76,8 @@ def decode(kind: type[T], plain: Plain, resolve: Resolve) -> T:
 @functools.cache
 def _fields(kind: type) -> list[tuple[str, type | None, Callable[[Any], object]]]:
     hints = typing.get_type_hints(kind).items()
-    return [(name, hint if hint in SHARED else None, _parser(name, hint)) for name, hint in hints]
+    shared = {hint: each for each in SHARED for hint in (each, each | None)}
+    return [(name, shared.get(hint), _parser(name, hint)) for name, hint in hints]
 
 
 def _parser(name: str, hint: Any) -> Callable[[Any], object]:

@@ -77,7 +77,7 @@ def changing(path: Path) -> Iterator[Cache]:
             cache = _read_or_set_aside(path)
             yield cache
             cache.trim(time.time() - RETENTION_S)
-            _replace(path, cache.to_bytes())
+            replace_file(path, cache.to_bytes())
     except Timeout as error:
         raise CacheError(f"cannot write the cache {path}: its lock stays held") from error
     except OSError as error:
@@ -120,7 +120,8 @@ def _read_or_set_aside(path: Path) -> Cache:
         return Cache()
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
+    """Atomically, keeping its permissions."""
     for left in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # by writers that were killed
         with contextlib.suppress(OSError):
             if left.stat().st_mtime < time.time() - _ABANDONED_S:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
-from moe_autotune.measure.profile import TOKEN_GRID, profile_latency_ms
+from moe_autotune.measure.profile import profile_latency_ms
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate, Decision, Measurement
 from moe_autotune.warmup.install import wait_until_built
 from moe_autotune.workload.observed import OBSERVED
+from moe_autotune.workload.plan import TOKEN_GRID
 from moe_autotune.workload.routing import POWER_LAWS
 
 Point = tuple[int, str]

@@ -24,7 +24,6 @@ from moe_autotune.records import (
     Rejection,
     Routing,
     Start,
-    Workload,
 )
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
@@ -38,12 +37,11 @@ from moe_autotune.warmup import install
 from moe_autotune.warmup.latencies import LatencyRows
 from moe_autotune.warmup.lookup import SETTLED_AFTER_STARTS, Lookup
 from moe_autotune.warmup.serving import Serving
-from moe_autotune.warmup.sources import gather_examples
+from moe_autotune.warmup.sources import Imports, gather_examples, traffic_of
 from moe_autotune.warmup.table import serving_table
 from moe_autotune.warmup.verdict import Cost, Outcome, verdict
 from moe_autotune.workload.observed import OBSERVED, Observed
 from moe_autotune.workload.plan import plan_buckets, token_range
-from moe_autotune.workload.traffic import summarize
 
 _PROGRESS_EVERY_S = 5.0
 _BUSY = (
@@ -127,7 +125,7 @@ class LayerWarmup:
         """What another rank needs in order to race as this one would."""
         shape = self.adapter.shape
         routing, rejections = (self._cache.read(kind, shape=shape) for kind in (Routing, Rejection))
-        return Cache([*self.decisions.values(), *routing, *rejections])
+        return Cache([*self.decisions.values(), *routing, *rejections, *self._imports.entries])
 
     def adopt(self, knowledge: Cache) -> None:
         self._learn(knowledge)
@@ -223,7 +221,7 @@ class LayerWarmup:
             return
         digest = ""
         if self.decisions:
-            self._writer.add([table := self.serving.table()])
+            self._writer.add([table := self.serving.table(), *self.serving.stock_ranges()])
             digest = table.digest
         outcome = Outcome(self.decisions, winners, self._wanted, self._raced, digest)
         cost = Cost(self._samples, self._profiled, seconds)
@@ -234,6 +232,7 @@ class LayerWarmup:
 
     def _learn(self, cache: Cache) -> None:
         environment, shape = self._scope
+        self._imports = Imports(cache, environment, shape)
         for rejection in cache.read(Rejection, shape=shape):
             if rejection.environment == environment or rejection.reason == BANNED:
                 self._runner.rejected.add(rejection.candidate)
@@ -251,15 +250,14 @@ class LayerWarmup:
         if any(not d.stock_won and not adapter.family.is_valid(d.winner) for d in known):
             log.warn_once("ignoring a winner in the cache that is not a valid config")
         name = self._settings.workload
-        lookup = Lookup.of(known, adapter.stock, runner.may_run, self._suspects.released, name)
+        untried = self._suspects.released | self._imports.latest
+        lookup = Lookup.of(known, adapter.stock, runner.may_run, untried, name)
         self.decisions = dict(lookup.usable)
-        workloads = self._cache.read(Workload, shape=adapter.shape)
-        traffic = summarize((w for w in workloads if w.name == name), time.time())
         self._plan = [
             Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts
         ] or plan_buckets(
             adapter.shape,
-            traffic,
+            traffic_of(self._cache, adapter.shape, name),
             server.capture_sizes,
             adapter.max_tokens,
             adapter.stock,
@@ -299,11 +297,15 @@ class LayerWarmup:
 
     def _seeds(self, bucket: Bucket) -> list[Candidate]:
         earlier = self.decisions.get(bucket.tokens)
-        return [*([earlier.winner] if earlier else []), *self._suspects.released]
+        imported = self._imports.seeds(self.adapter.family, bucket.tokens)
+        return [*([earlier.winner] if earlier else []), *imported, *self._suspects.released]
 
     def _persist(self, result: Result, deadline: Deadline) -> None:
         bucket = result.bucket
         earlier = self.decisions.get(bucket.tokens)
+        unsplit = result.unsplit
+        if earlier and result.winner.up != result.winner.down:  # it may have begun from that winner
+            unsplit = unsplit or earlier.unsplit
         active_experts, busiest_load = race_skew(self._runner, bucket)
         decision = Decision(
             *self._scope,
@@ -321,6 +323,7 @@ class LayerWarmup:
             active_experts=active_experts,
             busiest_load=busiest_load,
             workload=self._settings.workload,
+            unsplit=unsplit,
         )
         self.decisions[bucket.tokens] = decision
         self._raced.add(bucket.tokens)

@@ -39,17 +39,17 @@ class Lookup:
         decisions: Sequence[Decision],
         stock: Stock,
         may_run: Callable[[Candidate, int], bool],
-        released: Mapping[Candidate, float],
+        untried: Mapping[Candidate, float],
         workload: str = "default",
     ) -> "Lookup":
-        """`released` are crash suspects, with the times at which they could be tried again."""
+        """`untried` are imports and released crash suspects, each with the time that it came."""
         usable = {
             d.tokens: d
             for d in sorted(decisions, key=lambda d: (d.workload == workload, d.at))
             if d.stock == stock(d.tokens) and may_run(d.winner, d.tokens)
         }
-        last_release = max(released.values(), default=0)
-        current = {tokens for tokens, d in usable.items() if d.at >= last_release}
+        latest = max(untried.values(), default=0)
+        current = {tokens for tokens, d in usable.items() if d.at >= latest}
         return cls(usable, frozenset(d.tokens for d in decisions) - current)
 
     def to_race(

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.records import Decision, Table
+from moe_autotune.records import Decision, StockRange, Table
 from moe_autotune.store.codec import id_of, short_id
 from moe_autotune.workload.traffic import step_cost
+
+_LARGE_COUNTS = [1 << power for power in range(17)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,17 @@ class Serving:
         identity = f"{id_of(adapter.environment)} {id_of(adapter.shape)} {text}"
         digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
         return Table(adapter.environment, adapter.shape, digest, text, time.time())
+
+    def stock_ranges(self) -> list[StockRange]:
+        """For an exported config file, which other servers may use with larger batches."""
+        adapter, now, ranges = self.adapter, time.time(), []
+        if name := adapter.config_file():
+            counts = sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})
+            scope = adapter.environment, adapter.shape
+            for stock, run in itertools.groupby(counts, adapter.stock):
+                low, *others = run
+                ranges.append(StockRange(*scope, name, low, max([low, *others]), stock, now))
+        return ranges
 
     def tuned_share(self, steps: Mapping[int, int]) -> float:
         """`steps` are by token count, and not empty."""

@@ -9,6 +9,11 @@ from moe_autotune.workload.traffic import Load, step_cost
 
 Stock = Callable[[int], Candidate]
 
+TOKEN_GRID = (
+    *(1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768),
+    *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
+)
+"""The token counts at which the common schema has rows."""
 MAX_BUCKETS = 24
 SIGNIFICANT_SHARE = 0.05
 """A token count that holds this much of the MoE time is raced exactly."""

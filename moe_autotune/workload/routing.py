@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from moe_autotune.records import LayerShape
 
 POWER_LAWS = {"power_law_1.01": 1.01, "power_law_1.2": 1.2}
+BALANCED = "balanced"
 RACE_ROUTING = "power_law_1.01"
 """Skewed, as trained routers are; the stock tuners race on near-uniform load."""
 
@@ -14,6 +15,11 @@ def draw_routing(
     shape: LayerShape, tokens: int, distribution: str, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     """Expert ids, tokens by top-k. The first `shape.local_experts` ids are the busiest rank's."""
+    if distribution == BALANCED:
+        stride, token = -(-shape.num_experts // shape.topk), np.arange(tokens)
+        first = token if tokens >= stride else token * stride // tokens
+        slots = first[:, None] + stride * np.arange(shape.topk)
+        return np.asarray(slots % shape.num_experts, np.int64)
     return ids_of(_power_law_counts(shape, tokens, POWER_LAWS[distribution], rng), tokens)
 
 

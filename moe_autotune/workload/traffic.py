@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from moe_autotune.records import LayerShape, StepCount, Workload
+from moe_autotune.records import ImportedWorkload, LayerShape, StepCount, Workload
 
 DAY_S = 86_400
 HALF_LIFE_S = 7 * DAY_S
@@ -28,7 +28,7 @@ def fade(at: float, now: float) -> float:
     return 0.5 ** (age_s / HALF_LIFE_S) if age_s <= RETENTION_S else 0
 
 
-def summarize(workloads: Iterable[Workload], now: float) -> dict[int, Load]:
+def summarize(workloads: Iterable[Workload | ImportedWorkload], now: float) -> dict[int, Load]:
     steps: dict[int, float] = defaultdict(float)
     real: dict[int, float] = defaultdict(float)
     for workload in workloads:

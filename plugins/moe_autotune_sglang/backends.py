@@ -57,8 +57,15 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
         suits = shape.quantization in ("", "fp8_block") and limits.capability // 10 in (9, 10)
         return triton.TritonFamily(held, limits, tma=False if suits and symbols.has_tma() else None)
 
+    def config_file() -> str:
+        symbols.verify(symbols.FILES)
+        experts, _, width = given["w2_shape"]
+        blocks = given["block_shape"] and list(given["block_shape"])
+        kind = given["dtype"], blocks, given["per_channel_quant"]
+        return str(symbols.config_file_name(experts, width, *kind))
+
     kernel = symbols.grouped_kernel if grouped else symbols.kernel
-    return shape, Backend(TRITON_SOURCE, family, stock, kernel)
+    return shape, Backend(TRITON_SOURCE, family, stock, kernel, config_file=config_file)
 
 
 def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:

@@ -33,7 +33,10 @@ class Reached(Exception):
 
     family: str
     arguments: dict[str, Any]
-    """Of the engine's function that runs the layer: `w1`, `w2` and the quantization."""
+    """Of the engine's function that runs the layer: `w1`, `w2` and the quantization.
+
+    For Triton, also the `w2_shape` and `dtype` by which it looks up a config.
+    """
     stock: Callable[[int], Any]
     """The engine's own choice for a token count."""
 
@@ -74,7 +77,7 @@ def hook_triton() -> None:
             before, after = args[:_TOKENS_ARGUMENT], args[_TOKENS_ARGUMENT + 1 :]
             raise Reached(
                 triton.NAME,
-                {"w1": w1, "w2": w2, **quantization},
+                {"w1": w1, "w2": w2, "w2_shape": args[1], "dtype": args[3], **quantization},
                 lambda tokens: stock_config(*before, tokens, *after, **kwargs),
             )
         candidate = _winner(w1, ids)

@@ -59,6 +59,13 @@ MARLIN = {
     "marlin_block_size": Name(f"{_MARLIN}:_select_marlin_block_size_m", {"num_tokens": 0}),
 }
 """Checked only for a model that may run on Marlin."""
+FILES = {
+    "config_file_name": Name(
+        f"{_TRITON}.fused_moe_triton_config:get_config_file_name",
+        {"block_shape": 3, "per_channel_quant": 4},
+    )
+}
+"""Needed only to export winners."""
 
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """Touched only if SGLang has imported it."""
@@ -79,7 +86,7 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN)
+_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES)
 verify = _POINTS.verify
 
 

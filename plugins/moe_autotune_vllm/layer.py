@@ -113,7 +113,15 @@ class ExpertsLayer:
 
         backend = triton_backend()
         kernel = symbols.grouped_kernel if grouped else symbols.kernel
-        return Backend("vllm_fused_moe", family, stock, kernel)
+        return Backend("vllm_fused_moe", family, stock, kernel, config_file=self._config_file)
+
+    def _config_file(self) -> str:
+        symbols.verify(symbols.FILES)
+        dtype = self.experts.quant_config.config_name(self.experts.moe_config.in_dtype)
+        experts, _, packed = self.w2.size()
+        width = packed * (2 if dtype == "int4_w4a16" else 1)
+        blocks = self.experts.block_shape and list(self.experts.block_shape)
+        return str(symbols.config_file_name(experts, width, dtype, blocks))
 
 
 class OpaqueLayer:

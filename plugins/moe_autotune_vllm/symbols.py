@@ -53,6 +53,8 @@ MARLIN = {
     "marlin_gemm": Name(f"{_MARLIN}:ops.moe_wna16_marlin_gemm", {"b_qweight": 2}),
 }
 """Checked only for a model that runs on Marlin."""
+FILES = {"config_file_name": Name(f"{_MOE}.fused_moe:get_config_file_name", {"block_shape": 3})}
+"""Needed only to export winners."""
 _STANDALONE = {
     "VllmConfig": Name("vllm.config:VllmConfig"),
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
@@ -68,7 +70,7 @@ _STANDALONE = {
 }
 """Needed only to build a layer outside a server."""
 
-_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | _STANDALONE)
+_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE)
 verify = _POINTS.verify
 
 

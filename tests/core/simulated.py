@@ -42,6 +42,9 @@ class Simulated:
     def stock(self, tokens):
         return marlin.of_size(64)
 
+    def config_file(self):
+        return ""
+
     def select(self, hidden, logits):
         return logits.topk(SHAPE.topk)
 

@@ -1,0 +1,49 @@
+"""Output for people and for programs."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+
+import typer
+
+from moe_autotune.records import Config
+
+
+def say(*lines: str, err: bool = False) -> None:
+    typer.echo("\n".join(map(printable, lines)), err=err)
+
+
+def printable(text: str) -> str:
+    """Names in files come from other people, and must not steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Leaves out empty columns. Rich would take seconds for the thousands of rows of a table."""
+    columns = []
+    for heading, cells in zip(headings, zip(*rows, strict=True), strict=False):
+        texts = [_cell(cell) for cell in cells]
+        if any(texts):
+            width = max(len(heading), *map(len, texts))
+            align = str.ljust if any(isinstance(c, str) for c in cells) else str.rjust
+            columns.append([align(text, width) for text in (heading, *texts)])
+    say(*("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+
+
+def say_json(value: object) -> None:
+    typer.echo(json.dumps(_plain(value), indent=2, default=str))
+
+
+def _cell(cell: object) -> str:
+    return "" if cell is None else f"{cell:.4f}" if isinstance(cell, float) else str(cell)
+
+
+def _plain(value: object) -> object:
+    """JSON has no NaN."""
+    if isinstance(value, dict | Config):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

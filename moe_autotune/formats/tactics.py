@@ -1,0 +1,156 @@
+"""The tactic caches of FlashInfer and TensorRT-LLM. They are parsed, and never executed."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.formats.sizes import Sizes
+from moe_autotune.formats.text import check_nesting, place_of, quoted, unique
+
+ASSIGNMENT = re.compile(r"^[ \t]*best_configs\s*=\s*(?=\{)", re.MULTILINE | re.IGNORECASE)
+_NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Dialect(StrEnum):
+    LEGACY = "legacy FlashInfer"
+    FLASHINFER = "FlashInfer JSON"
+    TRTLLM = "TensorRT-LLM JSON"
+
+
+@dataclass(frozen=True)
+class Tactic:
+    op: str
+    runner: str
+    shapes: Shapes
+    tactic: str
+    variant: str = ""
+    """What else is in its key: FlashInfer's extras, or TensorRT-LLM's id of the runner."""
+    section: str = ""
+    latency_ms: float | None = None
+
+    def decoded(self) -> tuple[int, Sizes] | None:
+        """The tokens and the layer, if this is a MoE op whose inputs are known."""
+        shapes, ranks = self.shapes, [len(shape) for shape in self.shapes]
+        if self.op.startswith("trtllm::fused_moe::gemm") and ranks[:2] + ranks[3:4] == [2, 3, 3]:
+            # x, w1, its bias, w2. Both weights pack their last size alike, and w2's rows are whole.
+            (tokens, _), (_, _, packed_hidden), _, (experts, hidden, packed_inter) = shapes[:4]
+            whole = min(packed_hidden, packed_inter, hidden) > 0 and hidden % packed_hidden == 0
+            sizes = Sizes(experts, hidden, packed_inter * hidden // packed_hidden if whole else 0)
+        elif re.fullmatch(r"flashinfer::trtllm_\w+_moe", self.op) and ranks[:1] == [2]:
+            # The output, then the router's logits and its top-k ids, either of which may be absent.
+            widths = [s[1] if len(s) == 2 else 0 for s in (*shapes[1:3], (), ())]
+            tokens, sizes = shapes[0][0], Sizes(widths[0], shapes[0][1], 0, widths[1])
+        else:
+            return None
+        sizes = Sizes(*(max(0, size) for size in sizes))  # -1 is any
+        return (tokens, sizes) if tokens > 0 and any(sizes) else None
+
+
+@dataclass(frozen=True)
+class TacticCache:
+    dialect: Dialect
+    tactics: list[Tactic]
+    metadata: dict[str, Any]
+    content: dict[str, Any]
+    """The whole file, so that writing it again loses nothing."""
+
+    def to_bytes(self) -> bytes:
+        if self.dialect is not Dialect.LEGACY:
+            return f"{json.dumps(self.content, indent=2)}\n".encode()
+        entries = (
+            f"    {key!r}: (\n        {runner!r},\n        {tactic!r},\n    ),\n"
+            for key, (runner, tactic) in self.content.items()
+        )
+        return f"best_configs = {{\n{''.join(entries)}}}\n".encode()
+
+
+def json_dialect(content: dict[str, Any]) -> Dialect | None:
+    if "_metadata" in content or any(key.lstrip().startswith("(") for key in content):
+        return Dialect.FLASHINFER
+    sections = any(re.fullmatch(r"shared|rank_\d+", key) for key in content)
+    return Dialect.TRTLLM if sections else None
+
+
+def read_json(path: Path, text: str, content: dict[str, Any], dialect: Dialect) -> TacticCache:
+    metadata = content.get("metadata" if dialect is Dialect.TRTLLM else "_metadata")
+    tactics = list(_tactics(path, text, content, dialect))
+    return TacticCache(dialect, tactics, metadata if isinstance(metadata, dict) else {}, content)
+
+
+def read_legacy(path: Path, text: str, assignment: re.Match[str]) -> TacticCache:
+    """What is above the assignment is taken for a title."""
+    check_nesting(path, text)
+    # Padded, so that an error has its line.
+    source = "\n" * text.count("\n", 0, assignment.end()) + text[assignment.end() :].rstrip()
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except _NOT_A_LITERAL as error:
+        where = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+        raise InputError(f"{path}{where}: best_configs is not one plain dict to the end") from None
+    if not isinstance(tree, ast.Dict):
+        raise InputError(f"{path}, line {tree.lineno}: best_configs is not a plain dict")
+    pairs = []
+    for key, value in zip(tree.keys, tree.values, strict=True):
+        try:
+            pairs.append((str(ast.literal_eval(key or "")), ast.literal_eval(value)))
+        except _NOT_A_LITERAL:
+            where = f"{path}, line {value.lineno}, column {value.col_offset + 1}"
+            raise InputError(f"{where}: this entry is code, which is never run") from None
+    content = unique(path, pairs)
+    tactics = list(_tactics(path, text, content, Dialect.LEGACY))
+    return TacticCache(Dialect.LEGACY, tactics, {}, content)
+
+
+def _tactics(path: Path, text: str, content: dict[str, Any], dialect: Dialect) -> Iterator[Tactic]:
+    sections = {"": {key: value for key, value in content.items() if not key.startswith("_")}}
+    if dialect is Dialect.TRTLLM:
+        sections = {name: entries for name, entries in content.items() if name != "metadata"}
+    for section, entries in sections.items():
+        if not isinstance(entries, dict):
+            raise InputError(f"{place_of(path, text, section)}: a section must hold entries")
+        for key, value in entries.items():
+            try:
+                yield _tactic(dialect, section, key, value)
+            except InputError as error:
+                raise InputError(f"{place_of(path, text, key)}: {error}") from None
+
+
+def _tactic(dialect: Dialect, section: str, key: str, value: Any) -> Tactic:
+    op, runner, shapes, variant = _parse_key(key, dialect)
+    match dialect, value:
+        case Dialect.TRTLLM, {"tactic": tactic}:
+            time = value.get("min_time")
+            latency_ms = time if type(time) in (int, float) and 0 < time < 1e9 else None
+            return Tactic(op, runner, shapes, _plain(tactic), variant, section, latency_ms)
+        case (Dialect.FLASHINFER, [_, tactic, *_]) | (Dialect.LEGACY, [int(), tactic]):
+            return Tactic(op, runner, shapes, _plain(tactic), variant)
+    raise InputError(f"{quoted(value)} is not a runner and a tactic")
+
+
+def _parse_key(key: str, dialect: Dialect) -> tuple[str, str, Shapes, str]:
+    try:
+        tree = ast.parse(key.strip(), mode="eval").body
+        parts = list(tree.elts) if isinstance(tree, ast.Tuple) else []
+        at = 3 if dialect is Dialect.TRTLLM else 2
+        op, runner, shapes = (ast.literal_eval(parts[i]) for i in (0, 1, at))
+        shapes = tuple(tuple(shape) for shape in shapes)
+        # The extras hold such things as torch.bfloat16, and so stay text.
+        variant = ", ".join(ast.unparse(part) for part in parts[2:at] + parts[at + 1 :])
+        if all(type(size) is int and size < 2**37 for shape in shapes for size in shape):
+            return str(op), str(runner), shapes, variant
+    except (*_NOT_A_LITERAL, IndexError):
+        pass
+    raise InputError(f"{quoted(key)} does not name an op, a runner and shapes")
+
+
+def _plain(tactic: Any) -> str:
+    """The dialects write one tactic as a tuple, a list or text."""
+    return str(tactic).replace("(", "[").replace(")", "]").replace(",]", "]")

@@ -1,0 +1,90 @@
+"""Reading other people's files within limits, and writing ours whole or not at all."""
+
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.store.file import replace_file
+
+MAX_BYTES = 256 << 20
+MAX_NESTED_BYTES = 8 << 20
+"""Of JSON and Python literals, which take up to a hundred times their size to parse."""
+MAX_DEPTH = 32
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    with path.open("rb") as file:
+        if path.stat().st_size > limit or len(data := file.read(limit + 1)) > limit:
+            raise InputError(f"{path} is larger than {limit >> 20} MiB")
+    return data
+
+
+def decode(path: Path, data: bytes) -> str:
+    """With `\\n` for every kind of line end."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+        text.encode()  # the decoders let half a surrogate pair through
+    except UnicodeError:
+        raise InputError(f"{path} is not Unicode text; save it as UTF-8") from None
+    return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def check_nesting(path: Path, text: str) -> None:
+    if len(text) > MAX_NESTED_BYTES:
+        raise InputError(f"{path} is larger than {MAX_NESTED_BYTES >> 20} MiB")
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", text))
+    if any(depth > MAX_DEPTH for depth in itertools.accumulate(steps)):
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep")
+
+
+def parse_json(path: Path, text: str) -> dict[str, Any]:
+    check_nesting(path, text)
+    try:
+        value = json.loads(text, object_pairs_hook=lambda pairs: unique(path, pairs))
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise InputError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
+    except ValueError:
+        raise InputError(f"{path} holds a number that is too long") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def unique(path: Path, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) is not value and mapping[key] != value:
+            raise InputError(f"{path} gives {quoted(key)} twice, with different values")
+    return mapping
+
+
+def place_of(path: Path, text: str, key: str) -> str:
+    """Where a key of a JSON object or a Python dict is, for a message."""
+    found = re.search(f"[\"']{re.escape(key)}[\"']", text)
+    if found is None:
+        return f"{path}, at {quoted(key)}"
+    lines = text[: found.start()].split("\n")
+    return f"{path}, line {len(lines)}, column {len(lines[-1]) + 1}"
+
+
+def quoted(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def write_output(path: Path | None, data: bytes) -> None:
+    """None is standard output."""
+    if path is None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+    elif path.exists() and not path.is_file():  # such as a pipe
+        path.write_bytes(data)
+    else:
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path.resolve(), data)

@@ -1,0 +1,1 @@
+"""What the commands do with other tools' files: list, convert, compare, import and export."""
