@@ -2,14 +2,15 @@ PYTHON ?= python3
 ENGINE ?= vllm
 UV := .tools/bin/uv
 CORE := .venv/bin
-ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-vllm-oldest .venv-sglang-oldest
+ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-vllm-oldest .venv-sglang-oldest \
+	.venv-aiconfigurator
 
 # Trust the same certificates as pip does.
 export UV_SYSTEM_CERTS ?= 1
 # Without bytecode files, every engine start spends 20 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-oldest test test-core test-vllm test-sglang lint bench stress $(ENVIRONMENTS)
+.PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
 	$</bin/moe-autotune demo --engine $(ENGINE)
@@ -18,10 +19,13 @@ demo-oldest: .venv-vllm-oldest .venv-sglang-oldest
 	.venv-vllm-oldest/bin/moe-autotune demo --engine vllm --out moe-autotune-demo/vllm-oldest
 	.venv-sglang-oldest/bin/moe-autotune demo --engine sglang --out moe-autotune-demo/sglang-oldest
 
-test: test-core test-vllm test-sglang
+test: test-core test-tools test-vllm test-sglang
 
 test-core: .venv
 	$(CORE)/pytest -n 2 tests/core
+
+test-tools: .venv .venv-aiconfigurator
+	$(CORE)/pytest -n 2 tests/tools
 
 test-vllm test-sglang: test-%: .venv-%
 	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine
@@ -38,6 +42,7 @@ lint: .venv
 
 bench: .venv-vllm
 	$</bin/python benchmarks/overhead.py
+	$</bin/python benchmarks/tables.py
 	$</bin/python benchmarks/promotion.py
 	$</bin/python benchmarks/pruning.py
 
@@ -46,15 +51,17 @@ $(ENVIRONMENTS): %: %/installed
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools uv==0.13.15
 
+OURS = -e .
 INSTALL = $(UV) pip install --quiet --python $(@D)
 define CREATE
 	$(UV) venv --quiet --allow-existing --python $$($(PYTHON) -c 'import sys; print(sys.executable)') $(@D)
-	$(INSTALL) $(PRERELEASES) -r $< -e .
+	$(INSTALL) $(PRERELEASES) -r $< $(OURS)
 	$(AFTERWARDS)
 	touch $@
 endef
 
 .venv-sglang/installed: AFTERWARDS = $(INSTALL) --no-deps sglang==1.0.1
+.venv-aiconfigurator/installed: OURS =
 .venv-sglang-oldest/installed: PRERELEASES = --prerelease allow
 
 .venv/installed: requirements/dev.txt requirements/tools.txt pyproject.toml | $(UV)

@@ -18,7 +18,7 @@ NAME = "triton"
 BLOCK_M, BLOCK_N, BLOCK_K = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"
 GROUP_M, WARPS, STAGES, USE_TMA = "GROUP_SIZE_M", "num_warps", "num_stages", "USE_TMA"
 
-_REQUIRED: dict[str, tuple[Knob, ...]] = {
+REQUIRED: dict[str, tuple[Knob, ...]] = {
     BLOCK_M: (8, 16, 32, 64, 128, 256),
     BLOCK_N: (16, 32, 64, 128, 256),
     BLOCK_K: (32, 64, 128, 256),
@@ -49,7 +49,7 @@ def as_launched(knobs: Mapping[str, Knob], backend: str = "cuda") -> Config:
 
 def is_complete(config: Config) -> bool:
     """Whether it has every knob that a launch needs, whatever the layer."""
-    return all(type(value := config.get(knob)) is int and value > 0 for knob in _REQUIRED)
+    return all(type(value := config.get(knob)) is int and value > 0 for knob in REQUIRED)
 
 
 def label(candidate: Candidate) -> str:
@@ -58,8 +58,8 @@ def label(candidate: Candidate) -> str:
 
 
 def _label(config: Config) -> str:
-    m, n, k, group, warps, stages = (config.get(knob, "-") for knob in _REQUIRED)
-    others = (f" {knob}={value}" for knob, value in config.items() if knob not in _REQUIRED)
+    m, n, k, group, warps, stages = (config.get(knob, "-") for knob in REQUIRED)
+    others = (f" {knob}={value}" for knob, value in config.items() if knob not in REQUIRED)
     return f"{m}x{n}x{k} g{group} w{warps} s{stages}{''.join(others)}"
 
 
@@ -69,7 +69,7 @@ class TritonFamily:
     def __init__(self, shape: LayerShape, limits: DeviceLimits, *, tma: bool | None = None) -> None:
         """`tma`: what `USE_TMA` is unless set, or None if the engine ignores it for this layer."""
         self._shape, self._limits, self._tma = shape, limits, tma
-        self._allowed = _REQUIRED | _BACKEND_KNOBS.get(limits.backend, {})
+        self._allowed = REQUIRED | _BACKEND_KNOBS.get(limits.backend, {})
         if tma is not None:
             self._allowed[USE_TMA] = (False, True)
         if shape.quant_block:
@@ -78,7 +78,7 @@ class TritonFamily:
             grouped = scheme_of(shape.quantization).weights_only
             depths = math.gcd(shape.hidden_size, shape.sharded_intermediate)
             whole = depths if grouped else shape.quant_block
-            self._allowed[BLOCK_K] = tuple(k for k in _REQUIRED[BLOCK_K] if whole % int(k) == 0)
+            self._allowed[BLOCK_K] = tuple(k for k in REQUIRED[BLOCK_K] if whole % int(k) == 0)
         self._tiles: tuple[Sequence[Config], Tiles] | None = None
 
     def is_valid(self, candidate: Candidate) -> bool:
@@ -156,7 +156,7 @@ class TritonFamily:
         return [{knob: values[i]} for i in (at - 1, at + 1) if 0 <= i < len(values)]
 
     def _is_valid(self, config: Config) -> bool:
-        return all(knob in config for knob in _REQUIRED) and all(
+        return all(knob in config for knob in REQUIRED) and all(
             value in self._allowed.get(knob, ()) and type(value) is type(self._allowed[knob][0])
             for knob, value in config.items()
         )
@@ -165,8 +165,8 @@ class TritonFamily:
         # The search asks about the whole space for every bucket, so the longest list is kept.
         if self._tiles and self._tiles[0] == configs:
             return self._tiles[1]
-        values = np.array([[c[knob] for knob in _REQUIRED] for c in configs], dtype=np.float64)
-        tiles = Tiles(*values.reshape(-1, len(_REQUIRED)).T)
+        values = np.array([[c[knob] for knob in REQUIRED] for c in configs], dtype=np.float64)
+        tiles = Tiles(*values.reshape(-1, len(REQUIRED)).T)
         if self._tiles is None or len(configs) >= len(self._tiles[0]):
             self._tiles = (list(configs), tiles)
         return tiles

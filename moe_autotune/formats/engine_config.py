@@ -28,6 +28,8 @@ NAME = re.compile(
     r"(?:,dtype=(?P<dtype>[^,]+?))?(?P<rest>,.*?)?(?P<down>_down)?(?: \(\d+\)| - Copy)?\.json",
     re.IGNORECASE,
 )
+_WHOLE = re.compile(r"\s*(-?\d{1,9})(\.0*)?\s*", re.ASCII)
+_TEXT_KNOB = "grf_mode"
 _TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
 
 
@@ -59,10 +61,10 @@ def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> Conf
             continue
         if not _TOKENS.fullmatch(key):
             raise InputError(f"{place_of(path, text, key)}: {quoted(key)} is not a token count")
-        if not isinstance(knobs, dict) or not all(map(_is_knob, knobs.values())):
-            where = place_of(path, text, key)
-            raise InputError(f"{where}: a config holds whole numbers, true, false and text only")
-        configs[int(key)] = knobs
+        try:
+            configs[int(key)] = _knobs(knobs)
+        except ValueError as error:
+            raise InputError(f"{place_of(path, text, key)}: {error}") from None
     if not configs:
         raise InputError(f"{path} holds no config")
     return ConfigFile(configs, str(content.get("triton_version", "")))
@@ -116,8 +118,18 @@ def _read(path: Path) -> ConfigFile:
     return parse_config_file(path, text, parse_json(path, text))
 
 
-def _is_knob(value: object) -> bool:
-    return abs(value) < 2**31 if isinstance(value, int) else isinstance(value, str)
+def _knobs(config: object) -> dict[str, Knob]:
+    if not isinstance(config, dict):
+        raise ValueError(f"{quoted(config)} is not a config")
+    knobs: dict[str, Knob] = {}
+    for name, value in config.items():
+        if whole := _WHOLE.fullmatch(str(value)):  # also "16" and 16.0
+            knobs[name] = value if name == _TEXT_KNOB else int(whole[1])
+        elif isinstance(value, bool | str) and name not in triton.REQUIRED:
+            knobs[name] = value
+        else:
+            raise ValueError(f"{quoted(value)} is not a whole number, as {quoted(name)} must be")
+    return knobs
 
 
 @functools.lru_cache(maxsize=4096)  # thousands of entries share a few hundred configs

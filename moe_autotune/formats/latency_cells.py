@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from moe_autotune.errors import InputError
 from moe_autotune.formats.latency import FRAMEWORKS, SIXTEEN_BITS, LatencyTable
@@ -14,7 +14,7 @@ from moe_autotune.records import LatencyRow
 
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 256
-WHOLE = tuple(name for name, kind in LatencyRow.__annotations__.items() if kind is int)
+WHOLE = tuple(name for name, kind in get_type_hints(LatencyRow).items() if kind is int)
 POWER = ("power", "power_limit")
 """Optional columns of the schema, in watts."""
 _LARGEST = 2**31

@@ -1,16 +1,12 @@
 """`show`, `export` and the errors of `demo`, through the program's real entry."""
 
-import csv
 import dataclasses
-import io
 import json
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
-from moe_autotune import cli
 from moe_autotune.records import (
     BANNED,
     INTERPRETER_DEVICE,
@@ -36,28 +32,6 @@ DEEPSEEK = LayerShape(256, 8, 7168, 2048, "bfloat16", tp_size=2, ep_size=4)
 
 def on(device):
     return dataclasses.replace(ENVIRONMENT, device=device)
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MOE_AUTOTUNE_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def run(cache, monkeypatch, capsys):
-    def run(*arguments, records=None):
-        if records is not None:
-            cache.write_bytes(Cache(records).to_bytes())
-        monkeypatch.setattr(sys, "argv", ["moe-autotune", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        out, err = capsys.readouterr()
-        code = ended.value.code
-        error = code if isinstance(code, str) else err.strip() if code else None
-        return SimpleNamespace(out=out, error=error, rows=list(csv.DictReader(io.StringIO(out))))
-
-    return run
 
 
 def test_export_writes_the_common_schema_in_global_sizes(run):

@@ -1,6 +1,5 @@
 import csv
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 
 from moe_autotune.records import LayerShape
 from moe_autotune.workload.routing import POWER_LAWS, draw_routing
+from tests import SAMPLES
 
-REFERENCE = Path(__file__).parents[3] / "shared/data/routing/reference-statistics.csv"
+REFERENCE = SAMPLES / "routing/reference-statistics.csv"
 
 
 def loads(shape, tokens, distribution, draws):
@@ -34,6 +34,12 @@ def test_every_token_gets_topk_different_experts(experts, topk, tokens, ep_size,
     assert 0 <= ids.min() <= ids.max() < experts
 
 
+def test_balanced_routing_strides_over_the_experts():
+    shape, rng = LayerShape(8, 2, 64, 64, "float16"), np.random.default_rng(0)
+    assert draw_routing(shape, 2, "balanced", rng).tolist() == [[0, 4], [2, 6]]
+    assert draw_routing(shape, 5, "balanced", rng)[-2:].tolist() == [[3, 7], [4, 0]]
+
+
 def test_the_first_rank_is_the_busiest():
     shape = LayerShape(64, 6, 64, 64, "float16", ep_size=4)
     by_rank = loads(shape, 100, "power_law_1.2", 20).reshape(20, 4, 16).sum(axis=2)
@@ -49,8 +55,8 @@ def test_the_higher_power_is_more_skewed_and_both_are_far_from_uniform():
 @pytest.mark.skipif(not REFERENCE.exists(), reason="needs AIConfigurator's routing statistics")
 def test_draws_match_aiconfigurators_within_sampling_error():
     with REFERENCE.open() as file:
-        rows = [row for row in csv.DictReader(file) if row["distribution"] in POWER_LAWS]
-    assert rows
+        rows = list(csv.DictReader(file))
+    assert {row["distribution"] for row in rows} == {*POWER_LAWS, "balanced"}
     for row in rows:
         shape = LayerShape(int(row["num_experts"]), int(row["topk"]), 64, 64, "float16")
         drawn = loads(shape, int(row["num_tokens"]), row["distribution"], 100)

@@ -1,12 +1,14 @@
 """SGLang's real MoE layer, with its real quantization methods, outside a server."""
 
 import importlib
+import os
 
 import torch
 from sglang.srt.distributed import parallel_state
 from sglang.srt.hardware_backend.gpu.quantization import gptq_kernels
 from sglang.srt.layers.moe import fused_moe_triton
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
@@ -64,6 +66,10 @@ class Model:
     def serve(self, layer, hidden, logits):
         with torch.no_grad():
             return layer(hidden.clone(), TopK(layer.top_k, layer_id=0)(hidden, logits)).clone()
+
+    def look_up_configs_in(self, folder):
+        os.environ["SGLANG_MOE_CONFIG_DIR"] = str(folder)
+        fused_moe_triton_config.get_moe_configs.cache_clear()
 
     def _use_marlin(self):
         from moe_autotune_sglang.emulation.on_cpu import allow_cpu_tensors

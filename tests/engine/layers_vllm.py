@@ -1,12 +1,14 @@
 """vLLM's real MoE layer, with its real quantization methods, outside a server."""
 
 import contextlib
+import os
 import sys
 
 import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.experts import marlin_moe
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -64,6 +66,10 @@ class Model:
     def serve(self, layer, hidden, logits):
         with torch.inference_mode(), set_forward_context(None, self._config):
             return layer(hidden.clone(), logits).clone()
+
+    def look_up_configs_in(self, folder):
+        os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
+        fused_moe.get_moe_configs.cache_clear()
 
     def _use_marlin(self):
         calls = []

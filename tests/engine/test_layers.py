@@ -7,6 +7,8 @@ import torch
 
 from moe_autotune.families import marlin
 from moe_autotune.formats.latency import latency_rows
+from moe_autotune.interchange.exporting import Format, export
+from moe_autotune.interchange.selection import Filters
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
@@ -71,7 +73,7 @@ def assert_close(ours, stock):
     ],
 )
 @forked
-def test_a_quantized_layer_is_tuned_and_gives_stocks_output(tmp_path, name, moe_dtype):
+def test_a_quantized_layer_is_tuned_and_exported_and_gives_stocks_output(tmp_path, name, moe_dtype):
     model = Model(tmp_path)
     layer = model.add(CONFIGS[name])
     stock, stock_configs = launches_of(lambda: model.serve(layer, *inputs()))
@@ -85,6 +87,14 @@ def test_a_quantized_layer_is_tuned_and_gives_stocks_output(tmp_path, name, moe_
     assert_close(ours, stock)
     rows = latency_rows(cache.read(Measurement))
     assert {(r.moe_dtype, r.hidden_size, r.inter_size) for r in rows} == {(moe_dtype, 128, 128)}
+
+    export(tmp_path / "cache", cache, Format(NAME), tmp_path / "files", Filters())
+    model.groups(TOKENS)[0].install({})
+    model.look_up_configs_in(tmp_path / "files")
+    ours, configs = launches_of(lambda: model.serve(layer, *inputs()))
+    exported = decision.unsplit if NAME == "vllm" and decision.unsplit else decision.winner
+    assert configs == [without_tma(exported.up), without_tma(exported.down)] != stock_configs
+    assert_close(ours, stock)
 
 
 @forked

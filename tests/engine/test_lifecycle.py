@@ -1,6 +1,7 @@
 """A server's life on the real engine, for Mixtral and for DeepSeek."""
 
 import dataclasses
+import shlex
 import shutil
 import time
 
@@ -9,10 +10,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_autotune.formats.latency import latency_rows
+from moe_autotune.interchange.exporting import Format, export
+from moe_autotune.interchange.selection import Filters
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Workload
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
-from tests.engine.engine import driver
+from tests.engine.engine import NAME, driver
 from tests.engine.harness import ON, SAVED_S, prompt_of, start
 from tests.samples import config
 
@@ -162,6 +165,28 @@ def test_the_operators_own_config_folder_counts_as_stock(model, first, first_fol
     assert {tokens: d.stock.up for tokens, d in raced.items()} == {8: theirs, 16: theirs}
     for tokens, decision in raced.items():
         assert run.launched()[tokens, "up"] == {decision.winner.up}
+
+
+def test_without_the_plugin_the_engine_launches_the_exported_configs(
+    model, first, without_plugin, tmp_path
+):
+    """Stock won at 16 tokens here, where the nearest key of a naive file would be a winner's."""
+    cache, path = Cache.from_bytes(first.cache.to_bytes()), tmp_path / "tuned.msgpack"
+    lost = first.decisions[16]
+    cache.add([dataclasses.replace(lost, winner=lost.stock, at=time.time())])
+    notes = export(path, cache, Format(NAME), tmp_path / "configs of ours", Filters())
+    (setting,) = (shlex.split(note)[-1] for note in notes if note.startswith("serve with"))
+    run = start(model, tmp_path, dict([setting.split("=", 1)]), prompts=PROMPTS)
+    assert run.patched == []
+    for gemm in ("up", "down"):
+        for tokens in (1, 8):
+            decision = first.decisions[tokens]
+            winner = decision.winner
+            if NAME == "vllm" and winner.up != winner.down:
+                winner = decision.unsplit
+            assert run.launched()[tokens, gemm] == {getattr(winner, gemm)} != {decision.stock.up}
+        assert run.launched()[16, gemm] == without_plugin.launched()[16, gemm]
+    run.assert_answers_as(without_plugin)
 
 
 def test_mode_use_checks_what_the_cache_holds_and_times_nothing(

@@ -1,0 +1,1 @@
+from tests.command import cache, run  # noqa: F401

@@ -1,0 +1,84 @@
+"""The engines' config files, out and in. `tests/engine` has the engines load them."""
+
+import dataclasses
+import json
+
+import pytest
+
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily, as_launched
+from moe_autotune.formats.detect import read_document
+from moe_autotune.records import BANNED, Candidate, Rejection, StockRange
+from moe_autotune.store.file import read_cache
+from moe_autotune.warmup.sources import Imports
+from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, candidate, config, decision
+
+NAME = "E=8,N=14336,device_name=NVIDIA_H100_80GB_HBM3.json"
+LARGE, SPLIT = candidate(m=64), Candidate("triton", config(n=256), config(n=32))
+
+
+def stock(name=NAME, environment=ENVIRONMENT):
+    ranges = (1, 40, STOCK), (41, 512, LARGE)
+    return [StockRange(environment, MIXTRAL, name, *each, NOW) for each in ranges]
+
+
+def chosen(path):
+    file = read_document(path)
+    return {tokens: as_launched(file.at(tokens)) for tokens in range(1, 600)}
+
+
+def test_every_count_gets_what_the_plugin_would_serve(run, tmp_path):
+    banned = decision(4, winner=candidate(k=32))
+    records = [*stock(), decision(32), banned]
+    records.append(Rejection(ENVIRONMENT, MIXTRAL, banned.winner, BANNED, NOW))
+    run("export", "--format", "vllm", "-o", tmp_path / "out", records=records)
+    assert chosen(tmp_path / "out" / NAME) == {
+        t: (STOCK if t < 23 else WINNER if t <= 40 else LARGE).up for t in range(1, 600)
+    }
+
+
+def test_vllm_gets_a_single_config_that_beat_stock_or_else_stock(run, tmp_path):
+    records = [*stock(), decision(4, winner=SPLIT), decision(16, winner=SPLIT, unsplit=WINNER)]
+    out = run("export", "--format", "vllm", "-o", tmp_path / "out", records=records).out
+    configs = chosen(tmp_path / "out" / NAME)
+    assert (configs[4], configs[16]) == (STOCK.up, WINNER.up) and "near [4, 16] tokens" in out
+
+
+def test_sglangs_twins_come_back_as_one_candidate(run, cache, tmp_path):
+    sglang = dataclasses.replace(ENVIRONMENT, engine="sglang")
+    records = [*stock(environment=sglang), decision(environment=sglang, winner=SPLIT)]
+    run("export", "--format", "sglang", "-o", tmp_path / "out", records=records)
+    assert chosen(tmp_path / "out/configs/triton_3_8_0" / NAME)[16] == SPLIT.up
+    assert not run("import", tmp_path / "out", records=[]).error
+    imports = Imports(read_cache(cache), ENVIRONMENT, MIXTRAL)
+    assert imports.seeds(TritonFamily(MIXTRAL, H100), 16) == [SPLIT]
+    other = dataclasses.replace(MIXTRAL, tp_size=2)
+    assert not Imports(read_cache(cache), ENVIRONMENT, other).entries
+
+
+@pytest.mark.parametrize("name", [f"../{NAME}", NAME.replace("NVIDIA", "/../.."), "passwd"])
+def test_a_name_in_the_cache_stays_a_file_name(run, tmp_path, name):
+    ended = run("export", "--format", "vllm", "-o", tmp_path / "out", records=stock(name))
+    assert "no plain file name" in ended.error and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("size", ["128", 128.0, " 128 "])
+def test_a_number_saved_as_text_is_a_number(tmp_path, size):
+    (tmp_path / NAME).write_text(json.dumps({"1": {**WINNER.up, "BLOCK_SIZE_N": size}}))
+    assert read_document(tmp_path / NAME).configs == {1: WINNER.up.to_dict()}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        (NAME, '{\n "1": {"num_warps": "n/a"}}', "line 2, column 2: 'n/a' is not a whole number"),
+        (NAME, '{"1": {}, "1": {"a": 1}}', "gives '1' twice"),
+        (NAME, '{"1": {},}', "line 1, column 10: not valid JSON"),
+        (NAME, '{"1": {"tile_m": 32}}', "not a config of the Triton kernel"),
+        ("tuned.json", json.dumps({"1": WINNER.up.to_dict()}), "only its name tells its layer"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(run, cache, tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    assert cause in run("import", tmp_path / name).error
+    assert not cache.exists()

@@ -1,0 +1,47 @@
+"""The files that come with the engine, as input."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+from moe_autotune.formats.detect import read_document
+from moe_autotune.interchange.importing import import_files
+from moe_autotune.records import ImportedConfig
+from moe_autotune.store.file import read_cache
+from tests.engine.engine import NAME
+
+
+def folder_of(package):
+    return Path(importlib.util.find_spec(package).origin).parent
+
+
+def test_every_config_file_is_imported_or_refused_with_a_reason(tmp_path):
+    files = sorted(folder_of(NAME).rglob("E=*.json"))
+    imported = import_files([folder_of(NAME)], tmp_path / "cache", None, "default", skip_bad=True)
+    print(*imported.refused, sep="\n")
+    assert len(imported.taken) + len(imported.refused) == len(files) > 300
+    assert len(imported.refused) < 20
+    reasons = ("not a config of the Triton kernel", "is for the down GEMM alone")
+    assert all(any(reason in line for reason in reasons) for line in imported.refused)
+
+    (mixtral, *_) = (f for f in files if f.name == "E=8,N=7168,device_name=NVIDIA_H200.json")
+    entries = {
+        (entry.tokens, entry.candidate.up["BLOCK_SIZE_N"])
+        for entry in read_cache(tmp_path / "cache").read(ImportedConfig)
+        if (entry.local_experts, entry.sharded_intermediate) == (8, 7168)
+        if (entry.device, entry.quantization) == ("NVIDIA_H200", "")
+    }
+    assert entries >= {
+        (int(t), c["BLOCK_SIZE_N"]) for t, c in json.loads(mixtral.read_text()).items()
+    }
+
+
+@pytest.mark.only("vllm")
+def test_flashinfers_own_tactic_caches_are_decoded():
+    files = list((folder_of("flashinfer") / "tuning_configs").glob("*fused_moe*.py"))
+    assert files
+    for file in files:
+        layers = {tactic.decoded()[1][:3] for tactic in read_document(file).tactics}
+        assert layers == {(256, 7168, 256), (32, 7168, 2048)}, "DeepSeek-V3 at TP8 and at EP8"
