@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import offline
 from moe_autotune.deadline import Deadline
-from moe_autotune.formats.engine_config import read_folder
+from moe_autotune.formats.bundled import read_folder
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior

@@ -18,7 +18,7 @@ import torch
 
 import gpu_references
 from moe_autotune.deadline import Deadline
-from moe_autotune.families import triton
+from moe_autotune.families import triton, triton_knobs
 from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.live import LiveBench
@@ -30,20 +30,20 @@ from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.install import wait_until_built
-from moe_autotune.warmup.layer import Server
 from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.steps import warm_up
 from moe_autotune.workload.routing import RACE_ROUTING
 from moe_autotune_vllm import symbols
 from sweep import read_sweep
 
 STOCK_TUNER_SPACE: dict[str, tuple[int, ...]] = {
-    triton.BLOCK_M: (16, 32, 64, 128, 256),
-    triton.BLOCK_N: (32, 64, 128, 256),
-    triton.BLOCK_K: (64, 128, 256),
-    triton.GROUP_M: (1, 16, 32, 64),
-    triton.WARPS: (4, 8),
-    triton.STAGES: (2, 3, 4, 5),
+    triton_knobs.BLOCK_M: (16, 32, 64, 128, 256),
+    triton_knobs.BLOCK_N: (32, 64, 128, 256),
+    triton_knobs.BLOCK_K: (64, 128, 256),
+    triton_knobs.GROUP_M: (1, 16, 32, 64),
+    triton_knobs.WARPS: (4, 8),
+    triton_knobs.STAGES: (2, 3, 4, 5),
 }
 _REHEARSAL_STRIDE = 211
 _MAX_KEPT_MIB = 64
@@ -189,7 +189,9 @@ def _compare(
             wait_until_built(runner, candidate, tokens, Deadline.after(_COMPARISON_S))
             latency_ms = bench.sample(Bucket(tokens, tokens), candidate)
             if latency_ms is None:
-                raise SystemExit(f"{triton.label(candidate)} no longer runs at {tokens} tokens")
+                raise SystemExit(
+                    f"{triton_knobs.label(candidate)} no longer runs at {tokens} tokens"
+                )
             samples[candidate].append(latency_ms)
         ms = {candidate: statistics.median(values) for candidate, values in samples.items()}
         brute = min(finalists, key=ms.__getitem__)
@@ -200,8 +202,8 @@ def _compare(
                 "stock_ms": ms[stock],
                 "ours_ms": ms[pick],
                 "brute_force_ms": ms[brute],
-                "ours": triton.label(pick),
-                "brute_force": triton.label(brute),
+                "ours": triton_knobs.label(pick),
+                "brute_force": triton_knobs.label(brute),
             }
         )
     return rows

@@ -17,7 +17,7 @@ import numpy as np
 import offline
 from moe_autotune.families.base import DeviceLimits
 from moe_autotune.families.triton import NAME, TritonFamily
-from moe_autotune.formats.engine_config import read_folder
+from moe_autotune.formats.bundled import read_folder
 from moe_autotune.records import Candidate, LayerShape
 
 TOKENS = 512

@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a bare checkout
 
 from moe_autotune.errors import describe
-from moe_autotune.formats.engine_config import read_folder
+from moe_autotune.formats.bundled import read_folder
 from sweep import ReplayBench, read_sweep, replayer
 
 

@@ -1,8 +1,67 @@
 """Tunes an inference server's fused MoE kernels while it starts.
 
-The public surface is the command line, the settings and the cache file. Every module in this
-package is internal. This one imports nothing, because a disabled plugin must cost nothing.
+The names in `__all__` are public, as are the command line, the settings and the cache file. Every
+module in this package is internal. A name is imported when it is first used, so that a server's
+workers load none of them.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moe_autotune.api import (
+        compare,
+        convert,
+        doctor,
+        export,
+        import_files,
+        plan,
+        report,
+        show,
+        tune,
+    )
+    from moe_autotune.errors import AutotuneError
+    from moe_autotune.interchange.comparing import Comparison
+    from moe_autotune.interchange.importing import Imported
+    from moe_autotune.records import LayerShape
+    from moe_autotune.workbench.diagnosis import Diagnosis
+    from moe_autotune.workbench.planning import Plan
+    from moe_autotune.workbench.tuning import Tuned
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "AutotuneError",
+    "Comparison",
+    "Diagnosis",
+    "Imported",
+    "LayerShape",
+    "Plan",
+    "Tuned",
+    "__version__",
+    "compare",
+    "convert",
+    "doctor",
+    "export",
+    "import_files",
+    "plan",
+    "report",
+    "show",
+    "tune",
+]
+
+_TYPES = {
+    "AutotuneError": "errors",
+    "Comparison": "interchange.comparing",
+    "Diagnosis": "workbench.diagnosis",
+    "Imported": "interchange.importing",
+    "LayerShape": "records",
+    "Plan": "workbench.planning",
+    "Tuned": "workbench.tuning",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still refuses a name that is not here
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_TYPES.get(name, 'api')}"), name)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moe_autotune.cli import cache, demo, export, files, show
+from moe_autotune.cli import cache, demo, export, files, show, tune, workbench
 from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
 
@@ -15,7 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, show.show, export.export, files.convert, files.compare):
+for command in (
+    *(workbench.plan, tune.tune, workbench.doctor, show.show, workbench.report),
+    *(demo.demo, export.export, files.convert, files.compare),
+):
     app.command()(command)
 app.command("import")(files.import_)
 app.add_typer(cache.app, name="cache")

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, cache_path, existing_cache
+from moe_autotune.cli.options import CacheOption
 from moe_autotune.errors import CacheError
 from moe_autotune.families import label
+from moe_autotune.paths import cache_path, existing_cache
 from moe_autotune.store import upkeep
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import changing, read_cache, update_cache

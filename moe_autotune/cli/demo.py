@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import expanded
+from moe_autotune.paths import expanded
 
 
 class Engine(StrEnum):

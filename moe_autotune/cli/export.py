@@ -3,11 +3,10 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, existing_cache, expanded, output_path
+from moe_autotune import api
+from moe_autotune.cli.options import CacheOption, output_path
 from moe_autotune.cli.printing import say
-from moe_autotune.interchange import exporting
 from moe_autotune.interchange.exporting import Format
-from moe_autotune.interchange.selection import Filters
 
 
 def export(
@@ -32,10 +31,18 @@ def export(
     system: Annotated[str, typer.Option(help="AIConfigurator's name for the GPU.")] = "",
 ) -> None:
     """Write the latencies, the winners or the traffic in another tool's format."""
-    filters = Filters(engine, version, device, model, stock, workload)
-    installed = expanded(aiconfigurator) if aiconfigurator else None
-    notes = exporting.export(
-        *existing_cache(cache), file_format, output_path(output), filters, installed, system
+    notes = api.export(
+        output_path(output),
+        format=file_format or "",
+        cache=cache,
+        engine=engine,
+        version=version,
+        device=device,
+        model=model,
+        stock=stock,
+        workload=workload,
+        aiconfigurator=aiconfigurator,
+        system=system,
     )
     for note in notes:
         say(note, err=file_format in (None, Format.CSV, Format.PARQUET, Format.SHAPES))

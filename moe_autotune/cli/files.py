@@ -6,19 +6,11 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import (
-    CacheOption,
-    JsonOption,
-    WorkloadOption,
-    cache_path,
-    expanded,
-    output_path,
-    workload_name,
-)
+from moe_autotune import api
+from moe_autotune.cli.options import CacheOption, JsonOption, WorkloadOption, output_path
 from moe_autotune.cli.printing import say, say_json, say_table
-from moe_autotune.formats.model_config import read_model
-from moe_autotune.interchange import comparing, converting, importing
 from moe_autotune.interchange.points import Key
+from moe_autotune.paths import cache_path
 
 _HEADINGS = ("shape", "tokens", "distribution", "A", "B", "B / A")
 
@@ -29,7 +21,7 @@ def convert(
     cache: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Write a file in its clean form, or as CSV or parquet by OUT's extension."""
-    converting.convert(expanded(source), output_path(target))
+    api.convert(source, output_path(target))
 
 
 def import_(
@@ -41,12 +33,8 @@ def import_(
 ) -> None:
     """Take shape logs and tactic caches as workload, and engines' config files as candidates."""
     path = cache_path(cache)
-    imported = importing.import_files(
-        [expanded(file) for file in files],
-        path,
-        read_model(model) if model else None,
-        workload_name(workload),
-        skip_bad=skip_bad,
+    imported = api.import_files(
+        files, cache=path, model=model, workload=workload, skip_bad=skip_bad
     )
     say(*imported.taken, *(f"refused {why}" for why in imported.refused))
     say(f"imported into {path}; the next start of each layer takes it up")
@@ -64,7 +52,7 @@ def compare(
     cache: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Join two tables, caches or other files of one kind, and give B over A."""
-    result = comparing.compare(expanded(a), expanded(b), only_a, only_b)
+    result = api.compare(a, b, only_a=only_a, only_b=only_b)
     unmatched = {"only_a": result.only_a, "only_b": result.only_b}
     if as_json:
         lists = {"worst": result.worst(), **({} if summary else {"rows": result.rows})}

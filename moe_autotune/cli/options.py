@@ -1,14 +1,15 @@
 """What the commands have in common."""
 
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moe_autotune.errors import AutotuneError, CacheError
-from moe_autotune.settings import default_cache, default_workload
-from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import read_cache
+from moe_autotune.paths import expanded
 
 CacheOption = Annotated[
     Path | None,
@@ -18,13 +19,20 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, not tables
 WorkloadOption = Annotated[
     str, typer.Option(help="The pool's name. Default: $MOE_AUTOTUNE_WORKLOAD, else default.")
 ]
-
-
-def expanded(path: Path) -> Path:
-    try:
-        return path.expanduser()
-    except RuntimeError:
-        raise AutotuneError(f"{path} names a home folder that does not exist") from None
+ModelArgument = Annotated[str, typer.Argument(help="A config.json, a folder or a Hugging Face id.")]
+EngineOption = Annotated[str, typer.Option(help="vllm or sglang. Default: the installed one.")]
+TpOption = Annotated[int, typer.Option(help="The ranks over which each expert is split.")]
+EpOption = Annotated[int, typer.Option(help="The ranks among which the experts are divided.")]
+QuantizationOption = Annotated[str, typer.Option(help="As the server's --quantization.")]
+BackendOption = Annotated[
+    str, typer.Option(help="As vLLM's --moe-backend, or SGLang's --moe-runner-backend.")
+]
+MaxTokensOption = Annotated[
+    int | None, typer.Option(help="The server's largest batch. Default: 16384.")
+]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the engine run the model's own code.")
+]
 
 
 def output_path(path: Path | None) -> Path | None:
@@ -32,16 +40,8 @@ def output_path(path: Path | None) -> Path | None:
     return None if path is None or path == Path("-") else expanded(path)
 
 
-def cache_path(path: Path | None) -> Path:
-    return expanded(path) if path else default_cache()
-
-
-def workload_name(name: str) -> str:
-    return name.strip() or default_workload()
-
-
-def existing_cache(path: Path | None) -> tuple[Path, Cache]:
-    path = cache_path(path)
-    if not path.exists():
-        raise CacheError(f"there is no cache at {path}; start a server with MOE_AUTOTUNE=1 first")
-    return path, read_cache(path)
+@contextlib.contextmanager
+def engine_output_aside() -> Iterator[None]:
+    """Engines log to standard output, and warn of much that they import and never use."""
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        yield

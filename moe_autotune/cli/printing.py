@@ -1,12 +1,11 @@
 """Output for people and for programs."""
 
 import json
-import math
 from collections.abc import Iterable, Sequence
 
 import typer
 
-from moe_autotune.records import Config
+from moe_autotune.formats.text import plain
 
 
 def say(*lines: str, err: bool = False) -> None:
@@ -33,17 +32,8 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def say_json(value: object) -> None:
-    typer.echo(json.dumps(_plain(value), indent=2, default=str))
+    typer.echo(json.dumps(plain(value), indent=2, default=str))
 
 
 def _cell(cell: object) -> str:
     return "" if cell is None else f"{cell:.4f}" if isinstance(cell, float) else str(cell)
-
-
-def _plain(value: object) -> object:
-    """JSON has no NaN."""
-    if isinstance(value, dict | Config):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

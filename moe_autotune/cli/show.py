@@ -1,29 +1,29 @@
 import dataclasses
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption, JsonOption, existing_cache, expanded
+from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import printable, say, say_json, say_table
 from moe_autotune.errors import CacheError
 from moe_autotune.families import label
 from moe_autotune.formats.detect import read_document
 from moe_autotune.formats.sizes import Sizes
+from moe_autotune.interchange import contents as of_cache
 from moe_autotune.interchange import listing
+from moe_autotune.paths import existing_cache, expanded
 from moe_autotune.records import (
     Decision,
     Environment,
     ImportedConfig,
     ImportedWorkload,
     LayerShape,
-    Measurement,
     ModelName,
     Rejection,
     Table,
-    Workload,
 )
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
@@ -51,11 +51,11 @@ def show(
         _print_table(contents, path, digest, as_json=as_json)
         return
     if as_json:
-        say_json(_as_json(contents))
+        say_json(of_cache.as_json(contents))
         return
     say(f"Cache {path}")
     decisions, rejections = contents.read(Decision), contents.read(Rejection)
-    rows = Counter((m.environment, m.shape) for m in _latencies(contents))
+    rows = Counter((m.environment, m.shape) for m in of_cache.latencies(contents))
     scopes = {*rows, *((d.environment, d.shape) for d in decisions)}
     scopes |= {(r.environment, r.shape) for r in rejections}
     for environment, shape in sorted(scopes, key=str):
@@ -66,7 +66,7 @@ def show(
         say(f"{rows[environment, shape]} latency rows")
         if environment.interpreted:
             say(f"All {INTERPRETER_NOTE}.")
-    traffic = _traffic(contents)
+    traffic = of_cache.traffic(contents)
     for (shape, name), workloads in traffic.items():
         loads = summarize(workloads, time.time())
         busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
@@ -108,46 +108,6 @@ def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> Non
     _print_heading(table.environment, table.shape, cache.read(ModelName, shape=table.shape))
     for line in ("tokens: id config", *table.text.splitlines()):
         say(line)
-
-
-def _as_json(cache: Cache) -> dict[str, Any]:
-    return {
-        "decisions": [
-            dataclasses.asdict(d)
-            | {
-                "winner_id": short_id(d.winner),
-                "stock_won": d.stock_won,
-                "gain": None if d.environment.interpreted else d.gain,
-            }
-            for d in sorted(cache.read(Decision), key=lambda d: (str(d.shape), d.tokens))
-        ],
-        "rejections": [dataclasses.asdict(r) for r in cache.read(Rejection)],
-        "traffic": [
-            {
-                "shape": dataclasses.asdict(shape),
-                "workload": name,
-                "counts": [
-                    {"tokens": tokens, **dataclasses.asdict(load)}
-                    for tokens, load in summarize(workloads, time.time()).items()
-                ],
-            }
-            for (shape, name), workloads in _traffic(cache).items()
-        ],
-        "imported_traffic": [dataclasses.asdict(w) for w in cache.read(ImportedWorkload)],
-        "imported_candidates": len(cache.read(ImportedConfig)),
-        "latency_rows": len(_latencies(cache)),
-    }
-
-
-def _latencies(cache: Cache) -> list[Measurement]:
-    return [m for m in cache.read(Measurement) if m.latency_ms is not None]
-
-
-def _traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Workload]]:
-    traffic = defaultdict(list)
-    for workload in cache.read(Workload):
-        traffic[workload.shape, workload.name].append(workload)
-    return traffic
 
 
 def _print_heading(environment: Environment, shape: LayerShape, models: list[ModelName]) -> None:

@@ -3,29 +3,32 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_autotune.families import triton_model
 from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.families.triton_knobs import (
+    BLOCK_K,
+    BLOCK_M,
+    BLOCK_N,
+    GROUP_M,
+    NAME,
+    REQUIRED,
+    STAGES,
+    USE_TMA,
+    WARPS,
+    as_launched,
+    label,
+)
 from moe_autotune.families.triton_model import Tiles
 from moe_autotune.quantization import scheme_of
 from moe_autotune.records import Candidate, Config, Knob, LayerShape
 
-NAME = "triton"
-BLOCK_M, BLOCK_N, BLOCK_K = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"
-GROUP_M, WARPS, STAGES, USE_TMA = "GROUP_SIZE_M", "num_warps", "num_stages", "USE_TMA"
+__all__ = ["NAME", "TritonFamily", "as_launched"]
 
-REQUIRED: dict[str, tuple[Knob, ...]] = {
-    BLOCK_M: (8, 16, 32, 64, 128, 256),
-    BLOCK_N: (16, 32, 64, 128, 256),
-    BLOCK_K: (32, 64, 128, 256),
-    GROUP_M: (1, 2, 4, 8, 16, 32, 64, 128),
-    WARPS: (1, 2, 4, 8, 16),
-    STAGES: (1, 2, 3, 4, 5, 6, 7, 8),
-}
 _BACKEND_KNOBS: dict[str, dict[str, tuple[Knob, ...]]] = {
     "hip": {"waves_per_eu": (0, 1, 2, 4), "matrix_instr_nonkdim": (16, 32), "kpack": (1, 2)},
     "xpu": {"grf_mode": ("128", "256")},
@@ -38,29 +41,6 @@ _GRID: dict[str, tuple[Knob, ...]] = {
     WARPS: (4, 8),
     STAGES: (2, 3, 4, 5),
 }
-
-
-def as_launched(knobs: Mapping[str, Knob], backend: str = "cuda") -> Config:
-    """An engine's config, with Triton's defaults for what it leaves out."""
-    defaults = {WARPS: 4, STAGES: 3 if backend == "cuda" else 2}
-    # vLLM's SPLIT_K is always 1, so it is no part of a config.
-    return Config(defaults | {knob: value for knob, value in knobs.items() if knob != "SPLIT_K"})
-
-
-def is_complete(config: Config) -> bool:
-    """Whether it has every knob that a launch needs, whatever the layer."""
-    return all(type(value := config.get(knob)) is int and value > 0 for knob in REQUIRED)
-
-
-def label(candidate: Candidate) -> str:
-    """Such as `16x64x128 g1 w4 s3`: the M, N and K tile, group size, warps and stages."""
-    return " / ".join(_label(config) for config in dict.fromkeys((candidate.up, candidate.down)))
-
-
-def _label(config: Config) -> str:
-    m, n, k, group, warps, stages = (config.get(knob, "-") for knob in REQUIRED)
-    others = (f" {knob}={value}" for knob, value in config.items() if knob not in REQUIRED)
-    return f"{m}x{n}x{k} g{group} w{warps} s{stages}{''.join(others)}"
 
 
 class TritonFamily:

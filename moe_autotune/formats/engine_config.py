@@ -1,16 +1,14 @@
 """The engines' own config files: `E=8,N=3584,device_name=...json`, token count to config."""
 
-import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune import log
-from moe_autotune.errors import InputError, describe
-from moe_autotune.families import triton
+from moe_autotune.errors import InputError
+from moe_autotune.families import triton_knobs
 from moe_autotune.formats.text import (
     MAX_NESTED_BYTES,
     decode,
@@ -20,8 +18,7 @@ from moe_autotune.formats.text import (
     read_bytes,
 )
 from moe_autotune.quantization import w8a8
-from moe_autotune.records import Candidate, Config, ImportedConfig, Knob
-from moe_autotune.search.prior import Example
+from moe_autotune.records import Candidate, ImportedConfig, Knob
 
 NAME = re.compile(
     r"E=(?P<experts>[1-9]\d{0,8}),N=(?P<width>[1-9]\d{0,8}),device_name=(?P<device>[^,]*?)"
@@ -30,7 +27,9 @@ NAME = re.compile(
 )
 _WHOLE = re.compile(r"\s*(-?\d{1,9})(\.0*)?\s*", re.ASCII)
 _TEXT_KNOB = "grf_mode"
-_TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
+_UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
+"""For files that leave it out, as some of vLLM's for XPU do."""
+TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class ConfigFile:
 
 
 def is_config_file(path: Path, content: Mapping[str, Any]) -> bool:
-    return bool(NAME.fullmatch(path.name)) or any(map(_TOKENS.fullmatch, content))
+    return bool(NAME.fullmatch(path.name)) or any(map(TOKENS.fullmatch, content))
 
 
 def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> ConfigFile:
@@ -59,7 +58,7 @@ def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> Conf
     for key, knobs in content.items():
         if key == "triton_version":
             continue
-        if not _TOKENS.fullmatch(key):
+        if not TOKENS.fullmatch(key):
             raise InputError(f"{place_of(path, text, key)}: {quoted(key)} is not a token count")
         try:
             configs[int(key)] = _knobs(knobs)
@@ -85,32 +84,15 @@ def as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConf
     downs = _read(down_path) if down_path.exists() else ups
     entries = []
     for tokens, knobs in ups.configs.items():
-        up = triton.as_launched(knobs)
-        if not triton.is_complete(up):
+        up = triton_knobs.as_launched(_UNGROUPED | knobs)
+        if not triton_knobs.is_complete(up):
             raise InputError(f"{up_path}, at {tokens} tokens: not a config of the Triton kernel")
-        down = triton.as_launched(downs.at(tokens)).replace({triton.BLOCK_M: up[triton.BLOCK_M]})
-        candidate = Candidate(triton.NAME, up, down if triton.is_complete(down) else up)
-        entries.append(ImportedConfig(*_layer(name), tokens, candidate, now))
+        down = triton_knobs.as_launched(
+            _UNGROUPED | downs.at(tokens) | {triton_knobs.BLOCK_M: up[triton_knobs.BLOCK_M]}
+        )
+        candidate = Candidate(triton_knobs.NAME, up, down if triton_knobs.is_complete(down) else up)
+        entries.append(ImportedConfig(*layer_of(name), tokens, candidate, now))
     return entries
-
-
-def read_folder(folder: Path) -> Iterator[Example]:
-    """An engine's bundled files. They are only hints, so what cannot be read is passed over."""
-    for path in sorted(folder.glob("E=*.json")):
-        name = NAME.fullmatch(path.name)
-        if name is None or name["down"]:
-            continue
-        try:
-            table, layer = json.loads(path.read_bytes()), _layer(name)
-            if not isinstance(table, dict):
-                raise ValueError("it does not map token counts to configs")
-        except (OSError, ValueError) as error:
-            log.warn_once(f"not using {path} as a source of candidates: {describe(error)}")
-            continue
-        for tokens, knobs in table.items():
-            if _TOKENS.fullmatch(tokens) and isinstance(knobs, dict):
-                items = tuple(item for item in knobs.items() if isinstance(item[1], int | str))
-                yield Example(*layer, int(tokens), _candidate(items))
 
 
 def _read(path: Path) -> ConfigFile:
@@ -125,20 +107,14 @@ def _knobs(config: object) -> dict[str, Knob]:
     for name, value in config.items():
         if whole := _WHOLE.fullmatch(str(value)):  # also "16" and 16.0
             knobs[name] = value if name == _TEXT_KNOB else int(whole[1])
-        elif isinstance(value, bool | str) and name not in triton.REQUIRED:
+        elif isinstance(value, bool | str) and name not in triton_knobs.REQUIRED:
             knobs[name] = value
         else:
             raise ValueError(f"{quoted(value)} is not a whole number, as {quoted(name)} must be")
     return knobs
 
 
-@functools.lru_cache(maxsize=4096)  # thousands of entries share a few hundred configs
-def _candidate(knobs: tuple[tuple[str, Knob], ...]) -> Candidate:
-    config = Config(dict(knobs))
-    return Candidate(triton.NAME, config, config)
-
-
-def _layer(name: re.Match[str]) -> tuple[str, str, int, int]:
+def layer_of(name: re.Match[str]) -> tuple[str, str, int, int]:
     """The device, the kind of weights, and the experts and their width on one rank."""
     blocks = "block_shape" in (name["rest"] or "").lower()
     quantization = _quantization((name["dtype"] or "").lower(), blocks)

@@ -1,6 +1,7 @@
 """A model's MoE layer, from its Hugging Face `config.json`."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Model:
     config_file: Path
     shape: LayerShape
     """On one rank. An engine may differ in the details that only its own layer can tell."""
+    quantization_file: Path | None = None
 
     def sharded(self, tp: int, ep: int) -> LayerShape:
         """`tp` and `ep` are the MoE layer's own, so there are tp x ep ranks."""
@@ -88,7 +90,7 @@ def read_model(model: str) -> Model:
         quantization=kind,
         quant_block=block,
     )
-    return Model(model, path, shape)
+    return Model(model, path, shape, quantization_path)
 
 
 def _read(path: Path) -> Json:
@@ -114,7 +116,7 @@ def _size(path: Path, names: tuple[str, ...], value: Any) -> int:
 
 def _locate(model: str) -> tuple[Path, Path | None]:
     """The config, and ModelOpt's quantization file if there is one."""
-    path = Path(model)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - which never raises
     if path.is_dir():
         path /= "config.json"
     elif not path.exists() and _HUB_ID.fullmatch(model) and not model.endswith(".json"):

@@ -2,9 +2,10 @@
 
 import itertools
 import json
+import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,3 +89,12 @@ def write_output(path: Path | None, data: bytes) -> None:
     else:
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         replace_file(path.resolve(), data)
+
+
+def plain(value: object) -> Any:
+    """In the containers of JSON, which has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,8 +13,8 @@ from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.hosting.reporter import Reporter
 from moe_autotune.settings import Settings
 from moe_autotune.store.writer import CacheWriter
-from moe_autotune.warmup.layer import Server
 from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.steps import warm_up
 from moe_autotune.workload.counter import StepCounter
 

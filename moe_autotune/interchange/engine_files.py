@@ -2,20 +2,16 @@
 
 import re
 import shlex
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from moe_autotune.errors import AutotuneError, CacheError
-from moe_autotune.families import triton
 from moe_autotune.formats.engine_config import NAME, ConfigFile
 from moe_autotune.formats.text import write_output
 from moe_autotune.interchange.selection import Selection
-from moe_autotune.records import BANNED, Candidate, Decision, Knob, Rejection, StockRange
-from moe_autotune.store.journal import Journal
-from moe_autotune.warmup.lookup import Lookup
-from moe_autotune.warmup.table import serving_table
+from moe_autotune.records import Candidate, Knob, StockRange
+from moe_autotune.warmup.served import Served
 from moe_autotune.warmup.verdict import INTERPRETER_NOTE
 
 _VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
@@ -87,29 +83,14 @@ def _winners(
     selection: Selection, cache: Path, stock: Sequence[StockRange]
 ) -> tuple[dict[int, Candidate], list[int]]:
     """By token count, as the next start would serve them, and the buckets that had to yield."""
-    environment, shape = stock[0].environment, stock[0].shape
-    barred = {*Journal(cache, environment, shape).suspects(time.time()).barred} | {
-        r.candidate
-        for r in selection.cache.read(Rejection, shape=shape)
-        if r.environment == environment or r.reason == BANNED
-    }
-
-    def stock_at(tokens: int) -> Candidate:
-        return next((r for r in stock if tokens <= r.high), stock[-1]).stock
-
-    def may_run(candidate: Candidate, tokens: int) -> bool:
-        complete = triton.is_complete(candidate.up) and triton.is_complete(candidate.down)
-        return complete and candidate not in barred
-
-    known = selection.cache.read(Decision, environment, shape)
-    lookup = Lookup.of(known, stock_at, may_run, {}, selection.filters.workload or "default")
     winners, split = {}, set()
-    for tokens, decision in serving_table(lookup.usable.values(), stock[-1].high, stock_at).items():
+    served = Served(selection.cache, cache, stock[0].environment, stock[0].shape)
+    for tokens, decision in served.table(selection.filters.workload or "default").items():
         winner = None if decision.stock_won else decision.winner
-        if winner and environment.engine == "vllm" and winner.up != winner.down:
+        if winner and stock[0].environment.engine == "vllm" and winner.up != winner.down:
             winner = decision.unsplit
             split.add(decision.tokens)
-        if winner and may_run(winner, tokens):
+        if winner and served.may_run(winner, tokens):
             winners[tokens] = winner
     return winners, sorted(split)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moe_autotune.families import triton
+from moe_autotune.families import triton_knobs
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import curve_of, latency_rows, layer_text, source_text
 from moe_autotune.formats.shape_log import ShapeLog
@@ -79,7 +79,7 @@ def of_configs(file: ConfigFile, counts: Iterable[int]) -> Iterator[Point]:
 
 
 def config_text(knobs: dict[str, Knob]) -> str:
-    config = triton.as_launched(knobs)
-    if triton.is_complete(config):
-        return triton.label(Candidate(triton.NAME, config, config))
+    config = triton_knobs.as_launched(knobs)
+    if triton_knobs.is_complete(config):
+        return triton_knobs.label(Candidate(triton_knobs.NAME, config, config))
     return json.dumps(knobs, sort_keys=True)

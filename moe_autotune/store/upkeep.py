@@ -1,12 +1,15 @@
 """What `cache prune`, `verify` and `reject` do to a cache's contents."""
 
+import tempfile
 import time
 from collections import defaultdict
+from pathlib import Path
 
-from moe_autotune.errors import AutotuneError
+from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.records import BANNED, Decision, Environment, Measurement, Rejection, Table
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.store.file import read_cache, verify_writable
 
 _SHORTEST_ID = 4
 
@@ -47,3 +50,16 @@ def bans(cache: Cache, winner_id: str) -> list[Rejection]:
     if not wins:
         raise AutotuneError(f"no winner has the id {winner_id!r}; `show` lists their ids")
     return [Rejection(*win, BANNED, time.time()) for win in wins]
+
+
+def verify_usable(path: Path) -> None:
+    """Raises CacheError unless a start could read the cache and save to it. Changes nothing."""
+    read_cache(path)
+    verify_writable(path)
+    for wanted in (path.resolve().parent, path.with_name(f"{path.name}.journal")):
+        folder = next(place for place in (wanted, *wanted.parents) if place.exists())
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"probe")
+        except OSError as error:
+            raise CacheError(f"cannot write the cache in {folder}: {error.strerror}") from None

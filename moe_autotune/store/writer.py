@@ -43,11 +43,13 @@ class CacheWriter:
         """Save nothing from now on, for a reason that has been logged."""
         self._given_up = True
 
-    def flush(self, timeout_s: float = LOCK_TIMEOUT_S + 1) -> None:
+    def flush(self, timeout_s: float = LOCK_TIMEOUT_S + 1) -> bool:
+        """Whether all is on disk."""
         with self._changed:
             done = self._changed.wait_for(lambda: not self._saving, timeout_s)
             if not done and not self._failed:  # a failure has had its warning
                 log.warn_once(f"the cache {self.path} is slow; saving goes on in the background")
+            return done and not (self._failed or self._given_up)
 
     def _save(self) -> None:
         while records := self._take():

@@ -9,6 +9,7 @@ from moe_autotune.measure.profile import profile_latency_ms
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate, Decision, Measurement
 from moe_autotune.warmup.install import wait_until_built
+from moe_autotune.warmup.server import Progress
 from moe_autotune.workload.observed import OBSERVED
 from moe_autotune.workload.plan import TOKEN_GRID
 from moe_autotune.workload.routing import POWER_LAWS
@@ -60,7 +61,7 @@ class LatencyRows:
         self._save(self._row(*point, None) for point in missing if point in known)
         return missing
 
-    def measure(self, points: Sequence[Point], deadline: Deadline) -> int:
+    def measure(self, points: Sequence[Point], deadline: Deadline, progress: Progress) -> int:
         """Returns how many there was time for."""
         runner, measured = self._runner, 0
         for tokens, _ in points:
@@ -73,6 +74,7 @@ class LatencyRows:
             ):
                 self._save([self._row(tokens, distribution, latency_ms)])
                 measured += 1
+                progress("measuring", measured, len(points))
         return measured
 
     def _served(self, tokens: int) -> Candidate:

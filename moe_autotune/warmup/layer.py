@@ -3,8 +3,8 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
@@ -36,30 +36,19 @@ from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import install
 from moe_autotune.warmup.latencies import LatencyRows
 from moe_autotune.warmup.lookup import SETTLED_AFTER_STARTS, Lookup
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.serving import Serving
 from moe_autotune.warmup.sources import Imports, gather_examples, traffic_of
 from moe_autotune.warmup.table import serving_table
 from moe_autotune.warmup.verdict import Cost, Outcome, verdict
 from moe_autotune.workload.observed import OBSERVED, Observed
-from moe_autotune.workload.plan import plan_buckets, token_range
+from moe_autotune.workload.plan import plan_ahead, plan_buckets, token_range
 
 _PROGRESS_EVERY_S = 5.0
 _BUSY = (
     "stock's own timings are unstable, so something else may be using the GPU; "
     "promoting nothing more until the next start"
 )
-
-
-@dataclass(frozen=True)
-class Server:
-    model: str = ""
-    capture_sizes: Sequence[int] = ()
-    config_folders: Sequence[Path] = ()
-    """The engine's own config files."""
-    token_counts: Sequence[int] = ()
-    """If given, race at these instead of planning."""
-    inference_mode: bool = True
-    """As the engine serves. What it allocates or compiles on first use must be of its own kind."""
 
 
 class LayerWarmup:
@@ -158,7 +147,8 @@ class LayerWarmup:
         seeds = {bucket: self._seeds(bucket) for bucket in self.to_race}
         bench = LiveBench(self._runner, deadline)
         rounds = QUICK_SEARCH if adapter.environment.interpreted else FULL_SEARCH
-        progress = Deadline.after(0)
+        progress, done = Deadline.after(0), dict.fromkeys(stocks, 0.0)
+        self._server.progress("racing", 0, len(done))
         try:
             for result in search(bench, adapter.family, prior, stocks, seeds, rounds):
                 if not bench.is_steady(result.bucket):
@@ -166,6 +156,8 @@ class LayerWarmup:
                     log.warn_once(_BUSY)
                     break
                 self._persist(result, deadline)
+                done[result.bucket] = 1 if result.final else (1 + done[result.bucket]) / 2
+                self._server.progress("racing", sum(done.values()), len(done))
                 if progress.passed:
                     progress = Deadline.after(_PROGRESS_EVERY_S)
                     log.info(
@@ -202,7 +194,10 @@ class LayerWarmup:
             first = not any(row.distribution == OBSERVED for row in cached)
             missing = [point for point in missing if first and point[1] == OBSERVED]
         if not self._busy:
-            self._profiled = rows.measure(missing, deadline)
+            self._profiled = rows.measure(missing, deadline, self._server.progress)
+        final = {tokens for tokens, decision in self.decisions.items() if decision.final}
+        left = sum(b.tokens not in final for b in self._wanted) + len(missing) - self._profiled
+        self.serving = replace(self.serving, unfinished=left)
 
     def uninstall(self) -> None:
         self.adapter.install({})
@@ -243,7 +238,7 @@ class LayerWarmup:
         adapter, server, runner = self.adapter, self._server, self._runner
         if self._mode is Mode.OBSERVE or adapter.why_untuned:
             return
-        starts = len(self._cache.read(Start, *self._scope))
+        starts = 0 if server.ahead else len(self._cache.read(Start, *self._scope))
         self._settled = starts >= SETTLED_AFTER_STARTS
         known = self._cache.read(Decision, *self._scope)
         known = [d for d in known if d.low <= min(d.tokens, adapter.max_tokens)]
@@ -253,16 +248,16 @@ class LayerWarmup:
         untried = self._suspects.released | self._imports.latest
         lookup = Lookup.of(known, adapter.stock, runner.may_run, untried, name)
         self.decisions = dict(lookup.usable)
+        plan = plan_ahead if server.ahead else partial(plan_buckets, settled=self._settled)
         self._plan = [
             Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts
-        ] or plan_buckets(
+        ] or plan(
             adapter.shape,
             traffic_of(self._cache, adapter.shape, name),
             server.capture_sizes,
             adapter.max_tokens,
             adapter.stock,
             decided={*self.decisions, *lookup.outdated},
-            settled=self._settled,
         )
         if not adapter.skips_padding:
             self._plan = [Bucket(b.tokens, b.tokens, b.share) for b in self._plan]
@@ -272,7 +267,7 @@ class LayerWarmup:
             )
 
     def _count_start(self) -> None:
-        if self.can_race and not self._settled:
+        if self.can_race and not (self._settled or self._server.ahead):
             self._writer.add([Start(*self._scope, self._writer.id, time.time())])
 
     def _remember_model(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Decision, StockRange, Table
 from moe_autotune.store.codec import id_of, short_id
-from moe_autotune.workload.traffic import step_cost
+from moe_autotune.workload.traffic import weighted_gain
 
 _LARGE_COUNTS = [1 << power for power in range(17)]
 
@@ -22,6 +22,8 @@ class Serving:
     """By token count. Every other count is on stock."""
     ranks_differing: int = 0
     """Other ranks that have this layer, or may have it, and serve another table."""
+    unfinished: int = 0
+    """Buckets and latency rows that this start set out to do, and left for the next."""
 
     def table(self) -> Table:
         """Equal digests mean equal configs at every token count, in an equal environment."""
@@ -57,9 +59,4 @@ class Serving:
         return sum(n for tokens, n in steps.items() if tokens in self.winners) / sum(steps.values())
 
     def gain(self, steps: Mapping[int, int]) -> float:
-        """Of the MoE layer. A count on stock was not timed, so all are weighted by a cost model."""
-        stock = {t: n * step_cost(self.adapter.shape, t) for t, n in steps.items()}
-        ours = (
-            cost / self.winners[t].gain if t in self.winners else cost for t, cost in stock.items()
-        )
-        return sum(stock.values()) / sum(ours)
+        return weighted_gain(self.adapter.shape, steps, self.winners)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import moe_autotune
 from moe_autotune.families.base import Family
-from moe_autotune.formats.engine_config import read_folder
+from moe_autotune.formats.bundled import read_folder
 from moe_autotune.records import (
     Candidate,
     Decision,

@@ -16,8 +16,9 @@ from moe_autotune.settings import Settings
 from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.division import Division, say_served, topic_of
-from moe_autotune.warmup.layer import LayerWarmup, Server
+from moe_autotune.warmup.layer import LayerWarmup
 from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.serving import Serving
 
 RACE_SHARE = 0.65

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from moe_autotune.families.base import Family
 from moe_autotune.records import Bucket, Candidate, Decision
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import short_id
 
-if TYPE_CHECKING:  # `show` uses this module, and must not import torch
+if TYPE_CHECKING:  # `show` uses this module, and must import neither torch nor numpy
+    from moe_autotune.families.base import Family
     from moe_autotune.measure.adapter import Adapter
 
 INTERPRETER_NOTE = "timed on the Triton interpreter, which says nothing about a GPU"
@@ -70,7 +70,7 @@ def gain_text(decision: Decision) -> str:
     return "n/a" if decision.environment.interpreted else f"{decision.gain:.2f}x"
 
 
-def _table(family: Family, outcome: Outcome) -> str:
+def _table(family: "Family", outcome: Outcome) -> str:
     rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
     for tokens, d in sorted(outcome.decisions.items()):
         winner = "stock" if d.stock_won else f"{short_id(d.winner)} {family.label(d.winner)}"

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.workload.traffic import Load, step_cost
@@ -22,6 +22,8 @@ _REACH = math.sqrt(2)
 _NEAR = 1.25
 """Counts this close to a bucket need none of their own."""
 _NEGLIGIBLE_SHARE = 0.001
+_LEAST_BATCH = 2048
+"""The smallest that either engine takes for its largest batch by default."""
 
 
 def token_range(tokens: int) -> tuple[int, int]:
@@ -68,6 +70,25 @@ def plan_buckets(
         )
         for tokens in counts
     ]
+
+
+def plan_ahead(
+    shape: LayerShape,
+    traffic: Mapping[int, Load],
+    capture_sizes: Sequence[int],
+    max_tokens: int,
+    stock: Stock,
+    decided: Collection[int] = (),
+) -> list[Bucket]:
+    """What any server plans whose largest batch and largest graph are these or powers of two."""
+    powers = [1 << power for power in range(max_tokens.bit_length())]
+    buckets: dict[int, Bucket] = {}
+    for batch in (max_tokens, *(tokens for tokens in powers if tokens >= _LEAST_BATCH)):
+        for largest_graph in (max_tokens, *powers):
+            captured = [size for size in capture_sizes if size <= largest_graph]
+            for bucket in plan_buckets(shape, traffic, captured, batch, stock, decided):
+                buckets.setdefault(bucket.tokens, bucket)
+    return list(buckets.values())
 
 
 def _gather(

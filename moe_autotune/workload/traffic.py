@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from moe_autotune.records import ImportedWorkload, LayerShape, StepCount, Workload
+from moe_autotune.records import Decision, ImportedWorkload, LayerShape, StepCount, Workload
 
 DAY_S = 86_400
 HALF_LIFE_S = 7 * DAY_S
@@ -43,6 +43,15 @@ def step_cost(shape: LayerShape, tokens: int) -> float:
     """A step's MoE time, roughly, in reads of one expert's weights. Only ratios are used."""
     rows = tokens * shape.topk / shape.ep_size
     return shape.active_experts(tokens) + rows / _ROWS_PER_WEIGHT_READ
+
+
+def weighted_gain(
+    shape: LayerShape, steps: Mapping[int, float], winners: Mapping[int, Decision]
+) -> float:
+    """Of the MoE layer. A count on stock was not timed, so all are weighted by a cost model."""
+    stock = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
+    ours = (cost / winners[t].gain if t in winners else cost for t, cost in stock.items())
+    return sum(stock.values()) / sum(ours)
 
 
 def compact(steps: Mapping[tuple[int, int], int]) -> tuple[StepCount, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.families import marlin, triton
+from moe_autotune.families import marlin, triton, triton_knobs
 from moe_autotune.hosting.layer import Slot
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
@@ -85,8 +85,8 @@ def hook_triton() -> None:
             return stock_config(*args, **kwargs)
         up, down = candidate.up.to_dict(), candidate.down.to_dict()  # fresh: the caller pops keys
         if not symbols.up_gemm_has_tma:
-            up.pop(triton.USE_TMA, None)
-        return up, (down, down[triton.BLOCK_M])
+            up.pop(triton_knobs.USE_TMA, None)
+        return up, (down, down[triton_knobs.BLOCK_M])
 
     module._prepare_fused_moe_run, module.try_get_optimal_moe_config = prepare, config
 

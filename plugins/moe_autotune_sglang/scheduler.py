@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +10,13 @@ import torch.distributed as dist
 
 from moe_autotune import log
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.formats.bundled import config_folders
 from moe_autotune.hosting.boundary import falling_back_to_stock
 from moe_autotune.hosting.group import LayerGroup, group_layers
 from moe_autotune.hosting.tuner import Tuner, meet
 from moe_autotune.measure.device import require_accelerator
 from moe_autotune.settings import Settings
-from moe_autotune.warmup.layer import Server
+from moe_autotune.warmup.server import Server
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.counting import count_steps
 from moe_autotune_sglang.discovery import find_layers
@@ -80,11 +79,10 @@ class Scheduler:
         # Not every pipeline stage has the draft model.
         members = symbols.get_parallel().tp_group.ranks if runner.is_draft_worker else None
         ranks = meet(max(1, on_host), members)
-        configs = Path(inspect.getfile(symbols.fused_moe)).parent / "configs"
         server = Server(
             model=runner.model_config.model_path,
             capture_sizes=_capture_sizes(runner),
-            config_folders=sorted(configs.glob("triton_*")),
+            config_folders=config_folders("sglang"),
             inference_mode=False,
         )
         with runner.model_context() if symbols.model_context else contextlib.nullcontext():

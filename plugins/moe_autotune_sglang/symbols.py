@@ -13,6 +13,7 @@ _KERNELS = "sglang.kernels.ops.moe.fused_moe_triton_kernels"
 _OLD_KERNELS = f"{_TRITON}.fused_moe_triton_kernels"
 _CONTEXT = "sglang.srt.runtime_context"
 _ALLOCATOR = "sglang.srt.distributed.device_communicators.pynccl_allocator"
+_LOADER = "sglang.srt.model_loader.loader"
 _NEW = (1, 0, 1)
 
 SERVER = {
@@ -67,6 +68,22 @@ FILES = {
 }
 """Needed only to export winners."""
 
+OFFLINE = {
+    "ModelConfig": Name("sglang.srt.configs.model_config:ModelConfig"),
+    "LoadConfig": Name("sglang.srt.configs.load_config:LoadConfig"),
+    "DeviceConfig": Name("sglang.srt.configs.device_config:DeviceConfig"),
+    "get_model": Name("sglang.srt.model_loader:get_model"),
+    "DummyModelLoader": Name(f"{_LOADER}:DummyModelLoader"),
+    "quantization_config": Name(f"{_LOADER}:_get_quantization_config"),
+    "initialize_model": Name(f"{_LOADER}:_initialize_model", {"quant_config": 2}),
+    "publish": Name(f"{_CONTEXT}:publish"),
+    "SpawnRanks": Name(f"{_CONTEXT}:SpawnRanks"),
+    "parallel_state": Name("sglang.srt.distributed.parallel_state"),
+    "initialize_dp_attention": Name("sglang.srt.layers.dp_attention:initialize_dp_attention"),
+    "initialize_moe_config": Name(f"{_MOE}.utils:initialize_moe_config"),
+}
+"""Needed only by `tune`, and known only in releases since 1.0."""
+
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """Touched only if SGLang has imported it."""
 
@@ -86,7 +103,7 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES)
+_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE)
 verify = _POINTS.verify
 
 

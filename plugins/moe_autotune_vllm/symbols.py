@@ -70,7 +70,16 @@ _STANDALONE = {
 }
 """Needed only to build a layer outside a server."""
 
-_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE)
+OFFLINE = {
+    "EngineArgs": Name("vllm.engine.arg_utils:EngineArgs"),
+    "UsageContext": Name("vllm.usage.usage_lib:UsageContext"),
+    "parallel_state": Name("vllm.distributed.parallel_state"),
+    "node_count": Name("vllm.distributed.parallel_state:_node_count"),
+    "initialize_model": Name("vllm.model_executor.model_loader.utils:initialize_model"),
+}
+"""Needed only by `tune`."""
+
+_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE | OFFLINE)
 verify = _POINTS.verify
 
 

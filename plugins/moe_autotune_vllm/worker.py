@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.formats.bundled import config_folders
 from moe_autotune.hosting.boundary import falling_back_to_stock
 from moe_autotune.hosting.tuner import Tuner, meet
 from moe_autotune.measure.device import require_accelerator
 from moe_autotune.settings import Settings
-from moe_autotune.warmup.layer import Server
+from moe_autotune.warmup.server import Server
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.counting import count_steps, gathered
 from moe_autotune_vllm.discovery import find_groups
@@ -46,7 +45,7 @@ def _tune(tuner: Tuner, worker: Any) -> None:
     server = Server(
         model=worker.model_config.model,
         capture_sizes=[gathered([size] * layout.data_parallel_size, layout) for size in captured],
-        config_folders=[Path(inspect.getfile(symbols.stock_config)).parent / "configs"],
+        config_folders=config_folders("vllm"),
     )
     ranks = meet(layout.local_world_size * max(1, layout.data_parallel_size_local))
     with (

@@ -12,8 +12,8 @@ from moe_autotune.families.base import H100
 from moe_autotune.measure import timers
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape
 from moe_autotune.settings import Settings
-from moe_autotune.warmup.layer import Server
 from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.steps import warm_up
 from tests.samples import ENVIRONMENT
 

@@ -28,7 +28,7 @@ def test_a_disabled_plugin_imports_nothing_of_the_core(plugin):
     ("module", "barred"),
     [
         ("search.schedule", {*HEAVY, "moe_autotune.store", "moe_autotune.deadline"}),
-        ("cli", HEAVY),
+        ("cli", {*HEAVY, "numpy", "pyarrow", "plotly"}),
         ("hosting.tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
     ],
 )

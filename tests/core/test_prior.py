@@ -7,7 +7,7 @@ import pytest
 
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
-from moe_autotune.formats.engine_config import read_folder
+from moe_autotune.formats.bundled import read_folder
 from moe_autotune.records import INTERPRETER_DEVICE, Candidate
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.store.cache import Cache

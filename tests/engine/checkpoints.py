@@ -1,4 +1,4 @@
-"""The quantization configs of published checkpoints, and random weights for them."""
+"""The quantization configs of published checkpoints, and a checkpoint in one of them."""
 
 import json
 
@@ -36,25 +36,6 @@ CONFIGS = {
     "int4 GPTQ": GPTQ,
     "int4 AWQ": {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True},
 }
-
-
-def fill(module):
-    """Weights whose products stay near 1, with unequal scales, so that a wrong scale shows."""
-    torch.manual_seed(0)
-    parameters = dict(module.named_parameters())
-    stored = next(p for name, p in parameters.items() if "w13" in name and "weight" in name)
-    spread = 1 if stored.is_floating_point() else 70 if stored.dtype == torch.int8 else 10
-    for name, tensor in parameters.items():
-        if "g_idx" in name or "shape" in name:
-            continue
-        if "scale" in name:
-            values = (0.5 + torch.rand(tensor.shape)) / spread / 16
-        elif tensor.is_floating_point():
-            values = torch.randn(tensor.shape) / (16 if tensor.element_size() > 1 else 1)
-        else:
-            limits = torch.iinfo(tensor.dtype)
-            values = torch.randint(limits.min + 1, limits.max, tensor.shape)
-        tensor.data.copy_(values)
 
 
 def write_with_fp8_experts(source, folder):

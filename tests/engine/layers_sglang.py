@@ -16,10 +16,11 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 
 from moe_autotune.hosting.group import group_layers
+from moe_autotune.hosting.random_weights import fill
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
-from tests.engine import checkpoints, marlin_op
+from tests.engine import marlin_op
 
 
 class Model:
@@ -54,7 +55,7 @@ class Model:
             is_gated=gated,
         )
         torch.set_default_dtype(torch.float32)
-        checkpoints.fill(layer)
+        fill(layer, 256, torch.device("cpu"))
         layer.quant_method.process_weights_after_loading(layer)
         self.layers.append(layer)
         return layer

@@ -16,9 +16,10 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from moe_autotune.hosting.random_weights import fill
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
-from tests.engine import checkpoints, marlin_op
+from tests.engine import marlin_op
 
 
 class Model:
@@ -54,7 +55,7 @@ class Model:
             ckpt_names=("gate_proj", "down_proj", "up_proj" if gated else None),
         )
         routed = layer.routed_experts
-        checkpoints.fill(routed)
+        fill(routed, 256, torch.device("cpu"))
         routed.quant_method.process_weights_after_loading(routed)
         self.layers.append(layer)
         return layer

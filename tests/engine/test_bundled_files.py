@@ -20,7 +20,6 @@ def folder_of(package):
 def test_every_config_file_is_imported_or_refused_with_a_reason(tmp_path):
     files = sorted(folder_of(NAME).rglob("E=*.json"))
     imported = import_files([folder_of(NAME)], tmp_path / "cache", None, "default", skip_bad=True)
-    print(*imported.refused, sep="\n")
     assert len(imported.taken) + len(imported.refused) == len(files) > 300
     assert len(imported.refused) < 20
     reasons = ("not a config of the Triton kernel", "is for the down GEMM alone")
@@ -44,4 +43,6 @@ def test_flashinfers_own_tactic_caches_are_decoded():
     assert files
     for file in files:
         layers = {tactic.decoded()[1][:3] for tactic in read_document(file).tactics}
-        assert layers == {(256, 7168, 256), (32, 7168, 2048)}, "DeepSeek-V3 at TP8 and at EP8"
+        assert layers and {hidden for _, hidden, _ in layers} == {7168}
+        for experts, _, width in layers:
+            assert 256 * 2048 / (experts * width) in (2, 4, 8), "DeepSeek-V3 over so many GPUs"

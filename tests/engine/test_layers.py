@@ -15,8 +15,8 @@ from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate, Config, Decision, Measurement
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.layer import Server
 from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.steps import warm_up
 from tests.engine import watch
 from tests.engine.checkpoints import CONFIGS

@@ -1,0 +1,181 @@
+"""The commands as functions. Their arguments are the commands' options (docs/commands.md).
+
+Each raises `AutotuneError` with a line that names the cause, or `OSError` from the file system.
+Each imports what it needs when it is called, which keeps the command line quick.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.paths import AnyPath, cache_path, existing_cache, expanded
+from moe_autotune.settings import Settings, default_workload
+from moe_autotune.warmup.server import unwatched
+
+if TYPE_CHECKING:
+    from moe_autotune.interchange.comparing import Comparison
+    from moe_autotune.interchange.importing import Imported
+    from moe_autotune.workbench.diagnosis import Diagnosis
+    from moe_autotune.workbench.planning import Plan
+    from moe_autotune.workbench.tuning import Tuned
+
+TUNE_BUDGET_S = 3600.0
+
+
+def plan(
+    model: AnyPath,
+    *,
+    tp: int = 1,
+    ep: int = 1,
+    max_tokens: int | None = None,
+    workload: str = "",
+    cache: AnyPath | None = None,
+) -> Plan:
+    """What would be tuned for a `config.json`, a folder or a Hugging Face id."""
+    from moe_autotune.workbench import planning
+
+    return planning.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _pool(workload))
+
+
+def tune(
+    model: AnyPath,
+    *,
+    engine: str = "",
+    tp: int = 1,
+    ep: int = 1,
+    quantization: str = "",
+    moe_backend: str = "auto",
+    tokens: Sequence[int] = (),
+    max_tokens: int | None = None,
+    budget_s: float = TUNE_BUDGET_S,
+    trust_remote_code: bool = False,
+    workload: str = "",
+    cache: AnyPath | None = None,
+    progress: Callable[[str, float, int], None] = unwatched,
+) -> list[Tuned]:
+    """Fill the cache ahead of a server. The engine takes over the process, so call it once.
+
+    `progress` is given a stage's name, how much of it is done, and its whole.
+    """
+    from moe_autotune.workbench import engine as engines
+    from moe_autotune.workbench import tuning
+
+    target = engines.Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
+    settings = Settings(cache_path(cache).absolute(), budget_s, workload=_pool(workload))
+    return tuning.tune(engine, target, settings, tokens, max_tokens, progress)
+
+
+def doctor(
+    model: AnyPath = "",
+    *,
+    engine: str = "",
+    tp: int = 1,
+    ep: int = 1,
+    quantization: str = "",
+    moe_backend: str = "auto",
+    trust_remote_code: bool = False,
+    cache: AnyPath | None = None,
+) -> Diagnosis:
+    """Whether a server would be tuned here. With a model, it takes over the process as `tune`."""
+    from moe_autotune.workbench import diagnosis
+    from moe_autotune.workbench import engine as engines
+
+    target = engines.Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
+    return diagnosis.diagnose(engine, target, _optional(cache))
+
+
+def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html") -> None:
+    """Of caches and latency tables; by default, of the cache. None is standard output."""
+    from moe_autotune.reporting.page import write_report
+
+    write_report(_paths(files) or [existing_cache(None)[0]], _optional(output))
+
+
+def show(file: AnyPath | None = None) -> dict[str, Any]:
+    """What `show --json` prints, of any known file; by default, of the cache."""
+    from moe_autotune.formats.detect import read_document
+    from moe_autotune.formats.text import plain
+    from moe_autotune.interchange import contents, listing
+    from moe_autotune.store.cache import Cache
+
+    held = read_document(expanded(file)) if file else existing_cache(None)[1]
+    return dict(plain(contents.as_json(held) if isinstance(held, Cache) else listing.as_json(held)))
+
+
+def convert(source: AnyPath, target: AnyPath | None) -> None:
+    """To the clean form, or to CSV or parquet by the extension. None is standard output."""
+    from moe_autotune.interchange import converting
+
+    converting.convert(expanded(source), _optional(target))
+
+
+def compare(a: AnyPath, b: AnyPath, *, only_a: str = "", only_b: str = "") -> Comparison:
+    """Two files of one kind, row by row. Ratios are B over A."""
+    from moe_autotune.interchange import comparing
+
+    return comparing.compare(expanded(a), expanded(b), only_a, only_b)
+
+
+def import_files(
+    files: Sequence[AnyPath],
+    *,
+    model: AnyPath = "",
+    workload: str = "",
+    skip_bad: bool = False,
+    cache: AnyPath | None = None,
+) -> Imported:
+    """Shape logs and tactic caches as workload, and engines' config files as candidates."""
+    from moe_autotune.formats.model_config import read_model
+    from moe_autotune.interchange import importing
+
+    only = read_model(os.fspath(model)) if model else None
+    return importing.import_files(
+        _paths(files), cache_path(cache), only, _pool(workload), skip_bad=skip_bad
+    )
+
+
+def export(
+    output: AnyPath | None,
+    *,
+    format: str = "",
+    engine: str = "",
+    version: str = "",
+    device: str = "",
+    model: str = "",
+    stock: bool = False,
+    workload: str = "",
+    aiconfigurator: AnyPath | None = None,
+    system: str = "",
+    cache: AnyPath | None = None,
+) -> list[str]:
+    """None is standard output. Returns the lines that the command prints."""
+    from moe_autotune.interchange import exporting
+    from moe_autotune.interchange.selection import Filters
+
+    if format.lower() not in ("", *exporting.Format):
+        raise InputError(f"{format!r} is no format; use {', '.join(exporting.Format)}")
+    return exporting.export(
+        *existing_cache(cache),
+        exporting.Format(format.lower()) if format else None,
+        _optional(output),
+        Filters(engine, version, device, model, stock, workload),
+        _optional(aiconfigurator),
+        system,
+    )
+
+
+def _pool(workload: str) -> str:
+    return workload.strip() or default_workload()
+
+
+def _optional(path: AnyPath | None) -> Path | None:
+    return expanded(path) if path else None
+
+
+def _paths(files: Sequence[AnyPath]) -> list[Path]:
+    """A string is a sequence too, but not of files."""
+    return [expanded(file) for file in ([files] if isinstance(files, str) else files)]

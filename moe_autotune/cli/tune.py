@@ -1,0 +1,109 @@
+import contextlib
+import logging
+import os
+import re
+import signal
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from moe_autotune import api, log
+from moe_autotune.cli import options
+from moe_autotune.cli.printing import printable, say
+from moe_autotune.errors import AutotuneError, InputError
+from moe_autotune.paths import cache_path
+from moe_autotune.warmup.server import Progress
+
+_INTERRUPTED = 130
+
+
+def tune(
+    model: options.ModelArgument,
+    engine: options.EngineOption = "",
+    tp: options.TpOption = 1,
+    ep: options.EpOption = 1,
+    quantization: options.QuantizationOption = "",
+    moe_backend: options.BackendOption = "auto",
+    tokens: Annotated[
+        list[str] | None, typer.Option(help="Race only these counts, such as 1,8,64.")
+    ] = None,
+    max_tokens: options.MaxTokensOption = None,
+    budget: Annotated[float, typer.Option(help="Seconds at most.")] = api.TUNE_BUDGET_S,
+    trust_remote_code: options.TrustOption = False,
+    workload: options.WorkloadOption = "",
+    cache: options.CacheOption = None,
+) -> None:
+    """Fill the cache ahead of a server, on random weights and one GPU, or many under torchrun."""
+    path, counts = cache_path(cache), _counts(tokens or [])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a build job is stopped
+    try:
+        with options.engine_output_aside(), _progress_bar() as progress:
+            tuned = api.tune(
+                model,
+                engine=engine,
+                tp=tp,
+                ep=ep,
+                quantization=quantization,
+                moe_backend=moe_backend,
+                tokens=counts,
+                max_tokens=max_tokens,
+                budget_s=budget,
+                trust_remote_code=trust_remote_code,
+                workload=workload,
+                cache=path,
+                progress=progress,
+            )
+    except KeyboardInterrupt:
+        say(f"{log.PREFIX}stopped; the same command resumes from what {path} holds", err=True)
+        raise typer.Exit(_INTERRUPTED) from None
+    if left := sum(layer.unfinished for layer in tuned):
+        raise AutotuneError(
+            f"{left} token counts and latency rows are left; see any warning above, "
+            "and run the same command to resume"
+        )
+    if tuned:
+        say(f"{path} is complete; serve with MOE_AUTOTUNE=1 and MOE_AUTOTUNE_CACHE set to it")
+
+
+def _counts(given: list[str]) -> list[int]:
+    words = re.findall(r"[^,\s]+", " ".join(given))
+    if bad := [word for word in words if not re.fullmatch(r"[0-9]{1,9}", word)]:
+        raise InputError(f"--tokens {bad[0]!r} is no token count; give such as 1,8,64")
+    return [int(word) for word in words]
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    """With the warmup's log above it. Under torchrun, only the first rank has a bar."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    leads = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
+
+    class Above(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            console.print(*map(printable, record.getMessage().splitlines()), sep="\n")
+
+    handler, tasks = Above(), dict[str, progress.TaskID]()
+    columns = (*progress.Progress.get_default_columns()[:3], progress.TimeElapsedColumn())
+    bar = progress.Progress(*columns, console=console)
+
+    def update(stage: str, done: float, whole: int) -> None:
+        if leads:
+            bar.start()
+            tasks[stage] = tasks[stage] if stage in tasks else bar.add_task(stage)
+            bar.update(tasks[stage], completed=done, total=whole)
+
+    log.logger.addHandler(handler)
+    log.logger.setLevel(logging.INFO)
+    log.logger.propagate = False  # an engine may give the root logger a handler too
+    try:
+        yield update
+    finally:
+        if tasks:
+            bar.stop()
+        log.logger.removeHandler(handler)
+        log.logger.setLevel(logging.NOTSET)
+        log.logger.propagate = True

@@ -1,0 +1,123 @@
+"""`plan`, `doctor` and `report`."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moe_autotune import api
+from moe_autotune.cli import options
+from moe_autotune.cli.printing import say, say_json
+from moe_autotune.errors import AutotuneError
+
+if TYPE_CHECKING:
+    from moe_autotune.workbench.planning import Plan
+
+
+def plan(
+    model: options.ModelArgument,
+    tp: options.TpOption = 1,
+    ep: options.EpOption = 1,
+    max_tokens: options.MaxTokensOption = None,
+    workload: options.WorkloadOption = "",
+    cache: options.CacheOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Say what would be tuned for a model. Needs no GPU and no engine."""
+    made = api.plan(model, tp=tp, ep=ep, max_tokens=max_tokens, workload=workload, cache=cache)
+    if not as_json:
+        say(*_plan_lines(made))
+        return
+    fields = dataclasses.asdict(made)
+    per_rank = {n: getattr(made.shape, n) for n in ("local_experts", "sharded_intermediate")}
+    say_json(fields.pop("shape") | per_rank | fields)
+
+
+def doctor(
+    model: Annotated[str, typer.Argument(help="If given, its layers are built and checked.")] = "",
+    engine: options.EngineOption = "",
+    tp: options.TpOption = 1,
+    ep: options.EpOption = 1,
+    quantization: options.QuantizationOption = "",
+    moe_backend: options.BackendOption = "auto",
+    trust_remote_code: options.TrustOption = False,
+    cache: options.CacheOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Check that a server would be tuned here. Run it with the server's variables."""
+    with options.engine_output_aside():
+        diagnosis = api.doctor(
+            model,
+            engine=engine,
+            tp=tp,
+            ep=ep,
+            quantization=quantization,
+            moe_backend=moe_backend,
+            trust_remote_code=trust_remote_code,
+            cache=cache,
+        )
+    if as_json:
+        say_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
+    else:
+        # The hooks that hold are many, and would bury the rest.
+        for found in sorted(
+            diagnosis.findings, key=lambda f: (f.topic, f.status) != ("hook", "ok")
+        ):
+            say(f"{found.status:<5} {found.topic:<9} {found.text}")
+            if found.fix:
+                say(f"{'':<15} fix: {found.fix}")
+    if failed := [finding for finding in diagnosis.findings if finding.status == "fail"]:
+        first = f"{failed[0].text}; {failed[0].fix}".removesuffix("; ")
+        raise AutotuneError(f"nothing would be tuned: {first}")
+
+
+def report(
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Caches and latency tables. Default: the cache.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
+    cache: options.CacheOption = None,
+) -> None:
+    """Plot gains, traffic and latencies in one HTML file that opens offline."""
+    given = [*(files or []), *([cache] if cache else [])]
+    if written := options.output_path(output):
+        api.report(given, written)
+        say(f"wrote {written}")
+    else:
+        api.report(given, None)
+
+
+def _plan_lines(made: "Plan") -> Iterator[str]:
+    shape = made.shape
+    size = shape.expert_bytes * shape.local_experts / 2**20
+    yield f"Model     {made.model}"
+    yield f"MoE       {shape}"
+    yield (
+        f"Per rank  {shape.local_experts} experts, intermediate {shape.sharded_intermediate}, "
+        f"on each of {shape.tp_size * shape.ep_size} GPUs"
+    ) + f"; {size:,.0f} MiB a layer" * (made.tunable and size >= 1)
+    if not made.tunable:
+        yield f"Not tuned {shape.quantization} runs on kernels that are only counted and measured"
+    yield f"Buckets   {_listed(made.buckets)}"
+    yield f"Traffic   {_listed(made.observed) or 'none is on record yet'}"
+    for held in made.cached:
+        yield (
+            f"Cache     {held.engine} {held.engine_version}, Triton {held.triton_version}, "
+            f"{held.device}: {len(held.decided)} token counts, {held.latency_rows} latency rows"
+        )
+        if held.shape != shape:
+            yield f"          as {held.shape}"
+        yield f"          left to race: {_listed(held.missing) or 'nothing'}"
+    if not made.cached:
+        yield "Cache     nothing for this layer; `tune` or a first start fills it"
+    for engine, paths in made.bundled.items():
+        yield f"Bundled   {engine} has {len(paths) or 'no'} config files for this layer"
+        yield from (f"          {path.parent.name}/{path.name}" for path in paths)
+    if not made.bundled:
+        yield "Bundled   no engine is installed here"
+
+
+def _listed(counts: Iterable[int]) -> str:
+    return ", ".join(map(str, counts))

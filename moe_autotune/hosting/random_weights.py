@@ -1,0 +1,65 @@
+"""Random weights for an engine's MoE layers, in the form of a checkpoint of any quantization."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_MOST_LAYERS = 4
+"""Of one kind. A race takes them in turn, so that L2 is as cold as in a server."""
+_MEMORY_SHARE = 0.4
+_E8M0_ONE = 127
+_FP8_ACTIVATION_SCALE = 0.02
+
+
+def load_some(modules: Iterable[Any], hidden_size: int, device: torch.device) -> list[Any]:
+    """Gives weights to a few layers of each kind, and returns those."""
+    kinds = defaultdict(list)
+    for module in modules:
+        weights = tuple((name, w.shape, w.dtype) for name, w in module.named_parameters())
+        kinds[type(module.quant_method), weights].append(module)
+    free = math.inf if device.type == "cpu" else torch.get_device_module(device).mem_get_info()[0]
+    loaded = []
+    for layers in kinds.values():
+        size = sum(weight.nbytes for weight in layers[0].parameters())
+        loaded += layers[: int(min(_MOST_LAYERS, max(1, _MEMORY_SHARE * free / len(kinds) / size)))]
+    for seed, module in enumerate(loaded):
+        fill(module, hidden_size, device, seed)
+        module.quant_method.process_weights_after_loading(module)
+    return loaded
+
+
+def fill(module: Any, depth: int, device: torch.device, seed: int = 0) -> None:
+    """Products of `depth` terms stay near 1. Scales are unequal, so that a wrong one shows."""
+    generator = torch.Generator(device).manual_seed(seed)
+    weights = dict(module.named_parameters(recurse=False))
+    stored = next(w for name, w in weights.items() if "w13" in name and "weight" in name)
+    spread = 1 if stored.is_floating_point() else 70 if stored.dtype == torch.int8 else 10
+    for name, weight in weights.items():
+        if name.startswith(("w13", "w2")) and "shape" not in name:
+            values = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+            for part in values if values.dim() > 2 else [values]:  # an expert at a time
+                part.copy_(_draw(name, part, depth**-0.5, spread, generator))
+            if weight.is_meta:  # as with quantization at load time
+                setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
+            else:
+                weight.data = values
+
+
+def _draw(
+    name: str, like: torch.Tensor, size: float, spread: int, generator: torch.Generator
+) -> torch.Tensor:
+    options: dict[str, Any] = {"size": like.shape, "device": like.device, "generator": generator}
+    if "g_idx" in name:
+        return torch.zeros_like(like)
+    if "input" in name or "global" in name or name.endswith("scale_2"):
+        return torch.full_like(like, _FP8_ACTIVATION_SCALE if "input" in name else 1)
+    if "scale" in name:
+        scales = (0.5 + torch.rand(**options)) * size / spread
+        return scales if like.is_floating_point() else _E8M0_ONE + scales.log2().round()
+    if like.is_floating_point():
+        return torch.randn(**options) * (size if like.element_size() > 1 else 1)
+    limits = torch.iinfo(like.dtype)
+    return torch.randint(limits.min + 1, limits.max, **options)

@@ -1,0 +1,29 @@
+"""Paths as users give them."""
+
+from os import PathLike
+from pathlib import Path
+
+from moe_autotune.errors import AutotuneError, CacheError
+from moe_autotune.settings import default_cache
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache
+
+AnyPath = str | PathLike[str]
+
+
+def expanded(path: AnyPath) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise AutotuneError(f"{path} names a home folder that does not exist") from None
+
+
+def cache_path(path: AnyPath | None) -> Path:
+    return expanded(path) if path else default_cache()
+
+
+def existing_cache(given: AnyPath | None) -> tuple[Path, Cache]:
+    path = cache_path(given)
+    if not path.exists():
+        raise CacheError(f"there is no cache at {path}; start a server with MOE_AUTOTUNE=1 first")
+    return path, read_cache(path)

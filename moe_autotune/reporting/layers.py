@@ -1,0 +1,95 @@
+"""What a cache says of each layer: its winners, its traffic and its experts' load."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.families import label
+from moe_autotune.records import (
+    Decision,
+    Environment,
+    LayerShape,
+    Measurement,
+    ModelName,
+    Routing,
+    Workload,
+)
+from moe_autotune.reporting.roofline import roofline_ms
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.codec import short_id
+from moe_autotune.warmup.served import Served
+from moe_autotune.warmup.sources import traffic_of
+from moe_autotune.warmup.verdict import gain_text
+from moe_autotune.workload.observed import PLACES, Observed
+from moe_autotune.workload.traffic import step_cost, weighted_gain
+
+_LOAD_CURVES = 4
+
+
+def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
+    """One for each environment and pool, the latest first."""
+    decisions, workloads = cache.read(Decision), cache.read(Workload)
+    timed: list[Decision | Measurement] = [*decisions, *cache.read(Measurement)]
+    scopes: dict[tuple[Environment | None, LayerShape], None] = dict.fromkeys(
+        (each.environment, each.shape) for each in sorted(timed, key=lambda each: -each.at)
+    )
+    shapes = {shape for _, shape in scopes}
+    scopes |= dict.fromkeys((None, w.shape) for w in workloads if w.shape not in shapes)
+    for where, shape in scopes:
+        pools = {w.name for w in workloads if w.shape == shape}
+        pools |= {d.workload for d in decisions if (d.environment, d.shape) == (where, shape)}
+        for pool in sorted(pools):
+            yield _layer(cache, path, where, shape, pool)
+
+
+def _layer(
+    cache: Cache, path: Path, where: Environment | None, shape: LayerShape, pool: str
+) -> dict[str, Any]:
+    served = Served(cache, path, where, shape) if where else None
+    decisions = list(served.decisions(pool).values()) if served else []
+    winners = {t: d for t, d in (served.table(pool) if served else {}).items() if not d.stock_won}
+    steps = {tokens: load.steps for tokens, load in traffic_of(cache, shape, pool).items()}
+    costs = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
+    whole = sum(costs.values())
+    on_gpu = where is not None and not where.interpreted
+    models = ", ".join(model.name for model in cache.read(ModelName, shape=shape))
+    source = f"{where.engine} {where.engine_version} on {where.device}" if where else "not timed"
+    return {
+        "title": f"{models or shape}: {source}" + f" ({pool})" * (pool != "default"),
+        "about": f"{shape}; {source}" + (f", Triton {where.triton_version}" if where else ""),
+        "interpreted": where is not None and where.interpreted,
+        "gain": weighted_gain(shape, steps, winners) if on_gpu and steps and decisions else None,
+        "best": max((d.gain for d in decisions), default=None) if on_gpu else None,
+        "tuned_share": sum(costs[t] for t in costs if t in winners) / whole if steps else None,
+        "decisions": [_decision(decision) for decision in decisions],
+        "traffic": [
+            {"tokens": t, "steps": n / sum(steps.values()), "time": costs[t] / whole}
+            for t, n in steps.items()
+        ],
+        "loads": _loads(cache, shape, pool, sorted(costs, key=lambda tokens: -costs[tokens])),
+    }
+
+
+def _decision(d: Decision) -> dict[str, Any]:
+    active = d.active_experts or d.shape.active_experts(d.real_tokens)
+    return {
+        "tokens": d.tokens,
+        "stock_ms": d.stock_ms,
+        "winner_ms": d.winner_ms,
+        "roofline_ms": roofline_ms(d.environment.device, d.shape, d.real_tokens, active),
+        "gain": gain_text(d),
+        "id": "" if d.stock_won else short_id(d.winner),
+        "winner": ("stock" if d.stock_won else label(d.winner)) + " (so far)" * (not d.final),
+        "stock": label(d.stock),
+    }
+
+
+def _loads(cache: Cache, shape: LayerShape, pool: str, heaviest: list[int]) -> list[dict[str, Any]]:
+    records = (r for r in cache.read(Routing, shape=shape) if r.name == pool)
+    observed = Observed(shape, records, time.time())
+    skews = [(tokens, skew) for tokens in heaviest if (skew := observed.at(tokens))]
+    return [
+        {"tokens": t, "places": [1 + p * (skew.active - 1) for p in PLACES], "rows": skew.loads}
+        for t, skew in sorted(skews[:_LOAD_CURVES], key=lambda pair: pair[0])
+    ]

@@ -1,0 +1,1 @@
+"""What an operator does around a server: plan, tune ahead, and find out what is wrong."""

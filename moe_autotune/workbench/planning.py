@@ -1,0 +1,118 @@
+"""What the plugin would do for a model, told with no GPU and no engine."""
+
+import dataclasses
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.errors import InputError
+from moe_autotune.families.untuned import AS_IT_IS
+from moe_autotune.formats.bundled import config_folders
+from moe_autotune.formats.engine_config import NAME, layer_of
+from moe_autotune.formats.model_config import read_model
+from moe_autotune.quantization import is_tunable
+from moe_autotune.records import Bucket, Candidate, Decision, LayerShape, Measurement, Workload
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache
+from moe_autotune.warmup.served import Served
+from moe_autotune.warmup.sources import traffic_of
+from moe_autotune.workbench.engine import installed_engines
+from moe_autotune.workload.plan import TOKEN_GRID, plan_buckets
+
+_GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+"""vLLM's default. SGLang's differ only in counts that are near these."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the cache holds for the layer in one environment."""
+
+    engine: str
+    engine_version: str
+    triton_version: str
+    device: str
+    shape: LayerShape
+    """As the engine built it."""
+    decided: list[int]
+    missing: list[int]
+    """Buckets that a start in this environment would race."""
+    latency_rows: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    shape: LayerShape
+    tunable: bool
+    """Whether weights of this kind can run on a kernel that is tuned."""
+    buckets: list[int]
+    """Token counts, in the order of the race."""
+    observed: list[int]
+    """Those of them that traffic calls for."""
+    cached: list[Coverage]
+    bundled: dict[str, list[Path]]
+    """By installed engine and version: its own config files for this layer, on any device."""
+
+
+def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workload: str) -> Plan:
+    shape, cache = read_model(model).sharded(tp, ep), read_cache(path)
+    largest = TOKEN_GRID[-1] if max_tokens is None else max_tokens
+    if not 0 < largest <= 1 << 20:
+        raise InputError(f"--max-tokens must be from 1 to {1 << 20}")
+    counted = [w for w in cache.read(Workload) if _is_alike(w.shape, shape) and w.name == workload]
+    seen = max(counted, key=lambda w: w.at).shape if counted else shape
+    traffic = traffic_of(cache, seen, workload)
+
+    def buckets(stock: Callable[[int], Candidate], decided: list[int]) -> list[Bucket]:
+        return plan_buckets(shape, traffic, _GRAPH_SIZES, largest, stock, decided)
+
+    first = buckets(lambda tokens: AS_IT_IS, [])
+    return Plan(
+        model,
+        shape,
+        is_tunable(shape.quantization),
+        [bucket.tokens for bucket in first],
+        [bucket.tokens for bucket in first if traffic and bucket.share],
+        list(_coverage(cache, path, shape, workload, buckets)),
+        {
+            f"{engine} {importlib.metadata.version(engine)}": list(_bundled(engine, shape))
+            for engine in installed_engines()
+        },
+    )
+
+
+def _is_alike(live: LayerShape, shape: LayerShape) -> bool:
+    """But for what only an engine's own layer can tell."""
+    details = ("dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared")
+    return dataclasses.replace(live, **{name: getattr(shape, name) for name in details}) == shape
+
+
+def _coverage(
+    cache: Cache,
+    path: Path,
+    shape: LayerShape,
+    workload: str,
+    buckets: Callable[[Callable[[int], Candidate], list[int]], list[Bucket]],
+) -> Iterator[Coverage]:
+    scopes = {(d.environment, d.shape) for d in cache.read(Decision) if _is_alike(d.shape, shape)}
+    for where, live in sorted(scopes, key=str):
+        served = Served(cache, path, where, live)
+        decided = [tokens for tokens, d in served.decisions(workload).items() if d.final]
+        missing = sorted({b.tokens for b in buckets(served.stock, decided)} - {*decided})
+        rows = sum(m.latency_ms is not None for m in cache.read(Measurement, where, live))
+        about = where.engine, where.engine_version, where.triton_version, where.device
+        yield Coverage(*about, live, decided, missing, rows)
+
+
+def _bundled(engine: str, shape: LayerShape) -> Iterator[Path]:
+    packed = engine == "sglang" and shape.quantization == "int4_wo"
+    width = shape.sharded_intermediate // (2 if packed else 1)
+    # SGLang fuses a shared expert into the layer where it can, and counts it in the name.
+    experts = range(shape.local_experts, shape.local_experts + 1 + (engine == "sglang"))
+    for folder in config_folders(engine):
+        for path in sorted(folder.glob(f"E=*,N={width},*.json")):
+            if (name := NAME.fullmatch(path.name)) and not name["down"]:
+                _, quantization, count, _ = layer_of(name)
+                if quantization == shape.quantization and count in experts:
+                    yield path
