@@ -10,7 +10,8 @@ export UV_SYSTEM_CERTS ?= 1
 # Without bytecode files, every engine start spends 20 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress $(ENVIRONMENTS)
+.PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
+.PHONY: chromium $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
 	$</bin/moe-autotune demo --engine $(ENGINE)
@@ -24,8 +25,14 @@ test: test-core test-tools test-vllm test-sglang
 test-core: .venv
 	$(CORE)/pytest -n 2 tests/core
 
-test-tools: .venv .venv-aiconfigurator
+test-tools: .venv .venv-aiconfigurator chromium
 	$(CORE)/pytest -n 2 tests/tools
+
+# The report's tests open it. Installing it takes apt and root.
+chromium:
+	@command -v chromium || command -v chromium-browser \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium >/dev/null; } \
+		|| { echo "install Chromium, in which the tests open the report"; exit 1; }
 
 test-vllm test-sglang: test-%: .venv-%
 	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine

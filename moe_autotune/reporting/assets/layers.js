@@ -31,8 +31,8 @@ function showLayer(layer) {
 function drawRace(decisions) {
   const tokens = column(decisions, "tokens");
   const traces = !tokens.length ? [] : [
-    line("stock", tokens, column(decisions, "stock_ms"), COLOURS[1]),
-    line("tuned", tokens, column(decisions, "winner_ms"), COLOURS[0]),
+    line("stock", tokens, column(decisions, "stock_ms"), COLOURS[0]),
+    line("tuned", tokens, column(decisions, "winner_ms"), COLOURS[1]),
     ...roofline("roofline", tokens, column(decisions, "roofline_ms"), "#596474"),
   ];
   draw("race", traces, { xaxis: tokenAxis(tokens), yaxis: logAxis("ms", traces) }, "This layer was not raced.");
