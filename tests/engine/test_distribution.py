@@ -112,7 +112,8 @@ def test_the_wheel_runs_the_mixtral_demo(source, engine_environment, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name.split("/")[0]}
     assert packages == {"moe_autotune", "moe_autotune_vllm", "moe_autotune_sglang"}
-    assert "moe_autotune/shipped/a-device.msgpack" in names
+    data = "shipped/a-device.msgpack", "py.typed", "reporting/assets/report.html"
+    assert {f"moe_autotune/{name}" for name in data} <= {*names}
     shutil.rmtree(source)
     install_without_moving_anything(engine_environment, wheel)
     next(engine_environment.parent.glob("lib/*/*/moe_autotune/shipped/a-device.msgpack")).unlink()
