@@ -54,7 +54,10 @@ for run in learn:1:1 off:0:2 on:1:2; do
     stop
 done
 
-[[ ${TRITON_INTERPRET-} != 1 ]] || echo "These ran on Triton's interpreter, and say nothing of a GPU."
+if [[ ${TRITON_INTERPRET-} == 1 ]]; then
+    echo "Both runs passed, on Triton's interpreter. Their timings say nothing of a GPU."
+    exit
+fi
 for name in off on; do
     echo "== The whole server, plugin $name"
     grep -E '^(Output token throughput|Median (TTFT|TPOT))' "$OUT/$name.txt"
