@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from moe_autotune.errors import InputError
 from moe_autotune.paths import AnyPath, cache_path, existing_cache, expanded
-from moe_autotune.settings import Settings, default_workload
+from moe_autotune.settings import Settings, named_workload
 from moe_autotune.warmup.server import unwatched
 
 if TYPE_CHECKING:
@@ -162,14 +162,14 @@ def export(
         *existing_cache(cache),
         exporting.Format(format.lower()) if format else None,
         _optional(output),
-        Filters(engine, version, device, model, stock, workload),
+        Filters(engine, version, device, model, stock, workload.strip() or named_workload()),
         _optional(aiconfigurator),
         system,
     )
 
 
 def _pool(workload: str) -> str:
-    return workload.strip() or default_workload()
+    return workload.strip() or named_workload() or Settings.workload
 
 
 def _optional(path: AnyPath | None) -> Path | None:

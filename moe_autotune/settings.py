@@ -40,8 +40,9 @@ def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
     return _Sources(environ, {}).get("cache", _path) or _user_cache()
 
 
-def default_workload(environ: Mapping[str, str] = os.environ) -> str:
-    return _Sources(environ, {}).get("workload", _text) or Settings.workload
+def named_workload(environ: Mapping[str, str] = os.environ) -> str:
+    """Empty unless the variable names one."""
+    return _Sources(environ, {}).get("workload", _text) or ""
 
 
 def load_settings(

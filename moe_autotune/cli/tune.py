@@ -63,7 +63,8 @@ def tune(
             "and run the same command to resume"
         )
     if tuned:
-        say(f"{path} is complete; serve with MOE_AUTOTUNE=1 and MOE_AUTOTUNE_CACHE set to it")
+        state = "has those token counts" if counts else "is complete"
+        say(f"{path} {state}; serve with MOE_AUTOTUNE=1 and MOE_AUTOTUNE_CACHE set to it")
 
 
 def _counts(given: list[str]) -> list[int]:

@@ -11,6 +11,7 @@ from moe_autotune import api
 from moe_autotune.cli import options
 from moe_autotune.cli.printing import say, say_json
 from moe_autotune.errors import AutotuneError
+from moe_autotune.quantization import is_tunable
 
 if TYPE_CHECKING:
     from moe_autotune.workbench.planning import Plan
@@ -97,9 +98,11 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
     yield (
         f"Per rank  {shape.local_experts} experts, intermediate {shape.sharded_intermediate}, "
         f"on each of {shape.tp_size * shape.ep_size} GPUs"
-    ) + f"; {size:,.0f} MiB a layer" * (made.tunable and size >= 1)
+    ) + f"; {size:,.0f} MiB a layer" * (is_tunable(shape.quantization) and size >= 1)
     if not made.tunable:
         yield f"Not tuned {shape.quantization} runs on kernels that are only counted and measured"
+    elif "fp4" in shape.quantization:
+        yield "Backend   fp4 is tuned only on GPUs where it runs on Marlin; `doctor MODEL` tells"
     yield f"Buckets   {_listed(made.buckets)}"
     yield f"Traffic   {_listed(made.observed) or 'none is on record yet'}"
     for held in made.cached:

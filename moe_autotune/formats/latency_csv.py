@@ -20,6 +20,8 @@ _HEADER_WITHIN_LINES = 100
 _LEAST_KNOWN_NAMES = 3
 # A name that itself begins with apostrophes gets one more, so that reading can take one off.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_SIGNED = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
+"""A number in an extra column that is held as text, for the sake of its digits."""
 _PLAIN_WHOLE, _PLAIN_FRACTION = re.compile(r"0|-?[1-9]\d{0,14}"), re.compile(r"-?\d+\.\d+(e.\d+)?")
 
 
@@ -74,7 +76,8 @@ def csv_bytes(table: LatencyTable) -> bytes:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(_as_text, [*LatencyRow._fields, *table.extra]))
     for row, *extra in zip(table.rows, *table.extra.values(), strict=True):
-        writer.writerow([_as_text(cell) for cell in (*row, *extra)])
+        extra = [c if isinstance(c, str) and _SIGNED.fullmatch(c) else _as_text(c) for c in extra]
+        writer.writerow([*map(_as_text, row), *extra])
     return file.getvalue().encode()
 
 
@@ -91,12 +94,20 @@ def _rows(path: Path, text: str, above: int, separator: str) -> Iterator[tuple[i
     line = above + 1
     try:
         for row in reader:
+            if above + reader.line_num > line and _holds_a_row(row, separator):
+                raise InputError(f"{path}, line {line}: a quote is open, and takes in later rows")
             row = [cell.strip() for cell in row]
             if any(row):
                 yield line, [_from_text(cell) if cell[:1] == "'" else cell for cell in row]
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {quoted(str(error))}; is a quote open?") from None
+
+
+def _holds_a_row(row: list[str], separator: str) -> bool:
+    """A cell may have several lines, but none of them with all of a row's separators."""
+    later = (line for cell in row for line in cell.split("\n")[1:])
+    return any(line.count(separator) >= len(LatencyRow._fields) - 1 for line in later)
 
 
 def _decimal_mark(columns: dict[str, list[str]], separator: str) -> str | None:

@@ -55,9 +55,12 @@ def _draw(
     if "g_idx" in name:
         return torch.zeros_like(like)
     if "input" in name or "global" in name or name.endswith("scale_2"):
-        return torch.full_like(like, _FP8_ACTIVATION_SCALE if "input" in name else 1)
+        scale = _FP8_ACTIVATION_SCALE if "input" in name else size / spread
+        return torch.full_like(like, 1 / scale if "global" in name else scale)  # a divisor
     if "scale" in name:
-        scales = (0.5 + torch.rand(**options)) * size / spread
+        # NVFP4's block scales would underflow, so its tensor's scale has the small factor.
+        factor = 1 if like.dtype == torch.float8_e4m3fn else size / spread
+        scales = (0.5 + torch.rand(**options)) * factor
         return scales if like.is_floating_point() else _E8M0_ONE + scales.log2().round()
     if like.is_floating_point():
         return torch.randn(**options) * (size if like.element_size() > 1 else 1)

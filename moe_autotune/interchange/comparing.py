@@ -69,6 +69,8 @@ def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
         raise InputError("one side was timed on the Triton interpreter, and compares with no GPU")
     if (True, True) in interpreted:
         notes.append(f"no ratio is a speed-up: both were {INTERPRETER_NOTE}")
+    if unequal := sum(one.with_shared != other.with_shared for one, other in matched):
+        notes.append(f"in {unequal} rows only one side includes the fused shared experts")
     if isinstance(first, TacticCache) and isinstance(second, TacticCache):
         notes.append("equal tactics are one kernel only on the same build and GPU")
     only = sorted(left.keys() - right.keys()), sorted(right.keys() - left.keys())

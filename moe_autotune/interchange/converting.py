@@ -18,6 +18,8 @@ def convert(source: Path, target: Path | None) -> None:
     """None is standard output. Of a cache, the latency rows are taken."""
     document = read_document(source)
     if isinstance(document, Cache):
+        if target and target.suffix.lower() == ".msgpack":
+            raise InputError(f"{source} is a cache; copy it, or write its rows as .csv or .parquet")
         document = LatencyTable(latency_rows(document.read(Measurement)))
         if not document.rows:
             raise InputError(f"{source} has no latency rows yet")

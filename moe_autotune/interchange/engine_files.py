@@ -10,7 +10,7 @@ from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.formats.engine_config import NAME, ConfigFile
 from moe_autotune.formats.text import write_output
 from moe_autotune.interchange.selection import Selection
-from moe_autotune.records import Candidate, Knob, StockRange
+from moe_autotune.records import Candidate, Decision, Knob, StockRange, Workload
 from moe_autotune.warmup.served import Served
 from moe_autotune.warmup.verdict import INTERPRETER_NOTE
 
@@ -20,6 +20,10 @@ _VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_D
 def export_configs(selection: Selection, cache: Path, engine: str, folder: Path) -> list[str]:
     """Returns what to tell the user."""
     files, notes = dict[Path, bytes](), list[str]()
+    pools = {"default", *(d.workload for d in selection.cache.read(Decision))}
+    pools |= {w.name for w in selection.cache.read(Workload)}
+    if (pool := selection.filters.workload) and pool not in pools:
+        raise AutotuneError(f"{cache} has no workload {pool!r}; use {', '.join(sorted(pools))}")
     for stock in _layers(selection, engine):
         first = stock[0]
         path = folder / _place(first)
@@ -51,6 +55,11 @@ def export_configs(selection: Selection, cache: Path, engine: str, folder: Path)
             f"{cache} has no matching Triton layer tuned on {engine}; `show` lists what it holds"
         )
     for path, data in files.items():
+        # The first file of a name may be the operator's own. Any later one is an export.
+        kept = path.with_suffix(".orig")
+        if path.is_file() and not kept.exists() and (before := path.read_bytes()) != data:
+            write_output(kept, before)
+            notes.append(f"kept the file that was there as {kept}")
         write_output(path, data)
     notes.append(f"serve with {_VARIABLES[engine]}={shlex.quote(str(folder.absolute()))}")
     if engine == "sglang":

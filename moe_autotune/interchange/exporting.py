@@ -43,6 +43,8 @@ def export(
     selection = Selection(cache, filters)
     if form is None:
         form = Format.PARQUET if output and output.suffix.lower() == ".parquet" else Format.CSV
+    if filters.stock and form in (Format.VLLM, Format.SGLANG, Format.SHAPES):
+        raise AutotuneError(f"--stock chooses latency rows, and --format {form} has none")
     if output and output.exists() and output.samefile(path):
         raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
     if form is Format.SHAPES:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import curve_of, latency_rows, layer_text, source_text
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.tactics import Tactic, TacticCache
+from moe_autotune.interchange.names import named
 from moe_autotune.records import Candidate, Knob, LatencyRow, Measurement
 from moe_autotune.store.cache import Cache
 
@@ -29,19 +30,20 @@ class Point:
     choice: str | None = None
     """A tactic or a config."""
     source: str = ""
+    with_shared: bool = False
 
 
-def of_rows(rows: Iterable[LatencyRow], only: str = "", kind: str = "") -> Iterator[Point]:
+def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Iterator[Point]:
     """`only`: words that a row's engine, version, device, kernel and `kind` must have."""
-    described: dict[LatencyRow, tuple[str, str] | None] = {}
+    about = {c: f"{source_text(c)} {c.kernel_source} {kind}" for c in set(map(curve_of, rows))}
+    wanted = {*about.values()}.intersection(*(named(w, about.values()) for w in only.split()))
+    described = {c: (layer_text(c), source_text(c)) for c in about if about[c] in wanted}
     for row in rows:
-        if (curve := curve_of(row)) not in described:
-            about = f"{source_text(row)} {row.kernel_source} {kind}".casefold()
-            wanted = all(word in about for word in only.casefold().split())
-            described[curve] = (layer_text(row), source_text(row)) if wanted else None
-        if texts := described[curve]:
+        if texts := described.get(curve_of(row)):
             key = Key(texts[0], row.num_tokens, row.distribution)
-            yield Point(key, row.latency, source=texts[1])
+            yield Point(
+                key, row.latency, None, texts[1], row.kernel_source.endswith("_with_shared")
+            )
 
 
 def of_cache(cache: Cache, only: str) -> Iterator[Point]:

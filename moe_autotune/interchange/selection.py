@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from moe_autotune.records import Environment, LayerShape, Measurement, ModelName
+from moe_autotune.interchange.names import named
+from moe_autotune.records import (
+    Decision,
+    Environment,
+    LayerShape,
+    Measurement,
+    ModelName,
+    StockRange,
+)
 from moe_autotune.store.cache import Cache
 
 
@@ -20,8 +28,14 @@ class Filters:
 class Selection:
     def __init__(self, cache: Cache, filters: Filters) -> None:
         self.cache, self.filters = cache, filters
-        part = filters.model.casefold()
-        self._models = [m for m in cache.read(ModelName) if part in m.name.casefold()]
+        names = named(filters.model, {model.name for model in cache.read(ModelName)})
+        self._models = [model for model in cache.read(ModelName) if model.name in names]
+        timed: list[Decision | Measurement | StockRange] = (
+            [*cache.read(Decision), *cache.read(Measurement), *cache.read(StockRange)]
+            if filters.device
+            else []
+        )
+        self._devices = named(filters.device, {each.environment.device for each in timed})
         self._shapes = {model.shape for model in self._models}
 
     def has_shape(self, shape: LayerShape) -> bool:
@@ -32,7 +46,7 @@ class Selection:
         return (
             filters.engine.casefold() in ("", environment.engine)
             and filters.version in ("", environment.engine_version)
-            and filters.device.casefold() in environment.device.casefold()
+            and (not filters.device or environment.device in self._devices)
             and self.has_shape(shape)
         )
 

@@ -155,6 +155,8 @@ def _gaps(curve: Sequence[LatencyRow]) -> Iterator[str]:
 
 
 def _command(root: Path, system: str, layer: LatencyRow, model: str) -> str:
+    if model.endswith(".json"):  # `tune` takes a file, and AIConfigurator only a folder or an id
+        model = str(Path(model).parent) if Path(model).name == "config.json" else ""
     options = {
         "model-path": model or "MODEL",
         "system": system,

@@ -130,7 +130,7 @@ def building(
             log.debug("the engine's failure in full:", exc_info=True)
             raise UnsupportedError(
                 f"{engine} cannot build this model ({_cause(error)}); give --tp, --ep, "
-                "--quantization and --trust-remote-code as its server needs them"
+                "--quantization, --moe-backend and --trust-remote-code as its server needs them"
             ) from error
         if not built.groups:
             raise UnsupportedError(f"{engine} does not run this model on its fused MoE layer")

@@ -12,7 +12,15 @@ from moe_autotune.formats.bundled import config_folders
 from moe_autotune.formats.engine_config import NAME, layer_of
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.quantization import is_tunable
-from moe_autotune.records import Bucket, Candidate, Decision, LayerShape, Measurement, Workload
+from moe_autotune.records import (
+    Bucket,
+    Candidate,
+    Decision,
+    LayerShape,
+    Measurement,
+    ModelName,
+    Workload,
+)
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.served import Served
@@ -60,7 +68,17 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
     largest = TOKEN_GRID[-1] if max_tokens is None else max_tokens
     if not 0 < largest <= 1 << 20:
         raise InputError(f"--max-tokens must be from 1 to {1 << 20}")
-    counted = [w for w in cache.read(Workload) if _is_alike(w.shape, shape) and w.name == workload]
+    served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
+
+    def is_alike(live: LayerShape) -> bool:
+        """But for what only an engine's own layer can tell."""
+        details = ["dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared"]
+        # A flag may quantize it, and a GPU without fp4 arithmetic runs fp4 weights on Marlin.
+        on_marlin = _fallback(shape.quantization) == live.quantization
+        details += ["quantization"] * (live in served_as or on_marlin)
+        return dataclasses.replace(live, **{n: getattr(shape, n) for n in details}) == shape
+
+    counted = [w for w in cache.read(Workload) if is_alike(w.shape) and w.name == workload]
     seen = max(counted, key=lambda w: w.at).shape if counted else shape
     traffic = traffic_of(cache, seen, workload)
 
@@ -71,10 +89,10 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
     return Plan(
         model,
         shape,
-        is_tunable(shape.quantization),
+        is_tunable(_fallback(shape.quantization)),
         [bucket.tokens for bucket in first],
         [bucket.tokens for bucket in first if traffic and bucket.share],
-        list(_coverage(cache, path, shape, workload, buckets)),
+        list(_coverage(cache, path, is_alike, workload, buckets)),
         {
             f"{engine} {importlib.metadata.version(engine)}": list(_bundled(engine, shape))
             for engine in installed_engines()
@@ -82,20 +100,19 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
     )
 
 
-def _is_alike(live: LayerShape, shape: LayerShape) -> bool:
-    """But for what only an engine's own layer can tell."""
-    details = ("dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared")
-    return dataclasses.replace(live, **{name: getattr(shape, name) for name in details}) == shape
+def _fallback(kind: str) -> str:
+    """The same weights with 16-bit activations, if they are fp4."""
+    return next((f"w4a16_{fp4}" for fp4 in ("nvfp4", "mxfp4") if fp4 in kind), kind)
 
 
 def _coverage(
     cache: Cache,
     path: Path,
-    shape: LayerShape,
+    is_alike: Callable[[LayerShape], bool],
     workload: str,
     buckets: Callable[[Callable[[int], Candidate], list[int]], list[Bucket]],
 ) -> Iterator[Coverage]:
-    scopes = {(d.environment, d.shape) for d in cache.read(Decision) if _is_alike(d.shape, shape)}
+    scopes = {(d.environment, d.shape) for d in cache.read(Decision) if is_alike(d.shape)}
     for where, live in sorted(scopes, key=str):
         served = Served(cache, path, where, live)
         decided = [tokens for tokens, d in served.decisions(workload).items() if d.final]

@@ -60,6 +60,13 @@ def tune(
     largest = max_tokens or max([MAX_TOKENS if emulated else TOKEN_GRID[-1], *tokens])
     writer = CacheWriter(settings.cache)
     with engines.building(engine, found, target, device, largest) as built:
+        # Other backends tune themselves in a server, so a latency from here would be too high.
+        groups = [group for group in built.groups if not group.why_untuned]
+        if not groups:
+            raise UnsupportedError(f"nothing was tuned: {_advice(built.groups[0].why_untuned)}")
+        for group in built.groups:
+            if group.why_untuned:
+                log.warn_once(f"not tuned [{group.shape}]: {_advice(group.why_untuned)}")
         server = Server(
             target.model,
             built.capture_sizes,
@@ -69,11 +76,9 @@ def tune(
             ahead=True,
             progress=progress,
         )
-        led = warm_up(lambda: built.groups, server, settings, _torchrun_ranks(), writer)
+        led = warm_up(lambda: groups, server, settings, _torchrun_ranks(), writer)
     if not writer.flush(_SAVE_TIMEOUT_S):
         raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
-    if all(group.why_untuned for group in built.groups):
-        raise UnsupportedError(f"nothing was tuned: {_advice(built.groups[0].why_untuned)}")
     return [Tuned(s.adapter.shape, s.adapter.environment.device, s.unfinished) for s in led]
 
 

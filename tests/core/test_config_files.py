@@ -44,6 +44,25 @@ def test_vllm_gets_a_single_config_that_beat_stock_or_else_stock(run, tmp_path):
     assert (configs[4], configs[16]) == (STOCK.up, WINNER.up) and "near [4, 16] tokens" in out
 
 
+def test_the_pool_is_the_servers_and_a_filter_that_cannot_hold_is_refused(
+    run, tmp_path, monkeypatch
+):
+    export, ours = ("export", "--format", "vllm", "-o", tmp_path), candidate(k=32)
+    monkeypatch.setenv("MOE_AUTOTUNE_WORKLOAD", "decode")
+    run(*export, records=[*stock(), decision(16), decision(16, winner=ours, workload="decode")])
+    assert chosen(tmp_path / NAME)[16] == ours.up
+    assert "no workload 'deocde'; use decode, default" in run(*export, "--workload", "deocde").error
+    assert "--stock chooses latency rows" in run(*export, "--stock").error
+
+
+def test_an_operators_own_file_outlives_any_number_of_exports(run, tmp_path):
+    (tmp_path / NAME).write_text("mine")
+    for tokens in (4, 16):
+        run("export", "--format", "vllm", "-o", tmp_path, records=[*stock(), decision(tokens)])
+        assert chosen(tmp_path / NAME)[tokens] == WINNER.up
+    assert (tmp_path / NAME).with_suffix(".orig").read_text() == "mine"
+
+
 def test_sglangs_twins_come_back_as_one_candidate(run, cache, tmp_path):
     sglang = dataclasses.replace(ENVIRONMENT, engine="sglang")
     records = [*stock(environment=sglang), decision(environment=sglang, winner=SPLIT)]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import LatencyRow
 from tests import SAMPLES
-from tests.samples import measurement
+from tests.samples import ENVIRONMENT, measurement
 
 ROW = LatencyRow(
     "VLLM", "0.10", "GPU é", "moe", "k", "float16", 1, 64, 32, 2, 8, 1, 1, "balanced", 0.25
@@ -54,6 +55,7 @@ SAVED_AS = {
     "quoted": each_line(lambda line: '"' + line.replace(",", '","') + '"'),
     "empty column": each_line(lambda line: f",{line},"),
     "joined": f"{HEADER}\n{FIRST}\n{HEADER}\n{SECOND}",
+    "joined, with byte-order marks": f"\ufeff{HEADER}\r\n{FIRST}\r\n\ufeff{HEADER}\r\n{SECOND}",
     "the other dialect's word": CLEAN.replace("float16", "bfloat16"),
 }
 
@@ -75,6 +77,8 @@ def test_a_saved_form_reads_as_the_clean_one(tmp_path, form):
         (CLEAN.replace("topk", "k"), "line 1: the header lacks topk"),
         (each_line(lambda line: f"{line},latency"), "has 'latency' twice"),
         (CLEAN[: CLEAN.rindex(",")], "line 3, column 15 (latency): it is empty"),
+        (f'{HEADER},note\n{FIRST},"a\n{SECOND},b\n', "line 2: a quote is open"),
+        (f'{HEADER},note\n{FIRST},"a\n{SECOND},"b\n{FIRST},c', "line 2: a quote is open"),
         (CLEAN.encode("cp1252"), "save it as UTF-8"),
         (FIRST, "a table needs its header"),
         (b"PK\x03\x04", "a workbook"),
@@ -111,6 +115,11 @@ def test_parquet_has_its_own_dialect_and_extra_columns_survive_it(run, tmp_path)
     ]
     assert (table["topk"].type, table["latency"].type) == (pa.int64(), pa.float64())
     assert run("convert", tmp_path / "t.PARQUET", "-").out == text
+
+
+def test_an_extra_column_keeps_its_signed_numbers_and_its_lines(tmp_path):
+    text = f'{HEADER},change,note\n{FIRST},-0.50,"a,\nb"\n{SECOND},+1.25,\'-1+2\n'
+    assert csv_bytes(read(tmp_path, text)).decode() == text
 
 
 @given(st.text("=+-@'\",;a 1", min_size=1).map(str.strip).filter(bool))
@@ -154,6 +163,24 @@ def test_compare_gives_ratios_their_mean_the_worst_and_the_unmatched(run, tmp_pa
     assert "0.5000" in run("compare", a, tmp_path / "both", "--only-b", "other").out
     emulated = table("e", {1: 1}, device="Triton interpreter (CPU)")
     assert "compares with no GPU" in run("compare", a, emulated).error
+
+
+@pytest.mark.parametrize(("name", "longer"), [("L4", "L40S"), ("B200", "GB200"), ("H20", "H20-3e")])
+def test_a_name_that_is_part_of_another_can_be_chosen(run, cache, name, longer):
+    records = [
+        measurement(environment=replace(ENVIRONMENT, device=f"NVIDIA {each}"), latency_ms=ms)
+        for each, ms in ((name, 1), (longer, 2))
+    ]
+    sides = "--only-a", f"nvidia {name}", "--only-b", longer
+    assert "B / A: 2.0000" in run("compare", cache, cache, *sides, records=records).out
+    assert [row["device"] for row in run("export", "--device", name).rows] == [f"NVIDIA {name}"]
+    assert len(run("export", "--device", "vidia").rows) == 2
+
+
+def test_compare_says_when_one_side_times_shared_experts(run, cache, tmp_path):
+    run("export", "-o", tmp_path / "a", records=[measurement(kernel_source="k_with_shared")])
+    assert "shared experts" not in run("compare", cache, tmp_path / "a").out
+    assert "shared experts" in run("compare", cache, tmp_path / "a", records=[measurement()]).out
 
 
 def test_compare_sets_a_caches_stock_against_its_tuned_rows(run, cache):

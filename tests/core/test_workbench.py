@@ -5,10 +5,12 @@ import json
 import time
 
 import pytest
+import torch
 
 import moe_autotune
 from moe_autotune.families.untuned import AS_IT_IS
-from moe_autotune.records import Decision, Measurement, Start, StepCount, Workload
+from moe_autotune.hosting.random_weights import fill
+from moe_autotune.records import Decision, Measurement, ModelName, Start, StepCount, Workload
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
@@ -69,6 +71,34 @@ def test_plan_says_what_the_cache_covers_and_puts_traffic_first(run, model):
     assert (planned["buckets"], planned["observed"]) == ([7, 1, 2, 4, 8], [7])
     (held,) = planned["cached"]
     assert (held["decided"], held["missing"], held["latency_rows"]) == ([1, 2], [4, 7, 8], 1)
+
+
+def test_plan_finds_a_layer_that_the_engine_runs_as_another_kind(run, model):
+    def kinds(folder, *records):
+        held = [decision(shape=fp8), decision(shape=marlin), *records]
+        planned = json.loads(run("plan", folder, "--json", records=held).out)
+        assert planned["tunable"]
+        return [each["shape"]["quantization"] for each in planned["cached"]]
+
+    fp8, marlin = (dataclasses.replace(MIXTRAL, quantization=q) for q in ("fp8", "w4a16_nvfp4"))
+    assert kinds(model()) == []
+    assert kinds(model(), ModelName(fp8, str(model()), 0)) == ["fp8"]
+    assert kinds(model(quantization_config={"quant_algo": "NVFP4"})) == ["w4a16_nvfp4"]
+    assert not moe_autotune.plan(model(quantization_config={"quant_algo": "W4A8_AWQ"})).tunable
+
+
+@pytest.mark.parametrize(("name", "power"), [("scale_2", 1), ("global_scale", -1)])
+def test_random_nvfp4_scales_are_in_marlins_range_and_keep_outputs_near_one(name, power):
+    layer, depth = torch.nn.Module(), 7168
+    kinds = {"": torch.uint8, "_scale": torch.float8_e4m3fn, f"_{name}": torch.float32}
+    for suffix, dtype in kinds.items():
+        weight = torch.nn.Parameter(torch.zeros(2, 8, 8, dtype=dtype), requires_grad=False)
+        layer.register_parameter(f"w13_weight{suffix}", weight)
+    fill(layer, depth, torch.device("cpu"))
+    blocks = layer.w13_weight_scale.float()
+    # fp4's values have a root mean square of about 3.
+    gain = 3 * depth**0.5 * blocks * getattr(layer, f"w13_weight_{name}") ** power
+    assert blocks.min() >= 2**-6 and 0.1 < gain.min() < gain.max() < 2
 
 
 @pytest.mark.parametrize("command", ["plan", "tune"])

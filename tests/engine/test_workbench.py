@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,15 @@ import pytest
 import moe_autotune
 from moe_autotune import cli
 from moe_autotune.demo.model import write_model
+from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.records import Decision, Measurement
+from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 from tests.engine import forks, watch
 from tests.engine.checkpoints import write_with_fp8_experts
 from tests.engine.engine import NAME, PLAIN_VARIABLES, driver
 from tests.engine.harness import start
+from tests.samples import ENVIRONMENT, measurement
 
 BIN = Path(sys.executable).parent
 
@@ -103,7 +107,7 @@ def test_two_torchrun_processes_split_one_tune(mixtral, tmp_path):
     variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache.msgpack")
     port = ["--master-port", forks.free_port(), "--log-dir", tmp_path / "logs"]
     code, output = forks.run([*launch, *port, *tune], variables)
-    assert code == 0 and output.count("is complete") == 1, output
+    assert code == 0 and output.count("has those token counts") == 1, output
     for rank in (0, 1):
         (line,) = (x for x in output.splitlines() if f"{rank}]:" in x and "tuning [" in x)
         assert line.endswith(f"at tokens {1 + rank}")
@@ -119,6 +123,10 @@ def test_tune_and_doctor_say_when_the_backend_is_not_tuned(mixtral, tmp_path):
     tune = "tune", mixtral, "--max-tokens", 1
     code, _, _ = command(tmp_path, *tune, before=driver.use_another_backend)
     assert "nothing was tuned" in code and "`--moe-backend triton`" in code
+    assert not (tmp_path / "cache.msgpack").exists(), "a server measures it, once it is warm"
+    row = measurement(environment=replace(ENVIRONMENT, engine=NAME), candidate=AS_IT_IS)
+    row = replace(row, kernel_source=driver.OTHER_SOURCE)
+    (tmp_path / "cache.msgpack").write_bytes(Cache([row]).to_bytes())
     assert f"on {driver.OTHER_SOURCE}, which is not tuned" in command(tmp_path, "doctor")[1]
 
 

@@ -60,6 +60,12 @@ def test_the_estimate_doubles_with_our_latencies(run, tmp_path, model, environme
         assert moe_ms == pytest.approx(layers * factor * (0.3 + 1.024), rel=1e-3)
 
 
+@pytest.mark.parametrize(("name", "given"), [("m/config.json", "m"), ("m/a_config.json", "MODEL")])
+def test_the_command_never_gives_a_file_as_the_model(run, tmp_path, name, given):
+    records = [measurement(), ModelName(MIXTRAL, name, NOW)]
+    assert f"--model-path {given} " in run(*EXPORT, "-o", tmp_path / "root", records=records).out
+
+
 def test_missing_grid_points_are_named_and_the_package_is_left_alone(run, tmp_path):
     before = {path: path.stat().st_mtime for path in MODEL_CONFIGS.parent.rglob("*.parquet")}
     records = [measurement(t) for t in TOKEN_GRID[:-2]]

@@ -45,4 +45,4 @@ def test_every_model_has_the_right_shape_or_is_dense(run):
 def test_the_kind_of_weights_comes_from_every_kind_of_quantization_config(run):
     for name, kind in WEIGHTS.items():
         planned = json.loads(run("plan", MODEL_CONFIGS / f"{name}_config.json", "--json").out)
-        assert (planned["quantization"], planned["tunable"]) == (kind, kind != "nvfp4")
+        assert (planned["quantization"], planned["tunable"]) == (kind, True)
