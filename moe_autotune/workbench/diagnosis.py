@@ -149,7 +149,7 @@ def _device(device: "torch.device") -> Finding:
 
 def _hooks(engine: str) -> Iterator[Finding]:
     symbols = importlib.import_module(f"moe_autotune_{engine}.symbols")
-    fix = f"upgrade moe-autotune, or use a {engine} that its support table lists"
+    fix = f"upgrade {engine} if it is old, and moe-autotune if {engine} is new"
     try:
         symbols.verify([])
     except AutotuneError as error:
