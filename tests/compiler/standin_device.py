@@ -1,5 +1,7 @@
 """Stands in for the GPU under the real compiler: computes what a launch of the kernel would."""
 
+import zlib
+
 import torch
 
 
@@ -7,6 +9,12 @@ class Launcher:
     def __init__(self, kernel):
         self._names = kernel.arg_names
         self.launches = []
+
+    def time_ms(self, work):
+        """A tile always takes the same time: a CPU is never as steady as a race asks of a GPU."""
+        first = len(self.launches)
+        work()
+        return sum(1 + zlib.crc32(repr(tile).encode()) % 8 for tile in self.launches[first:])
 
     def __call__(self, *call):
         a = dict(zip(self._names, call[-len(self._names) :], strict=True))

@@ -29,6 +29,7 @@ def gpu(tmp_path, monkeypatch):
     import torch
     import triton
 
+    from moe_autotune.measure.timers import ClockTimer
     from moe_autotune_vllm import symbols
     from moe_autotune_vllm.standalone import standalone_adapter
     from tests.compiler.standin_device import Launcher
@@ -36,6 +37,7 @@ def gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     launcher, cache_hits = Launcher(symbols.kernel), []
     offline.aim_at(90, launcher)
+    monkeypatch.setattr(ClockTimer, "prepare", lambda _, work: lambda: launcher.time_ms(work))
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: cache_hits.append(cache_hit)
     adapter = standalone_adapter(SHAPE, torch.device("cpu"), MAX_TOKENS, num_layers=2)
     return SimpleNamespace(adapter=adapter, launches=launcher.launches, cache_hits=cache_hits)
