@@ -142,20 +142,20 @@ def tuned(mixtral, tmp_path_factory):
 
 @pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize(
-    ("fault", "warning", "has_winners"),
+    ("fault", "warning", "serves"),
     [
-        (refuse_writes(errno.ENOSPC), "No space left on device", True),
-        (refuse_writes(errno.EROFS), "Read-only file system", True),
-        (hold_the_lock, "its lock stays held", True),
-        (never_answer, "no answer in", False),
-        (lambda cache: cache.write_bytes(NEWER), "it has format 2", False),
-        (lambda cache: cache.write_bytes(cache.read_bytes()[:-9]), "began a new one", True),
-        (edit_to_nonsense, "not a valid config", True),
+        (refuse_writes(errno.ENOSPC), "No space left on device", "cached"),
+        (refuse_writes(errno.EROFS), "Read-only file system", "cached"),
+        (hold_the_lock, "its lock stays held", "cached"),
+        (never_answer, "no answer in", "stock"),
+        (lambda cache: cache.write_bytes(NEWER), "it has format 2", "stock"),
+        (lambda cache: cache.write_bytes(cache.read_bytes()[:-9]), "began a new one", "raced"),
+        (edit_to_nonsense, "not a valid config", "raced"),
     ],
     ids=["full", "read-only", "locked", "silent", "newer", "damaged", "nonsense"],
 )
 def test_a_bad_cache_gives_one_warning_and_a_working_server(
-    mixtral, tuned, tmp_path, fault, warning, has_winners
+    mixtral, tuned, tmp_path, fault, warning, serves
 ):
     first, contents = tuned
     cache = tmp_path / "cache.msgpack"
@@ -163,7 +163,12 @@ def test_a_bad_cache_gives_one_warning_and_a_working_server(
     started = start(mixtral, tmp_path, before=lambda: fault(cache), linger_s=2, **SMALL)
     (only,) = started.warnings
     assert warning in only
-    assert (started.launched() == first.launched()) == has_winners
+    assert all(launch["config"]["BLOCK_SIZE_N"] != 48 for launch in started.launches)
+    if serves == "raced":  # traffic in the cache orders the buckets, so the winners may be others
+        assert started.lines_with("tuning [")
+        started.assert_serves_its_winners()
+    else:
+        assert (started.launched() == first.launched()) == (serves == "cached")
     started.assert_answers_as(first)
 
 

@@ -67,10 +67,15 @@ def test_marlins_candidates_are_within_the_limits_in_the_ops_source():
 
 
 @pytest.mark.parametrize(
-    ("mode", "dp_size", "gathered", "tokens"),
-    [("DECODE", 1, None, 8), ("DECODE", 2, None, 16), ("EXTEND", 1, None, 4), ("IDLE", 2, 64, 64)],
+    ("mode", "dp_size", "gathered", "real", "padded"),
+    [
+        ("DECODE", 1, None, 3, 8),
+        ("EXTEND", 1, None, 3, 4),
+        ("DECODE", 2, None, 16, 16),  # under DP attention, padding counts as real
+        ("IDLE", 2, 64, 64, 64),
+    ],
 )
-def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered, tokens):
+def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered, real, padded):
     """No graph can be captured without a device, so these are the runners' fields after one."""
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
@@ -84,4 +89,4 @@ def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered,
         rids=["a"], forward_mode=ForwardMode[mode], input_ids=[0] * 3, global_dp_buffer_len=gathered
     )
     steps = Steps(runner, dp_size, warms_up=False)
-    assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (tokens, tokens)
+    assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (real, padded)
