@@ -25,6 +25,7 @@ from moe_autotune.records import (
     Rejection,
     Table,
 )
+from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.warmup.verdict import INTERPRETER_NOTE, gain_text
@@ -131,7 +132,8 @@ def _print_decisions(decisions: list[Decision]) -> None:
     table = Grid(*numbers, Column("winner", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
     for d in sorted(decisions, key=lambda d: d.tokens):
         winner = "stock" if d.stock_won else printable(f"{short_id(d.winner)} {label(d.winner)}")
-        winner += "" if d.workload == "default" else printable(f" (workload {d.workload})")
+        if d.workload != Settings.workload:
+            winner += printable(f" (workload {d.workload})")
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         table.add_row(
             str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")

@@ -10,6 +10,8 @@ from moe_autotune.records import LatencyRow, Measurement
 FRAMEWORKS = {"vllm": "VLLM", "sglang": "SGLang", "trtllm": "TRTLLM"}
 SIXTEEN_BITS = "float16"
 """The text dialect's word, for bfloat16 too. Tables in memory use it."""
+WITH_SHARED = "_with_shared"
+"""Ends a row's `kernel_source` if its latency includes fused shared experts."""
 
 
 @dataclass(frozen=True)

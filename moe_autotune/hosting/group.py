@@ -8,6 +8,7 @@ import torch
 
 from moe_autotune import log
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.formats.latency import WITH_SHARED
 from moe_autotune.hosting.layer import Layer
 from moe_autotune.measure.device import describe_environment, read_limits
 from moe_autotune.records import Candidate
@@ -35,7 +36,7 @@ class LayerGroup:
         self.kernel, self.why_untuned = backend.kernel, backend.why_untuned
         self.runs_alone = backend.runs_alone
         # The schema's method leaves shared experts out, which a fused layer cannot.
-        self.kernel_source = backend.kernel_source + "_with_shared" * bool(self.shape.fused_shared)
+        self.kernel_source = backend.kernel_source + WITH_SHARED * bool(self.shape.fused_shared)
         self.environment = describe_environment(
             engine, version, self.kernel or backend.kernel_source, self.device
         )

@@ -11,6 +11,7 @@ from moe_autotune.formats.engine_config import NAME, ConfigFile
 from moe_autotune.formats.text import write_output
 from moe_autotune.interchange.selection import Selection
 from moe_autotune.records import Candidate, Decision, Knob, StockRange, Workload
+from moe_autotune.settings import Settings
 from moe_autotune.warmup.served import Served
 from moe_autotune.warmup.verdict import INTERPRETER_NOTE
 
@@ -20,7 +21,7 @@ _VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_D
 def export_configs(selection: Selection, cache: Path, engine: str, folder: Path) -> list[str]:
     """Returns what to tell the user."""
     files, notes = dict[Path, bytes](), list[str]()
-    pools = {"default", *(d.workload for d in selection.cache.read(Decision))}
+    pools = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
     pools |= {w.name for w in selection.cache.read(Workload)}
     if (pool := selection.filters.workload) and pool not in pools:
         raise AutotuneError(f"{cache} has no workload {pool!r}; use {', '.join(sorted(pools))}")
@@ -94,7 +95,7 @@ def _winners(
     """By token count, as the next start would serve them, and the buckets that had to yield."""
     winners, split = {}, set()
     served = Served(selection.cache, cache, stock[0].environment, stock[0].shape)
-    for tokens, decision in served.table(selection.filters.workload or "default").items():
+    for tokens, decision in served.table(selection.filters.workload or Settings.workload).items():
         winner = None if decision.stock_won else decision.winner
         if winner and stock[0].environment.engine == "vllm" and winner.up != winner.down:
             winner = decision.unsplit

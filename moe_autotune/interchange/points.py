@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from moe_autotune.families import triton_knobs
 from moe_autotune.formats.engine_config import ConfigFile
-from moe_autotune.formats.latency import curve_of, latency_rows, layer_text, source_text
+from moe_autotune.formats.latency import (
+    WITH_SHARED,
+    curve_of,
+    latency_rows,
+    layer_text,
+    source_text,
+)
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.tactics import Tactic, TacticCache
 from moe_autotune.interchange.names import named
@@ -41,9 +47,8 @@ def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Itera
     for row in rows:
         if texts := described.get(curve_of(row)):
             key = Key(texts[0], row.num_tokens, row.distribution)
-            yield Point(
-                key, row.latency, None, texts[1], row.kernel_source.endswith("_with_shared")
-            )
+            with_shared = row.kernel_source.endswith(WITH_SHARED)
+            yield Point(key, row.latency, source=texts[1], with_shared=with_shared)
 
 
 def of_cache(cache: Cache, only: str) -> Iterator[Point]:

@@ -1,6 +1,7 @@
 """The part of a cache that a command's filters leave."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from moe_autotune.interchange.names import named
 from moe_autotune.records import (
@@ -28,15 +29,20 @@ class Filters:
 class Selection:
     def __init__(self, cache: Cache, filters: Filters) -> None:
         self.cache, self.filters = cache, filters
-        names = named(filters.model, {model.name for model in cache.read(ModelName)})
-        self._models = [model for model in cache.read(ModelName) if model.name in names]
-        timed: list[Decision | Measurement | StockRange] = (
-            [*cache.read(Decision), *cache.read(Measurement), *cache.read(StockRange)]
-            if filters.device
-            else []
-        )
-        self._devices = named(filters.device, {each.environment.device for each in timed})
+        models = cache.read(ModelName)
+        names = named(filters.model, {model.name for model in models})
+        self._models = [model for model in models if model.name in names]
         self._shapes = {model.shape for model in self._models}
+
+    @cached_property
+    def _measured(self) -> list[Measurement]:
+        return self.cache.read(Measurement)
+
+    @cached_property
+    def _devices(self) -> set[str]:
+        timed: list[Decision | Measurement | StockRange]
+        timed = [*self.cache.read(Decision), *self._measured, *self.cache.read(StockRange)]
+        return named(self.filters.device, {each.environment.device for each in timed})
 
     def has_shape(self, shape: LayerShape) -> bool:
         return not self.filters.model or shape in self._shapes
@@ -53,7 +59,7 @@ class Selection:
     def measurements(self) -> list[Measurement]:
         return [
             m
-            for m in self.cache.read(Measurement)
+            for m in self._measured
             if self.has(m.environment, m.shape)
             and m.latency_ms is not None
             and not (self.filters.stock and m.tuned)

@@ -12,7 +12,13 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from moe_autotune.errors import AutotuneError
-from moe_autotune.formats.latency import LatencyTable, curve_of, latency_rows, layer_text
+from moe_autotune.formats.latency import (
+    WITH_SHARED,
+    LatencyTable,
+    curve_of,
+    latency_rows,
+    layer_text,
+)
 from moe_autotune.formats.latency_parquet import parquet_bytes
 from moe_autotune.interchange.selection import Selection
 from moe_autotune.records import LatencyRow, Measurement
@@ -150,7 +156,7 @@ def _gaps(curve: Sequence[LatencyRow]) -> Iterator[str]:
             yield f"  {law} is missing at {', '.join(map(str, counts))} tokens"
     if any(gaps.values()):
         yield "  AIConfigurator fills those with NVIDIA's rows; `tune` measures the whole grid"
-    if curve[0].kernel_source.endswith("_with_shared"):
+    if curve[0].kernel_source.endswith(WITH_SHARED):
         yield "  these rows include the fused shared experts, which AIConfigurator adds once more"
 
 

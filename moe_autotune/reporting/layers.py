@@ -16,6 +16,7 @@ from moe_autotune.records import (
     Workload,
 )
 from moe_autotune.reporting.roofline import roofline_ms
+from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.warmup.served import Served
@@ -56,7 +57,7 @@ def _layer(
     models = ", ".join(model.name for model in cache.read(ModelName, shape=shape))
     source = f"{where.engine} {where.engine_version} on {where.device}" if where else "not timed"
     return {
-        "title": f"{models or shape}: {source}" + f" ({pool})" * (pool != "default"),
+        "title": f"{models or shape}: {source}" + f" ({pool})" * (pool != Settings.workload),
         "about": f"{shape}; {source}" + (f", Triton {where.triton_version}" if where else ""),
         "interpreted": where is not None and where.interpreted,
         "gain": weighted_gain(shape, steps, winners) if on_gpu and steps and decisions else None,
