@@ -144,12 +144,12 @@ def tuned(mixtral, tmp_path_factory):
 @pytest.mark.parametrize(
     ("fault", "warning", "serves"),
     [
-        (refuse_writes(errno.ENOSPC), "No space left on device", "cached"),
-        (refuse_writes(errno.EROFS), "Read-only file system", "cached"),
-        (hold_the_lock, "its lock stays held", "cached"),
+        (refuse_writes(errno.ENOSPC), "No space left on device", "the same"),
+        (refuse_writes(errno.EROFS), "Read-only file system", "the same"),
+        (hold_the_lock, "its lock stays held", "the same"),
         (never_answer, "no answer in", "stock"),
         (lambda cache: cache.write_bytes(NEWER), "it has format 2", "stock"),
-        (lambda cache: cache.write_bytes(cache.read_bytes()[:-9]), "began a new one", "raced"),
+        (lambda cache: cache.write_bytes(cache.read_bytes()[:-9]), "began a new one", "the same"),
         (edit_to_nonsense, "not a valid config", "raced"),
     ],
     ids=["full", "read-only", "locked", "silent", "newer", "damaged", "nonsense"],
@@ -168,7 +168,7 @@ def test_a_bad_cache_gives_one_warning_and_a_working_server(
         assert started.lines_with("tuning [")
         started.assert_serves_its_winners()
     else:
-        assert (started.launched() == first.launched()) == (serves == "cached")
+        assert (started.launched() == first.launched()) == (serves == "the same")
     started.assert_answers_as(first)
 
 
