@@ -19,7 +19,10 @@ from moe_autotune.store.file import read_cache
 # One token per byte. Lengths that the first start has tuned leave the second nothing to learn.
 _PROMPTS = ("Mixtures", "Sixteen letters.")
 _NEW_TOKENS = 4
-_EMULATED_BUDGET_S = "180"
+_EMULATED_BUDGET_S = "600"
+"""Long enough for a slow CPU to finish the search, so that the restart has nothing left to time."""
+_EMULATED_SIZES = {"hidden_size": 64}
+"""The interpreter's time grows with the number of tiles."""
 _SAVE_TIMEOUT_S = 10
 _OVERRIDES = ("MOE_AUTOTUNE", "VLLM_PLUGINS", "SGLANG_PLUGINS")
 
@@ -35,7 +38,7 @@ def run_demo(engine: str, model: str, out: Path, cache: Path, echo: Callable[[st
     folder = (out / f"tiny-{model}").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     echo(f"1. Writing a tiny {model} with random weights to {folder}")
-    write_model(model, folder)
+    write_model(model, folder, **({} if on_gpu else _EMULATED_SIZES))
 
     variables = {k: v for k, v in os.environ.items() if not k.startswith(_OVERRIDES)}
     variables["MOE_AUTOTUNE_CACHE"] = str(cache.absolute())
