@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -65,6 +66,7 @@ def free_port():
 
 def _run(work, log_file):
     os.setsid()
+    gc.freeze()  # or each of the engine's many collections walks all that was imported
     sys.stdout = sys.stderr = Path(log_file).open("a", buffering=1)  # noqa: SIM115
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)

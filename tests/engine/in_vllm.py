@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 
+import vllm.entrypoints.common.cli_args
 import vllm.model_executor.models.deepseek_v2
 import vllm.model_executor.models.mixtral
 import vllm.v1.engine.llm_engine
