@@ -1,9 +1,10 @@
 PYTHON ?= python3
 ENGINE ?= vllm
+export MODEL ?= benchmarks/models/qwen3-30b-a3b
 UV := .tools/bin/uv
 CORE := .venv/bin
-ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-vllm-oldest .venv-sglang-oldest \
-	.venv-aiconfigurator
+ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-sglang-cuda .venv-vllm-oldest \
+	.venv-sglang-oldest .venv-aiconfigurator
 
 # Trust the same certificates as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -11,6 +12,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
+.PHONY: bench-start
 .PHONY: chromium $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
@@ -53,6 +55,10 @@ bench: .venv-vllm
 	$</bin/python benchmarks/promotion.py
 	$</bin/python benchmarks/pruning.py
 
+# SGLang's newest release has no CUDA kernels to install, so its starts use the one before.
+bench-start: .venv-$(ENGINE:sglang=sglang-cuda)
+	@$</bin/python benchmarks/start.py $(ENGINE) "$$MODEL" $(ARGS)
+
 $(ENVIRONMENTS): %: %/installed
 
 $(UV):
@@ -69,7 +75,7 @@ endef
 
 .venv-sglang/installed: AFTERWARDS = $(INSTALL) --no-deps sglang==1.0.1
 .venv-aiconfigurator/installed: OURS =
-.venv-sglang-oldest/installed: PRERELEASES = --prerelease allow
+.venv-sglang-cuda/installed .venv-sglang-oldest/installed: PRERELEASES = --prerelease allow
 
 .venv/installed: requirements/dev.txt requirements/tools.txt pyproject.toml | $(UV)
 	$(CREATE)

@@ -15,7 +15,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a
 
 from moe_autotune.errors import describe
 from moe_autotune.formats.bundled import read_folder
-from sweep import ReplayBench, read_sweep, replayer
+from sweep import COMPILE_S, Host, ReplayBench, read_sweep, replayer
 
 
 def main() -> None:
@@ -25,7 +25,24 @@ def main() -> None:
     parser.add_argument("--noise", type=float, default=0.02, help="sigma of the lognormal noise")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=int, default=1, help="summarize this many seeds")
+    parser.add_argument(
+        "--stalls",
+        type=float,
+        default=0.0,
+        help="the probability that a timing is 2 to 10 times too long",
+    )
+    parser.add_argument(
+        "--cores", type=int, help=f"compile on this many cores, for {COMPILE_S:.0f} s per config"
+    )
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop the search then")
     arguments = parser.parse_args()
+    host = Host(arguments.stalls, arguments.cores, arguments.seconds)
+    if not 0 <= host.stalls <= 1:
+        parser.error("--stalls must be from 0 to 1")
+    if not host.seconds > 0 or (host.cores is not None and host.cores < 1):
+        parser.error("--seconds must be above 0, and --cores 1 or more")
+    if host.seconds < math.inf and host.cores is None:
+        parser.error("--seconds needs --cores, since it is compiling that takes the time")
     if arguments.prior and not arguments.prior.is_dir():
         parser.error(f"--prior: {arguments.prior} is not a folder")
     if not 0 <= arguments.noise < math.inf or arguments.runs < 1:
@@ -38,9 +55,8 @@ def main() -> None:
     started = time.perf_counter()
     replay = replayer(sweep, read_folder(arguments.prior) if arguments.prior else [])
     prior_s = time.perf_counter() - started
-    benches = [
-        ReplayBench(sweep, arguments.noise, arguments.seed + i) for i in range(arguments.runs)
-    ]
+    seeds = range(arguments.seed, arguments.seed + arguments.runs)
+    benches = [ReplayBench(sweep, arguments.noise, seed, host) for seed in seeds]
     runs = [replay(bench) for bench in benches]
     search_s = (time.perf_counter() - started - prior_s) / len(runs)
 

@@ -1,5 +1,6 @@
 """A recorded brute-force sweep as a bench, so that the production search can be replayed on it."""
 
+import heapq
 import json
 import math
 import random
@@ -17,6 +18,9 @@ from moe_autotune.search.prior import Example, Prior
 from moe_autotune.search.schedule import search
 
 DEFAULT_DEVICE = "NVIDIA H100 80GB HBM3"
+COMPILE_S = 4.0
+"""CPU seconds for all the kernels of one config, as `compilation.py` measures it."""
+_WAIT_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -89,38 +93,76 @@ def default_config(shape: LayerShape, tokens: int) -> Config:
     )
 
 
-class ReplayBench:
-    """Counts what the search spends. A sweep has one config for both GEMMs, and no pairs."""
+@dataclass(frozen=True)
+class Host:
+    """How the machine of a replay gets in the search's way."""
 
-    def __init__(self, sweep: Sweep, noise: float, seed: int) -> None:
-        self.compiled: set[Config] = set()
-        self.timings = 0
+    stalls: float = 0.0
+    """The probability that a timing is 2 to 10 times too long."""
+    cores: int | None = None
+    """How many configs compile at once. With None, compiling takes no time."""
+    seconds: float = math.inf
+    """When the search must stop."""
+
+
+IDEAL_HOST = Host()
+
+
+class ReplayBench:
+    """Counts what the search spends. A sweep has one config for both GEMMs, and no pairs.
+
+    Its clock advances while the search waits for a compiler, and by the length of each timing.
+    """
+
+    def __init__(self, sweep: Sweep, noise: float, seed: int, host: Host = IDEAL_HOST) -> None:
+        self.timings, self.clock_s = 0, 0.0
         self._sweep, self._noise, self._random = sweep, noise, random.Random(seed)
+        self._host = host
+        self._ready_at: dict[Config, float] = {}
+        self._cores_free_at = [0.0] * (host.cores or 0)
+
+    @property
+    def compiled(self) -> set[Config]:
+        return {config for config, at in self._ready_at.items() if at <= self.clock_s}
 
     def prepare(self, bucket: Bucket, candidate: Candidate) -> bool:
         recorded = self._sweep.microseconds[bucket.tokens]
         if candidate.up != candidate.down or candidate.up not in recorded:
             return False
-        self.compiled.add(candidate.up)
+        if candidate.up not in self._ready_at:
+            ready_at = self.clock_s
+            if self._cores_free_at:
+                ready_at = max(ready_at, self._cores_free_at[0]) + COMPILE_S
+                heapq.heapreplace(self._cores_free_at, ready_at)
+            self._ready_at[candidate.up] = ready_at
         return True
 
     def state(self, bucket: Bucket, candidate: Candidate) -> State:
-        return State.READY if candidate.up in self.compiled else State.REJECTED
+        if candidate.up not in self._ready_at:
+            return State.REJECTED
+        return State.READY if self._ready_at[candidate.up] <= self.clock_s else State.COMPILING
 
     def wait(self) -> None:
-        raise AssertionError("nothing compiles in a replay, so there is nothing to wait for")
+        """Raises ValueError if nothing is compiling, since a live search would then be stuck."""
+        next_ready = min(at for at in self._ready_at.values() if at > self.clock_s)
+        self.clock_s = min(next_ready, self.clock_s + _WAIT_S, self._host.seconds)
 
     def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
-        self.compiled.add(candidate.up)
+        if self.state(bucket, candidate) is not State.READY:
+            return None
         self.timings += 1
-        recorded_ms = self._sweep.microseconds[bucket.tokens][candidate.up] / 1000
-        return recorded_ms * self._random.lognormvariate(0, self._noise)
+        latency_ms = self._sweep.microseconds[bucket.tokens][candidate.up] / 1000
+        latency_ms *= self._random.lognormvariate(0, self._noise)
+        if self._host.stalls and self._random.random() < self._host.stalls:
+            latency_ms *= self._random.uniform(2, 10)
+        self.clock_s += latency_ms / 1000
+        return latency_ms
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return True  # a sweep records no outputs
 
     def time_left_s(self) -> float:
-        return math.inf
+        return max(0.0, self._host.seconds - self.clock_s)
 
 
 def replayer(sweep: Sweep, examples: Iterable[Example]) -> Callable[[Bench], dict[int, Config]]:

@@ -13,6 +13,7 @@ from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.hosting.reporter import Reporter
 from moe_autotune.settings import Settings
 from moe_autotune.store.writer import CacheWriter
+from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.steps import warm_up
@@ -40,13 +41,13 @@ class Tuner:
         share: float = 1.0,
     ) -> None:
         """Spends up to `share` of what earlier calls have left of the budget."""
-        whole_s, started = self._settings.budget_s, time.monotonic()
-        budget_s = max(share * (whole_s - self._spent_s), _LEAST_SHARE * whole_s)
-        settings = dataclasses.replace(self._settings, budget_s=budget_s)
+        whole_s = self._settings.budget_s
+        budget = Budget(max(share * (whole_s - self._spent_s), _LEAST_SHARE * whole_s))
+        settings = dataclasses.replace(self._settings, budget_s=budget.seconds)
         try:
-            led = warm_up(find, server, settings, ranks, self._writer)
+            led = warm_up(find, server, settings, ranks, self._writer, budget)
         finally:
-            self._spent_s += time.monotonic() - started
+            self._spent_s += budget.spent_s
         self._reporter.tuning_s = self._spent_s
         for serving in led:
             self._reporter.add(serving, sample_routing=settings.routing)

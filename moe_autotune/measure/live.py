@@ -19,7 +19,7 @@ from moe_autotune.workload.routing import RACE_ROUTING
 _MIN_CALLS, _MAX_CALLS = 4, 32
 _L2_TURNOVERS = 4
 _WAIT_S = 0.2
-_STEADY_TIMINGS = 6
+_STEADY_TIMINGS, _STALLS_FORGIVEN = 6, 2
 _MAX_SPREAD, _INTERPRETER_SPREAD = 1.2, 3.0
 
 
@@ -43,7 +43,7 @@ class LiveBench:
 
     def __init__(self, runner: Runner, deadline: Deadline) -> None:
         self.samples = 0
-        self._runner, self._deadline = runner, deadline
+        self._runner, self.deadline = runner, deadline
         self._bucket: Bucket | None = None
         self._inputs: tuple[torch.Tensor, list[Routing]] | None = None
         self._stopwatches: dict[Candidate, Stopwatch] = {}
@@ -56,7 +56,7 @@ class LiveBench:
         return self._runner.state(candidate, bucket.tokens)
 
     def wait(self) -> None:
-        self._runner.pool.wait(min(_WAIT_S, self._deadline.left_s))
+        self._runner.pool.wait(min(_WAIT_S, self.deadline.left_s))
 
     def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
         if bucket != self._bucket:
@@ -79,19 +79,25 @@ class LiveBench:
         return latency_ms
 
     def is_steady(self, bucket: Bucket) -> bool:
-        """Whether stock's latest timings agree. If not, something else is using the device."""
+        """Whether stock's latest timings agree, if need be at a second attempt.
+
+        If they do not, something else is using the device.
+        """
         timings, adapter = self._stock_ms[bucket], self._runner.adapter
-        for _ in range(_STEADY_TIMINGS - len(timings)):
-            self.sample(bucket, adapter.stock(bucket.tokens))
-        inner = sorted(timings[-_STEADY_TIMINGS:])[1:-1]  # one outlier each way is forgiven
         spread = _INTERPRETER_SPREAD if adapter.environment.interpreted else _MAX_SPREAD
-        return not inner or inner[-1] <= spread * inner[0]
+        for fresh in (_STEADY_TIMINGS - len(timings), _STEADY_TIMINGS):
+            for _ in range(fresh):
+                self.sample(bucket, adapter.stock(bucket.tokens))
+            fastest = sorted(timings[-_STEADY_TIMINGS:])[:-_STALLS_FORGIVEN]
+            if not fastest or fastest[-1] <= spread * fastest[0]:
+                return True
+        return False
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return self._runner.check(candidate, bucket.tokens, bucket.real_tokens)
 
     def time_left_s(self) -> float:
-        return self._deadline.left_s
+        return 0 if self._runner.failure else self.deadline.left_s
 
     def forget(self, candidate: Candidate) -> None:
         self._stopwatches.pop(candidate, None)

@@ -62,6 +62,13 @@ class CompilerPool:
                 self._threads[-1].start()
             self._changed.notify_all()
 
+    def cancel(self, priority: int) -> None:
+        """Forget the jobs of this priority that have not begun. They can be submitted again."""
+        with self._changed:
+            self._queue = sorted(job for job in self._queue if job[0] != priority)
+            for key in self._priorities.keys() - self._taken - {job[2] for job in self._queue}:
+                del self._priorities[key]
+
     def wait(self, timeout_s: float) -> None:
         """Until some job ends."""
         with self._changed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from moe_autotune import log
+from moe_autotune.deadline import Deadline
 from moe_autotune.errors import (
     AutotuneError,
     CacheError,
@@ -32,6 +34,8 @@ T = TypeVar("T")
 
 _CHECK_LAYERS = 3
 """Made-up inputs may overflow one layer of a real model."""
+_LEAST_FAILED_BUILD_S = 2.0
+"""A call that launches no GEMM takes milliseconds, unless the engine builds something for it."""
 
 
 class Runner:
@@ -50,6 +54,8 @@ class Runner:
         self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
         self.builder = Builder(adapter.kernel, adapter.limits, pool)
         self.rejected = set(barred)
+        self.failure = ""
+        """Why the engine cannot run this layer at all. Once it is set, nothing more is run."""
         self._journal, self._save = journal, save
         self._variants: dict[tuple[Candidate, int], Variants] = {}
 
@@ -62,26 +68,27 @@ class Runner:
             candidate not in self.rejected and self.adapter.family.is_valid(candidate)
         )
 
+    def use_once(self, tokens: int) -> None:
+        """Have the engine build what it builds when it first runs stock at this token count.
+
+        A Triton GEMM is left to the compiler processes. Marlin's is among the engine's builds.
+        """
+        stock = self.adapter.stock(tokens)
+        if self.adapter.kernel is not None:
+            self._find_variants(stock, tokens)
+        elif not self.failure:
+            self._contain(stock, tokens, functools.partial(self._run_blank, stock, tokens))
+
     def prepare(self, candidate: Candidate, tokens: int, priority: Priority) -> Variants | None:
         """Start building what a call at `tokens` needs. None if that call cannot be made."""
-        if not self.may_run(candidate, tokens):
-            return None
-        if (candidate, tokens) not in self._variants:
-
-            def call() -> None:
-                hidden, routing = self.inputs.blank(tokens)
-                self.adapter.run(candidate, 0, hidden, routing.weights, routing.ids)
-
-            variants = self._contain(candidate, tokens, lambda: self.builder.variants(call))
-            if variants is None:
-                return None
-            self._variants[candidate, tokens] = variants
-        self.builder.request(self._variants[candidate, tokens], priority)
-        return self._variants[candidate, tokens]
+        variants = self._find_variants(candidate, tokens)
+        if variants is not None:
+            self.builder.request(variants, priority)
+        return variants
 
     def state(self, candidate: Candidate, tokens: int) -> State:
         variants = self._variants.get((candidate, tokens))
-        if variants is None or not self.may_run(candidate, tokens):
+        if variants is None or self.failure or not self.may_run(candidate, tokens):
             return State.REJECTED
         if flaw := self.builder.flaw(variants, is_stock=self.is_stock(candidate, tokens)):
             self._reject(candidate, tokens, flaw.reason, lasting=flaw.lasting, routine=flaw.lasting)
@@ -153,7 +160,30 @@ class Runner:
         self.timer.close()
         self.builder.unload_all_but(set(serving))
 
-    def _contain(self, candidate: Candidate, tokens: int, work: Callable[[], T]) -> T | None:
+    def _find_variants(self, candidate: Candidate, tokens: int) -> Variants | None:
+        if self.failure or not self.may_run(candidate, tokens):
+            return None
+        if (candidate, tokens) not in self._variants:
+            call = functools.partial(self._run_blank, candidate, tokens)
+            find = functools.partial(self.builder.variants, call)
+            variants = self._contain(candidate, tokens, find, quick_s=_LEAST_FAILED_BUILD_S)
+            if variants is None:
+                return None
+            self._variants[candidate, tokens] = variants
+        return self._variants[candidate, tokens]
+
+    def _run_blank(self, candidate: Candidate, tokens: int) -> None:
+        hidden, routing = self.inputs.blank(tokens)
+        self.adapter.run(candidate, 0, hidden, routing.weights, routing.ids)
+
+    def _contain(
+        self, candidate: Candidate, tokens: int, work: Callable[[], T], quick_s: float = math.inf
+    ) -> T | None:
+        """A failure of stock, or one that takes over `quick_s`, is taken for a failed build.
+
+        The engine would make that build again at every call, so no further call is made.
+        """
+        slow = Deadline.after(quick_s)
         try:
             return work()
         except AutotuneError:
@@ -162,7 +192,11 @@ class Runner:
             log.warn_once(f"out of memory at {tokens} tokens, which therefore stay on stock")
         except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
             self.timer.synchronize()  # raises if the failure was a fault of the device
-            self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
+            if self.is_stock(candidate, tokens) or slow.passed:
+                self.failure = f"the engine could not build or run the layer ({describe(error)})"
+                log.warn_once(f"not tuned, serving on stock [{self.adapter.shape}]: {self.failure}")
+            else:
+                self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
         return None
 
     def _reject(

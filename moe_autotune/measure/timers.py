@@ -1,8 +1,9 @@
 """Ways to time a piece of work: graph replay on CUDA and HIP, events on XPU, else the clock."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,8 @@ Stopwatch = Callable[[], float]
 
 HANG_S = 60.0
 _SPIN_S = 0.002
+_HOLD_CYCLES = (2_000_000, 8_000_000, 32_000_000)
+"""About 1, 4 and 16 ms. The last outlasts the 5 ms for which another thread may keep the GIL."""
 
 
 class Timer(Protocol):
@@ -61,30 +64,22 @@ class EventTimer:
             start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
             start.record()
             work()
-            self._finish(end)
+            self._record_and_wait(end)
             return float(start.elapsed_time(end))
 
         return stopwatch
 
     def synchronize(self) -> None:
-        self._finish(self._backend.Event())
+        self._record_and_wait(self._backend.Event())
 
     def close(self) -> None:
         self.synchronize()
         self._backend.empty_cache()
 
-    def _finish(self, event: Any) -> None:
-        """Polls, because a blocking wait on a kernel that never ends would hang the start."""
-        spin, hang = Deadline.after(_SPIN_S), Deadline.after(HANG_S)
-        try:
+    def _record_and_wait(self, event: Any) -> None:
+        with _watching_for_faults():
             event.record()
-            while not event.query():
-                if hang.passed:
-                    raise DeviceLostError(f"a kernel has not ended after {HANG_S:.0f} s")
-                if spin.passed:
-                    time.sleep(_SPIN_S / 10)
-        except RuntimeError as error:
-            raise DeviceLostError(f"the device faulted: {describe(error)}") from error
+            _wait_for(event)
 
 
 class GraphTimer(EventTimer):
@@ -114,14 +109,33 @@ class GraphTimer(EventTimer):
         except Exception as error:
             self._leave_capture_mode()
             raise CaptureError(f"capturing a graph failed: {describe(error)}") from error
-        stopwatch = super().prepare(graph.replay)
-        stopwatch()  # the first replay uploads the graph
-        return stopwatch
+        graph.replay()  # the first replay uploads the graph
+        self.synchronize()
+        return functools.partial(self._time_replay, graph)
 
     def close(self) -> None:
         self.synchronize()
         self._anchor = self._pool = self._stream = None
         self._backend.empty_cache()
+
+    def _time_replay(self, graph: Any) -> float:
+        """Holds the device in a spinning kernel while the host queues both events and the graph.
+
+        Otherwise the device would wait between the events for a host that pauses, and that wait
+        would be timed. If the hold ends too early, the timing is taken again behind a longer one.
+        """
+        start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
+        with _watching_for_faults():
+            for cycles in _HOLD_CYCLES:
+                self._backend._sleep(cycles)
+                start.record()
+                graph.replay()
+                end.record()
+                queued_in_time = not start.query()
+                _wait_for(end)
+                if queued_in_time:
+                    break
+        return float(start.elapsed_time(end))
 
     def _capture(self, work: Work, pool: Any) -> Any:
         # Not `torch.cuda.graph`: it empties the allocator's cache at every capture, and leaves its
@@ -143,6 +157,24 @@ class GraphTimer(EventTimer):
             torch._C._cuda_endAllocateToPool(self._backend.current_device(), self._pool)
         with contextlib.suppress(RuntimeError):
             self._capture(_trivial_work, self._backend.graph_pool_handle())
+
+
+@contextlib.contextmanager
+def _watching_for_faults() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceLostError(f"the device faulted: {describe(error)}") from error
+
+
+def _wait_for(event: Any) -> None:
+    """Polls, because a blocking wait on a kernel that never ends would hang the start."""
+    spin, hang = Deadline.after(_SPIN_S), Deadline.after(HANG_S)
+    while not event.query():
+        if hang.passed:
+            raise DeviceLostError(f"a kernel has not ended after {HANG_S:.0f} s")
+        if spin.passed:
+            time.sleep(_SPIN_S / 10)
 
 
 def _trivial_work() -> None:

@@ -63,7 +63,7 @@ class Prior:
     def __init__(
         self, family: Family, shape: LayerShape, device: str, examples: Iterable[Example]
     ) -> None:
-        self._family, self._shape = family, shape
+        self._family, self.shape = family, shape
         examples = list(examples)
         adapted = {c: family.adapt(c) for c in dict.fromkeys(e.candidate.up for e in examples)}
         usable = [(e, config) for e in examples if (config := adapted[e.candidate.up])]
@@ -108,7 +108,7 @@ class Prior:
         return np.where(self._family.worth_compiling(configs, tokens), scores, -np.inf)
 
     def _distances(self, tokens: int) -> Floats:
-        rows = tokens * self._shape.topk / self._shape.num_experts
+        rows = tokens * self.shape.topk / self.shape.num_experts
         return np.asarray(self._layer_distance + np.abs(self._log_rows - np.log2(rows)))
 
 

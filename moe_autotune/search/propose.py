@@ -6,18 +6,23 @@ from itertools import islice
 
 import numpy as np
 
-from moe_autotune.families.base import Family
+from moe_autotune.families.base import Family, Floats
 from moe_autotune.records import Candidate, Config
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Race
 
-_SHORTLIST = 300
+SHORTLIST = 300
 _COMPILED_BONUS = 1.2
 """On the prior's log scale. A config that another bucket has compiled is nearly free."""
 _CROWDING = 2.0
 """The score lost by being next to an entrant, whose timing would tell us much the same."""
 _BORROW_FROM = 4.0
 """Buckets within this ratio of token counts lend each other their best."""
+
+
+def crowding(points: Floats, entered: int) -> Floats:
+    """The score that each of the configs at `points` loses once one of them has entered."""
+    return np.asarray(_CROWDING * np.exp(-np.abs(points - points[entered]).sum(axis=1) / 0.6))
 
 
 class Proposer:
@@ -29,7 +34,7 @@ class Proposer:
         tokens = race.bucket.tokens
         yield from self._prior.closest_winners(tokens, 2)
         ranking = self._prior.ranking(tokens)
-        shortlist = dict(islice(ranking.items(), _SHORTLIST))
+        shortlist = dict(islice(ranking.items(), SHORTLIST))
         shortlist |= {config: ranking[config] for config in self._compiled if config in ranking}
         yield from self._spread(shortlist, race)
 
@@ -84,4 +89,4 @@ class Proposer:
             if candidate not in race.tried:
                 yield candidate
                 if candidate in race.tried:
-                    left -= _CROWDING * np.exp(-np.abs(points - points[best]).sum(axis=1) / 0.6)
+                    left -= crowding(points, best)

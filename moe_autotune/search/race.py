@@ -9,10 +9,15 @@ from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import Bench
 from moe_autotune.search.stats import MIN_PAIRS, Estimate, Noise, judge
 
+MIN_RIVALS = 2
 _CONTENDER_SIGMAS = 1.3
 _TIE = 0.004
 """Differences below this are not worth a sample, or another kernel to serve with."""
 _MAX_PAIRS = 24
+_TRIES = 3
+"""A timing that looks stalled is taken again, until there have been this many."""
+_FAR_BEHIND = math.log(1.6)
+"""A candidate's first timing looks stalled if it is this much slower than the best so far."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Race:
         self.result: Result | None = None
         self.estimates: dict[Candidate, Estimate] = {}
         self.tried: set[Candidate] = {stock}
+        self.rivals: set[Candidate] = set()
+        """The candidates that have been timed beside stock."""
+        self.out_of_rivals = False
+        """No further candidate is on offer."""
         self.abandoned = False
         """Stock cannot be timed here."""
         self.samples = 0
@@ -45,6 +54,12 @@ class Race:
         self._correct = {stock}
         self._lost_finals = 0
         self._unsplit: Candidate | None = None
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether stock has met two rivals, or all that there are: Marlin may offer only one."""
+        met_all = self.out_of_rivals and self.tried == {self.stock, *self.rivals}
+        return not self.abandoned and (len(self.rivals) >= MIN_RIVALS or met_all)
 
     def standings(self) -> list[Candidate]:
         return sorted(self.estimates, key=lambda candidate: self.estimates[candidate].mean)
@@ -143,17 +158,32 @@ class Race:
         return not self.abandoned and self._bench.time_left_s() > 0
 
     def _sample(self, candidate: Candidate) -> float | None:
-        if not self._can_sample():
+        """A stall can only lengthen a timing. So one that is far too long is taken again, and one
+        that is far too short shows that the earlier ones were stalled.
+        """
+        known, outlier = self.estimates.get(candidate), self._noise.outlier
+        best = min((estimate.mean for estimate in self.estimates.values()), default=math.inf)
+        longest = known.mean + outlier if known else best + _FAR_BEHIND
+        values: list[float] = []
+        while len(values) < (_TRIES if known else 2) and self._can_sample():
+            latency_ms = self._bench.sample(self.bucket, candidate)
+            self.samples += 1
+            if latency_ms is None:
+                self.estimates.pop(candidate, None)
+                self.abandoned = candidate == self.stock
+                return None
+            values.append(math.log(latency_ms))
+            if values[-1] <= longest:
+                break
+        if not values:
             return None
-        latency_ms = self._bench.sample(self.bucket, candidate)
-        self.samples += 1
-        if latency_ms is None:
-            self.estimates.pop(candidate, None)
-            self.abandoned = candidate == self.stock
-            return None
-        value = math.log(latency_ms)
-        if candidate in self._latest:
+        value = min(values)
+        if known and value < known.mean - outlier:
+            del self.estimates[candidate]
+        elif candidate in self._latest:
             self._noise.add_repeat(self._latest[candidate], value)
         self._latest[candidate] = value
         self.estimates.setdefault(candidate, Estimate()).add(value)
+        if candidate != self.stock:
+            self.rivals.add(candidate)
         return value

@@ -14,6 +14,8 @@ _PROOF_SIGMAS = 3.5
 _SIGMAS_PER_LOST_FINAL = 0.35
 """Each further challenger in a bucket is another chance of a false promotion."""
 _GIVE_UP_SIGMAS = 1.5
+_OUTLIER_SIGMAS = 6
+_LEAST_OUTLIER = math.log(1.15)
 _BORROWED_DEGREES = 8
 _FIRST_GUESS = 0.03
 _DRIFT = 0.01
@@ -45,6 +47,11 @@ class Noise:
             (self._pooled.sigma, _BORROWED_DEGREES) if self._pooled else (_FIRST_GUESS, 2)
         )
         return math.sqrt((self._squares + weight * guess**2) / (self._degrees + weight))
+
+    @property
+    def outlier(self) -> float:
+        """How far from a candidate's mean a timing must be for noise not to explain it."""
+        return max(_OUTLIER_SIGMAS * self.sigma, _LEAST_OUTLIER)
 
 
 @dataclass

@@ -11,7 +11,6 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Variants
-from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import (
@@ -27,28 +26,23 @@ from moe_autotune.records import (
 )
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
-from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, search
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import open_in_time, verify_writable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import install
+from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.latencies import LatencyRows
 from moe_autotune.warmup.lookup import SETTLED_AFTER_STARTS, Lookup
+from moe_autotune.warmup.racing import Racing, decision_of
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.serving import Serving
+from moe_autotune.warmup.serving import Coverage, Serving
 from moe_autotune.warmup.sources import Imports, gather_examples, traffic_of
 from moe_autotune.warmup.table import serving_table
 from moe_autotune.warmup.verdict import Cost, Outcome, verdict
 from moe_autotune.workload.observed import OBSERVED, Observed
-from moe_autotune.workload.plan import plan_ahead, plan_buckets, token_range
-
-_PROGRESS_EVERY_S = 5.0
-_BUSY = (
-    "stock's own timings are unstable, so something else may be using the GPU; "
-    "promoting nothing more until the next start"
-)
+from moe_autotune.workload.plan import plan_ahead, plan_buckets, token_ladder
 
 
 class LayerWarmup:
@@ -73,8 +67,8 @@ class LayerWarmup:
         self._plan: list[Bucket] = []
         self._wanted: list[Bucket] = []
         self._raced: set[int] = set()
-        self._samples = self._profiled = 0
-        self._settled = self._busy = False
+        self._racing: Racing | None = None
+        self._profiled, self._settled = 0, False
         self._variants = Variants()
 
         self._journal = Journal(settings.cache, *self._scope)
@@ -86,6 +80,16 @@ class LayerWarmup:
         self._runner = Runner(adapter, pool, journal, writer.add, self._suspects.barred)
         self.can_race = self._mode is Mode.TUNE
         self._learn(cache)
+
+    def make_first_use_builds(self, budget: Budget) -> None:
+        """An engine builds some of its ops when they are first called, which can take minutes."""
+        adapter = self.adapter
+        if adapter.why_untuned or adapter.environment.interpreted:
+            return
+        for tokens in token_ladder(adapter.max_tokens):
+            with budget.engine_may_build():
+                self._runner.use_once(tokens)
+        self.can_race &= not self._runner.failure
 
     @contextlib.contextmanager
     def planning(self, race_end: Deadline) -> Iterator[None]:
@@ -107,7 +111,7 @@ class LayerWarmup:
                 self.to_race = self._wanted = []
             had_time = race_end.left_s > allowed_s / 2
             yield
-            if self._wanted and had_time and not self._busy:
+            if self._raced and had_time and not self._device_is_busy:
                 self._count_start()
 
     def knowledge(self) -> Cache:
@@ -135,38 +139,23 @@ class LayerWarmup:
         for decision in self.decisions.values():
             self._compile_for_serving(decision, deadline)
 
-    def race(self, deadline: Deadline) -> None:
-        """Propose, compile, race and promote. Each result is saved as it comes."""
+    def open_races(self, deadline: Deadline) -> None:
+        """Decide the buckets that have no decision. Each result is saved as it comes."""
         adapter = self.adapter
         counts = ", ".join(str(bucket.tokens) for bucket in self.to_race)
         log.info(f"tuning [{adapter.shape}] for up to {deadline.left_s:.0f} s at tokens {counts}")
         self.compile_winners(deadline)
         examples = gather_examples(adapter.environment, self._cache, self._server.config_folders)
         prior = Prior(adapter.family, adapter.shape, adapter.environment.device, examples)
-        stocks = {bucket: adapter.stock(bucket.tokens) for bucket in self.to_race}
         seeds = {bucket: self._seeds(bucket) for bucket in self.to_race}
-        bench = LiveBench(self._runner, deadline)
-        rounds = QUICK_SEARCH if adapter.environment.interpreted else FULL_SEARCH
-        progress, done = Deadline.after(0), dict.fromkeys(stocks, 0.0)
-        self._server.progress("racing", 0, len(done))
-        try:
-            for result in search(bench, adapter.family, prior, stocks, seeds, rounds):
-                if not bench.is_steady(result.bucket):
-                    self._busy = True
-                    log.warn_once(_BUSY)
-                    break
-                self._persist(result, deadline)
-                done[result.bucket] = 1 if result.final else (1 + done[result.bucket]) / 2
-                self._server.progress("racing", sum(done.values()), len(done))
-                if progress.passed:
-                    progress = Deadline.after(_PROGRESS_EVERY_S)
-                    log.info(
-                        f"{len(self._raced)} of {len(stocks)} token counts have a result, after "
-                        f"{bench.samples} timings; {deadline.left_s:.0f} s left to improve on them"
-                    )
-        finally:
-            self._samples = bench.samples
-            bench.release()
+        keep = partial(self._keep, deadline=deadline)
+        self._racing = Racing(self._runner, prior, seeds, keep, self._server.progress)
+        self._racing.open([b for b in self.to_race if b.tokens not in self.decisions], deadline)
+
+    def finish_races(self, deadline: Deadline) -> None:
+        """Improve on the decisions, the cache's included."""
+        if self._racing:
+            self._racing.finish(deadline)
 
     def install(self, deadline: Deadline) -> None:
         adapter = self.adapter
@@ -174,12 +163,17 @@ class LayerWarmup:
         table = serving_table(allowed, adapter.max_tokens, adapter.stock)
         urgent = [bucket.tokens for bucket in self._plan]
         installed = install.install(self._runner, table, urgent, deadline)
-        self.serving = Serving(adapter, {tokens: table[tokens] for tokens in installed.winners})
+        coverage = Coverage(
+            planned=urgent,
+            decided=[tokens for tokens in urgent if tokens in self.decisions],
+            timings=self._racing.timings if self._racing else 0,
+        )
+        self.serving = Serving(adapter, {t: table[t] for t in installed.winners}, coverage)
         self._variants = installed.variants
 
     def profile(self, deadline: Deadline) -> None:
         """Measure what is now served, wherever the cache has no latency for it."""
-        if self._mode is Mode.USE or not self.adapter.runs_alone:
+        if self._mode is Mode.USE or not self.adapter.runs_alone or self._runner.failure:
             return
         tuned, cached = self._mode is Mode.TUNE, self._cache.read(Measurement, *self._scope)
         rows = LatencyRows(self._runner, self._winners(), self._writer.add, tuned=tuned)
@@ -193,8 +187,9 @@ class LayerWarmup:
         if tuned and self._settled and not self._wanted:  # but routing may be seen only now
             first = not any(row.distribution == OBSERVED for row in cached)
             missing = [point for point in missing if first and point[1] == OBSERVED]
-        if not self._busy:
-            self._profiled = rows.measure(missing, deadline, self._server.progress)
+        if not self._device_is_busy:
+            steady = [point for point in missing if point[0] not in self._unstable]
+            self._profiled = rows.measure(steady, deadline, self._server.progress)
         final = {tokens for tokens, decision in self.decisions.items() if decision.final}
         left = sum(b.tokens not in final for b in self._wanted) + len(missing) - self._profiled
         self.serving = replace(self.serving, unfinished=left)
@@ -210,6 +205,8 @@ class LayerWarmup:
         """The leader gives the verdict. Another rank speaks only if it could not follow."""
         winners = self._winners()
         missed = [t for t, d in self.decisions.items() if not d.stock_won and t not in winners]
+        if self._runner.failure and not winners:  # the warning has said all
+            return
         if not leads:
             if missed:
                 log.warn_once(f"this rank did not install the winners at {missed} tokens")
@@ -218,9 +215,20 @@ class LayerWarmup:
         if self.decisions:
             self._writer.add([table := self.serving.table(), *self.serving.stock_ranges()])
             digest = table.digest
-        outcome = Outcome(self.decisions, winners, self._wanted, self._raced, digest)
-        cost = Cost(self._samples, self._profiled, seconds)
+        coverage = self.serving.coverage
+        outcome = Outcome(
+            self.decisions, winners, coverage, self._wanted, self._raced, self._unstable, digest
+        )
+        cost = Cost(coverage.timings, self._profiled, seconds)
         log.info(verdict(self.adapter, self._mode, outcome, cost))
+
+    @property
+    def _device_is_busy(self) -> bool:
+        return bool(self._racing and self._racing.device_is_busy)
+
+    @property
+    def _unstable(self) -> set[int]:
+        return self._racing.unstable if self._racing else set()
 
     def _winners(self) -> dict[int, Candidate]:
         return {tokens: decision.winner for tokens, decision in self.serving.winners.items()}
@@ -236,7 +244,7 @@ class LayerWarmup:
 
     def _look_up(self) -> None:
         adapter, server, runner = self.adapter, self._server, self._runner
-        if self._mode is Mode.OBSERVE or adapter.why_untuned:
+        if self._mode is Mode.OBSERVE or adapter.why_untuned or runner.failure:
             return
         starts = 0 if server.ahead else len(self._cache.read(Start, *self._scope))
         self._settled = starts >= SETTLED_AFTER_STARTS
@@ -295,33 +303,12 @@ class LayerWarmup:
         imported = self._imports.seeds(self.adapter.family, bucket.tokens)
         return [*([earlier.winner] if earlier else []), *imported, *self._suspects.released]
 
-    def _persist(self, result: Result, deadline: Deadline) -> None:
-        bucket = result.bucket
-        earlier = self.decisions.get(bucket.tokens)
-        unsplit = result.unsplit
-        if earlier and result.winner.up != result.winner.down:  # it may have begun from that winner
-            unsplit = unsplit or earlier.unsplit
-        active_experts, busiest_load = race_skew(self._runner, bucket)
-        decision = Decision(
-            *self._scope,
-            bucket.tokens,
-            bucket.real_tokens,
-            *token_range(bucket.tokens),
-            stock=result.stock,
-            winner=result.winner,
-            stock_ms=result.stock_ms,
-            winner_ms=result.winner_ms,
-            routing=race_routing(self._runner, bucket),
-            final=result.final,
-            # Later than the one it replaces, even if that came from a host whose clock is ahead.
-            at=max(time.time(), earlier.at + 0.001 if earlier else 0),
-            active_experts=active_experts,
-            busiest_load=busiest_load,
-            workload=self._settings.workload,
-            unsplit=unsplit,
-        )
-        self.decisions[bucket.tokens] = decision
-        self._raced.add(bucket.tokens)
+    def _keep(self, result: Result, deadline: Deadline) -> None:
+        tokens = result.bucket.tokens
+        earlier = self.decisions.get(tokens)
+        decision = decision_of(result, earlier, self._runner, self._settings.workload)
+        self.decisions[tokens] = decision
+        self._raced.add(tokens)
         self._writer.add([decision])
         if result.final:
             self._compile_for_serving(decision, deadline)

@@ -9,7 +9,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,17 @@ class Ranks:
             self._announced = topics
             self.publish(f"present/{self.rank}", json.dumps(topics).encode())
 
-    def roll_call(self, deadline: Deadline) -> dict[str, dict[int, bool]]:
-        """By topic, the ranks that have announced it by the deadline, and what each said."""
+    def roll_call(self, to_enter: Deadline, to_announce: Deadline) -> dict[str, dict[int, bool]]:
+        """By topic, the ranks that have announced it, and what each said.
+
+        A rank has until `to_enter` to enter `together`. One that has entered may be busy with the
+        engine's builds, and has until `to_announce`.
+        """
         present = {topic: {self.rank: said} for topic, said in (self._announced or {}).items()}
         for rank in set(range(self.size)) - {self.rank}:
-            for topic, said in json.loads(
-                self.receive(f"present/{rank}", deadline) or "{}"
-            ).items():
+            deadline = to_announce if self.receive(f"entered/{rank}", to_enter) else to_enter
+            topics = json.loads(self.receive(f"present/{rank}", deadline) or "{}")
+            for topic, said in topics.items():
                 present.setdefault(topic, {})[rank] = said
         return present
 
@@ -55,19 +59,20 @@ class Ranks:
         return bytes(self._store.get(key)) if self._wait([key], deadline) else None
 
     @contextlib.contextmanager
-    def together(self, deadline: Deadline) -> Iterator[Path | None]:
+    def together(self, deadline: Callable[[], Deadline]) -> Iterator[Path | None]:
         """All ranks leave this block at once, however it ends, or at the deadline.
 
         One that ran ahead would wait in collectives, some of which time out in 100 s.
         Gives a scratch folder that the ranks of this host share, if there are several.
         """
+        self.publish(f"entered/{self.rank}", b"1")
         folder = Path(tempfile.mkdtemp(prefix="moe-autotune-")) if self.on_host > 1 else None
         try:
             yield folder and Path(self._agree(f"folder/{socket.gethostname()}", str(folder)))
         finally:
             if self.size > 1:
                 self._store.set(f"done/{self.rank}", b"1")
-                if not self._wait([f"done/{rank}" for rank in range(self.size)], deadline):
+                if not self._wait([f"done/{rank}" for rank in range(self.size)], deadline()):
                     log.warn_once("another rank has not finished tuning; going on without it")
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)

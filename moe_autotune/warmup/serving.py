@@ -4,8 +4,8 @@ import functools
 import hashlib
 import itertools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Decision, StockRange, Table
@@ -16,10 +16,23 @@ _LARGE_COUNTS = [1 << power for power in range(17)]
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How far a start got with its plan."""
+
+    planned: Sequence[int] = ()
+    """The buckets' token counts, most urgent first."""
+    decided: Sequence[int] = ()
+    """Those of them that have a decision, from this start or from the cache."""
+    timings: int = 0
+    """That this rank took in its races."""
+
+
+@dataclass(frozen=True)
 class Serving:
     adapter: Adapter
     winners: Mapping[int, Decision]
     """By token count. Every other count is on stock."""
+    coverage: Coverage = field(default_factory=Coverage)
     ranks_differing: int = 0
     """Other ranks that have this layer, or may have it, and serve another table."""
     unfinished: int = 0

@@ -11,6 +11,7 @@ from moe_autotune.store.codec import short_id
 if TYPE_CHECKING:  # `show` uses this module, and must import neither torch nor numpy
     from moe_autotune.families.base import Family
     from moe_autotune.measure.adapter import Adapter
+    from moe_autotune.warmup.serving import Coverage
 
 INTERPRETER_NOTE = "timed on the Triton interpreter, which says nothing about a GPU"
 _WHY_NOTHING = {
@@ -26,9 +27,12 @@ _WHY_NOTHING = {
 class Outcome:
     decisions: Mapping[int, Decision]
     installed: Mapping[int, Candidate]
+    coverage: "Coverage"
     wanted: Sequence[Bucket]
     """What this start set out to race."""
     raced: Collection[int]
+    unstable: Collection[int]
+    """The counts whose latest result was dropped because stock's timings disagreed."""
     digest: str
 
 
@@ -51,18 +55,52 @@ def verdict(adapter: "Adapter", mode: Mode, outcome: Outcome, cost: Cost) -> str
     if mode is Mode.OBSERVE:
         return f"not tuned [{adapter.shape}]: mode observe only counts and measures ({cost})"
     if not decisions:
-        return f"not tuned [{adapter.shape}]: {_WHY_NOTHING[mode]}"
-    won = [d for d in decisions.values() if not d.stock_won and d.tokens <= adapter.max_tokens]
-    serving = sum(outcome.installed.get(d.tokens) == d.winner for d in won)
-    lines = [
+        summary = f"not tuned [{adapter.shape}]: {_WHY_NOTHING[mode]}"
+        return "\n".join([summary, *_what_is_left(adapter, mode, outcome)])
+    planned, decided = len(outcome.coverage.planned), len(outcome.coverage.decided)
+    serving = sum(outcome.installed.get(d.tokens) == d.winner for d in decisions.values())
+    buckets = len({*decisions, *outcome.coverage.planned})
+    summary = (
         f"{'tuned' if outcome.raced else 'cached'} [{adapter.shape}]: "
-        f"{serving} of {len(decisions)} buckets serve a winner; {cost}; table {outcome.digest}",
-        _table(adapter.family, outcome),
-    ]
-    finished = all(b.tokens in decisions and decisions[b.tokens].final for b in outcome.wanted)
-    if not finished or serving < len(won):
-        lines.append("some buckets are unfinished; restart, or raise MOE_AUTOTUNE_BUDGET")
+        f"{decided} of {planned} planned token counts are decided, and "
+        f"{serving} of {buckets} buckets serve a winner; {cost}; table {outcome.digest}"
+    )
+    lines = [summary, _table(adapter.family, outcome), *_what_is_left(adapter, mode, outcome)]
     return "\n".join(lines)
+
+
+def _what_is_left(adapter: "Adapter", mode: Mode, outcome: Outcome) -> list[str]:
+    """A line for each reason why some token counts are not done, with what to do about it."""
+    decisions, wanted = outcome.decisions, {bucket.tokens for bucket in outcome.wanted}
+    undecided = {*outcome.coverage.planned} - {*decisions, *outcome.unstable}
+    unfinished = {
+        t for t in wanted & decisions.keys() if t not in outcome.raced or not decisions[t].final
+    }
+    not_installed = {
+        tokens
+        for tokens, d in decisions.items()
+        if not d.stock_won and tokens <= adapter.max_tokens and tokens not in outcome.installed
+    }
+    more_time = "restart, or raise MOE_AUTOTUNE_BUDGET"
+    why_not_raced = (
+        "a start in mode tune would race them"
+        if mode is Mode.USE
+        else "they are raced once their traffic calls for it and no other replica is tuning"
+    )
+    reasons = {
+        f"not decided at {{}} tokens; {more_time}": undecided & wanted,
+        f"not decided at {{}} tokens; {why_not_raced}": undecided - wanted,
+        "stock's timings were unstable at {} tokens, so those results were dropped": (
+            outcome.unstable
+        ),
+        f"a winner is not installed at {{}} tokens; see any warning above, {more_time}": (
+            not_installed
+        ),
+        f"a longer search may find more at {{}} tokens; {more_time}": unfinished,
+    }
+    return [
+        line.format(", ".join(map(str, sorted(counts)))) for line, counts in reasons.items() if counts
+    ]
 
 
 def gain_text(decision: Decision) -> str:

@@ -30,6 +30,11 @@ def token_range(tokens: int) -> tuple[int, int]:
     return math.ceil(tokens / _REACH), math.floor(tokens * _REACH)
 
 
+def token_ladder(max_tokens: int) -> list[int]:
+    """The powers of two up to `max_tokens`."""
+    return [1 << power for power in range(max_tokens.bit_length())]
+
+
 def distance(tokens: float, other: float) -> float:
     """As a ratio of at least 1."""
     return max(tokens, other) / min(tokens, other)
@@ -81,7 +86,7 @@ def plan_ahead(
     decided: Collection[int] = (),
 ) -> list[Bucket]:
     """What any server plans whose largest batch and largest graph are these or powers of two."""
-    powers = [1 << power for power in range(max_tokens.bit_length())]
+    powers = token_ladder(max_tokens)
     buckets: dict[int, Bucket] = {}
     for batch in (max_tokens, *(tokens for tokens in powers if tokens >= _LEAST_BATCH)):
         for largest_graph in (max_tokens, *powers):
@@ -106,7 +111,7 @@ def _gather(
 
 def _standard_counts(capture_sizes: Sequence[int], max_tokens: int, stock: Stock) -> list[int]:
     """Does not depend on traffic, so that new traffic never shifts these buckets."""
-    ladder = [1 << power for power in range(max_tokens.bit_length())]
+    ladder = token_ladder(max_tokens)
     if _nearest(max_tokens, ladder, stock) is None:
         ladder.append(max_tokens)
     captured = {size for size in capture_sizes if size <= max_tokens}

@@ -45,6 +45,12 @@ def step_cost(shape: LayerShape, tokens: int) -> float:
     return shape.active_experts(tokens) + rows / _ROWS_PER_WEIGHT_READ
 
 
+def roofline_cost(shape: LayerShape, tokens: int) -> float:
+    """As `step_cost`, for a kernel that hides either its reading or its arithmetic entirely."""
+    reading = shape.active_experts(tokens)
+    return max(reading, step_cost(shape, tokens) - reading)
+
+
 def weighted_gain(
     shape: LayerShape, steps: Mapping[int, float], winners: Mapping[int, Decision]
 ) -> float:

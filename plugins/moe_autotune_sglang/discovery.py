@@ -19,15 +19,19 @@ _SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
 _SOURCES = {"triton": backends.TRITON_SOURCE, "marlin": backends.MARLIN_SOURCE}
 _TRTLLM_PADDING = 128
 
+_Failures = dict[tuple[LayerShape, type], str]
+"""Why a probe failed, by kind of layer. A build that failed would be made again for each layer."""
+
 
 def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterator[SglangLayer]:
     """`redundant`: the copies of experts that EPLB adds."""
+    failures: _Failures = {}
     for block in model.modules():
         routers = [m for m in block.children() if isinstance(m, symbols.TopK)]
         for module in block.children():
             if isinstance(module, symbols.FusedMoE):
                 shape = _shape(module, getattr(model, "config", None), redundant)
-                layer = _describe(module, device, shape, redundant)
+                layer = _describe(module, device, shape, redundant, failures)
                 if routers and _backend_name(module) in _SELF_ROUTING:
                     layer.router = routers[0].topk_config
                 elif routers and not layer.backend.why_untuned:
@@ -35,7 +39,9 @@ def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterato
                 yield layer
 
 
-def _describe(module: Any, device: torch.device, shape: LayerShape, redundant: int) -> SglangLayer:
+def _describe(
+    module: Any, device: torch.device, shape: LayerShape, redundant: int, failures: _Failures
+) -> SglangLayer:
     name = _backend_name(module)
 
     def untuned(why: str, *, runs_alone: bool = True) -> SglangLayer:
@@ -57,11 +63,14 @@ def _describe(module: Any, device: torch.device, shape: LayerShape, redundant: i
             if name == "marlin":
                 return untuned(str(error))
 
+    kind = shape, type(module.quant_method)
     try:
-        reached = _probe(untuned(""))
+        reached = None if kind in failures else _probe(untuned(""))
     except Exception as error:  # noqa: BLE001 - a kernel that we do not know, which costs one layer
+        failures[kind] = describe(error)
+    if kind in failures:
         name = name or type(module.quant_method).__name__
-        return untuned(f"{name} does not run by itself ({describe(error)})", runs_alone=False)
+        return untuned(f"{name} does not run by itself ({failures[kind]})", runs_alone=False)
     if reached is None:  # the quantization method has a kernel of its own
         name = type(module.quant_method).__name__
         return untuned(not_triton(name, _FLAG))

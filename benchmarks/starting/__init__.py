@@ -1,0 +1,1 @@
+"""The parts of `start.py`, which makes one production start of an engine."""

@@ -1,0 +1,112 @@
+"""What all of a search's races share: the compiled configs, the allowance of timings, the noise."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from moe_autotune.records import Bucket, Candidate, Config, LayerShape
+from moe_autotune.search.bench import Bench, State
+from moe_autotune.search.race import MIN_RIVALS, Race, Result
+from moe_autotune.search.stats import MIN_PAIRS, Noise
+from moe_autotune.workload.traffic import roofline_cost
+
+_QUIET_SIGMA = 0.03
+_MAX_NOISE_FACTOR = 3.0
+"""Above `_QUIET_SIGMA`, the samples allowed grow with the variance, up to this factor."""
+_IMPATIENT_BELOW = 1 / 3
+"""With this share of the time left, a heat no longer waits for its slowest compilations."""
+_NEAREST_TO_ROOFLINE = 1.2
+"""How many times the roofline a layer takes at its most efficient token count, on an H100."""
+
+Heats = dict[Race, list[Candidate]]
+"""The races that are due a heat, each with its entrants."""
+
+
+class Field:
+    def __init__(self, bench: Bench, shape: LayerShape, stocks: Mapping[Bucket, Candidate]) -> None:
+        self.bench, self._shape, self._noise = bench, shape, Noise()
+        self.races = [Race(bench, bucket, stock, self._noise) for bucket, stock in stocks.items()]
+        self.compiled: dict[Config, None] = {}
+        """The configs that have been sent to the compilers, whether or not they are done."""
+        self.granted_samples = 0
+        self.cut_short: set[Race] = set()
+        """The races that went without some of their entrants for lack of time."""
+        self._reported: dict[Race, Candidate] = {}
+        self._impatient_s = 0.0
+
+    def renew_patience(self) -> None:
+        """Call this whenever the bench may have been given another deadline."""
+        self._impatient_s = self.bench.time_left_s() * _IMPATIENT_BELOW
+
+    @property
+    def is_impatient(self) -> bool:
+        return self.bench.time_left_s() < self._impatient_s
+
+    @property
+    def has_time(self) -> bool:
+        return self.bench.time_left_s() > 0
+
+    def admit(
+        self, race: Race, proposals: Iterable[Candidate], limit: float = math.inf
+    ) -> Iterator[Candidate]:
+        """Starts compiling each proposal that keeps the number of configs within `limit`."""
+        for candidate in proposals:
+            new = [c for c in dict.fromkeys((candidate.up, candidate.down)) if c not in self.compiled]
+            affordable = not new or len(self.compiled) + len(new) <= limit
+            if candidate in race.tried or not affordable:
+                continue
+            if self.bench.prepare(race.bucket, candidate):
+                self.compiled |= dict.fromkeys(new)
+                race.tried.add(candidate)
+                yield candidate
+
+    def those(self, state: State, race: Race, candidates: Iterable[Candidate]) -> list[Candidate]:
+        return [c for c in candidates if self.bench.state(race.bucket, c) is state]
+
+    def stakes(self) -> dict[Race, float]:
+        """What each race could still save: its share of the MoE time, times the part of that time
+        which lies above the roofline.
+
+        The device's peak rates are not known, so the most efficient bucket gives the scale.
+        """
+        ms_per_cost = {
+            race: race.result.winner_ms / roofline_cost(self._shape, race.bucket.real_tokens)
+            for race in self.races
+            if race.result
+        }
+        roofline = min(ms_per_cost.values(), default=0) / _NEAREST_TO_ROOFLINE
+        return {
+            race: race.bucket.share * (1 - roofline / ms_per_cost[race] if race.result else 1)
+            for race in self.races
+        }
+
+    def run_heat(self, race: Race, heats: Heats) -> Iterator[Result]:
+        """Takes the race out of `heats`, and yields its result if that is new."""
+        noisy = min(max((self._noise.sigma / _QUIET_SIGMA) ** 2, 1), _MAX_NOISE_FACTOR)
+        left = noisy * self.granted_samples - sum(other.samples for other in self.races)
+        # Half of the samples go evenly, and half to where there is most to save.
+        stakes, even = self.stakes(), 1 / len(heats)
+        at_stake = sum(stakes[other] for other in heats)
+        share = (even + stakes[race] / at_stake) / 2 if at_stake and race.result else even
+        entrants = heats.pop(race)
+        ready = self.those(State.READY, race, entrants)
+        if self.those(State.COMPILING, race, entrants):
+            self.cut_short.add(race)
+        for_heat = max(left * share - noisy * 2 * MIN_PAIRS, min(left, len(ready) + 1))
+        # A final may borrow from the later heats, but leaves each enough to time its entrants.
+        reserved = sum(len(others) + 1 + 2 * MIN_PAIRS for others in heats.values())
+        in_all = max(left - reserved, for_heat)
+        if len(race.rivals) < MIN_RIVALS:  # it must be decided, whatever the others have used
+            for_heat = max(for_heat, len(ready) + 1)
+            in_all = max(in_all, for_heat + 2 * MIN_PAIRS)
+        in_use = {other.result.winner for other in self.races if other.result}
+        race.run(ready, in_use, max(0, int(for_heat)), int(in_all))
+        if race.result and race.is_decided and self._reported.get(race) != race.result.winner:
+            self._reported[race] = race.result.winner
+            yield race.result
+
+    def final_results(self, races: Iterable[Race]) -> Iterator[Result]:
+        """For races that have had all their rounds."""
+        for race in races:
+            if race.result and race.is_decided and race not in self.cut_short:
+                yield dataclasses.replace(race.result, final=True)

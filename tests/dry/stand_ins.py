@@ -1,0 +1,109 @@
+"""What an engine's worker needs from kernels that the dry device does not run."""
+
+import functools
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from moe_autotune.measure import runner
+from moe_autotune.measure.check import Match
+from tests.dry import device
+
+_TRITON_KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
+_TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+_MARLIN_TILE = ("thread_k", "thread_n", "blocks_per_sm")
+_READ_EVERY_S = 0.1
+
+
+def gemm_ms(config: dict[str, Any], rows: int) -> float:
+    """A made-up time that differs between configs by up to 60%, so that races have winners."""
+    luck = zlib.crc32(repr(sorted(config.items())).encode()) / 2**32
+    return (0.05 + rows / 50_000) * (1 + 0.6 * luck)
+
+
+def stand_in(engine: str, note: Callable[..., None]) -> None:
+    """`note` is told of each MoE GEMM that the device runs, and of each rule that is broken."""
+    _pass_the_output_check()
+    {"vllm": _in_vllm, "sglang": _in_sglang}[engine]()
+    threading.Thread(target=_read_device, args=(note,), daemon=True).start()
+
+
+def _pass_the_output_check() -> None:
+    """There is no output to compare. Both candidates are still launched."""
+    vars(runner)["compare_outputs"] = lambda *outputs: Match.SAME
+
+
+def _read_device(note: Callable[..., None]) -> None:
+    while True:
+        if runs := device.take_runs():
+            note("ran", runs=[{**run.label, "replayed": run.replayed} for run in runs])
+        for rule in device.take_broken_rules():
+            note("broke_rule", rule=rule)
+        time.sleep(_READ_EVERY_S)
+
+
+def _as_gemm(config: dict[str, Any], rows: int, *, is_down: bool) -> Any:
+    """`rows` is the token count times top-k."""
+    label = {"gemm": "down" if is_down else "up", "rows": rows, "config": config}
+    return device.launches_take(gemm_ms(config, rows), label)
+
+
+def _time_triton(kernel: Any) -> None:
+    launch = kernel.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = _TRITON_DEFAULTS | dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        config = {knob: given[knob] for knob in (*_TRITON_KNOBS, *_TRITON_DEFAULTS)}
+        with _as_gemm(config, given["num_valid_tokens"], is_down=given["MUL_ROUTED_WEIGHT"]):
+            return launch(*args, **kwargs)
+
+    kernel.run = run
+
+
+def _time_marlin(gemm: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(gemm)
+    def timed(*args: Any, **given: Any) -> Any:
+        config = {knob: given[knob] for knob in _MARLIN_TILE if knob in given}
+        config["block_size_m"] = given["moe_block_size"]
+        with _as_gemm(config, given["size_m"] * given["top_k"], is_down=given["mul_topk_weights"]):
+            return gemm(*args, **given)
+
+    return timed
+
+
+def _in_vllm() -> None:
+    from vllm import _custom_ops as ops
+    from vllm.v1.worker.gpu.async_utils import AsyncOutput
+
+    from moe_autotune_vllm import symbols
+
+    _time_triton(symbols.kernel)
+    ops.moe_wna16_marlin_gemm = _time_marlin(ops.moe_wna16_marlin_gemm)
+    read_output = AsyncOutput.get_output
+
+    def with_sampled_tokens(output: Any) -> Any:
+        output.num_sampled_tokens_np.fill(1)
+        output.sampled_token_ids.fill(1)
+        return read_output(output)
+
+    AsyncOutput.get_output = with_sampled_tokens
+
+
+def _in_sglang() -> None:
+    import torch
+    from sgl_kernel import elementwise  # type: ignore[import-not-found]
+
+    from moe_autotune_sglang import symbols
+
+    _time_triton(symbols.kernel)
+    # FlashInfer's norms are CuTe DSL kernels, whose loader needs more of a driver than this one is.
+    elementwise._has_flashinfer = False
+    sample = symbols.ModelRunner.sample
+
+    def with_sampled_tokens(*call: Any, **named: Any) -> Any:
+        tokens = sample(*call, **named)
+        return tokens.copy_(torch.ones(tokens.shape, dtype=tokens.dtype))
+
+    symbols.ModelRunner.sample = with_sampled_tokens
