@@ -2,6 +2,8 @@ PYTHON ?= python3
 ENGINE ?= vllm
 export MODEL ?= benchmarks/models/qwen3-30b-a3b
 UV := .tools/bin/uv
+# SGLang's newest release cannot be installed with its CUDA kernels, so this has the one before.
+CUDA_ENVIRONMENT = .venv-$(ENGINE:sglang=sglang-cuda)
 CORE := .venv/bin
 ENVIRONMENTS := .venv .venv-vllm .venv-sglang .venv-sglang-cuda .venv-vllm-oldest \
 	.venv-sglang-oldest .venv-aiconfigurator
@@ -12,7 +14,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
-.PHONY: bench-start
+.PHONY: bench-start test-dry test-full test-gpu
 .PHONY: chromium $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
@@ -22,7 +24,18 @@ demo-oldest: .venv-vllm-oldest .venv-sglang-oldest
 	.venv-vllm-oldest/bin/moe-autotune demo --engine vllm --out moe-autotune-demo/vllm-oldest
 	.venv-sglang-oldest/bin/moe-autotune demo --engine sglang --out moe-autotune-demo/sglang-oldest
 
-test: test-core test-tools test-vllm test-sglang
+test: test-core test-tools test-vllm test-sglang test-dry
+
+test-full: test
+	$(MAKE) test-dry DRY_TESTS=full
+
+DRY_TESTS = not full
+test-dry: .venv-vllm .venv-sglang-cuda
+	TEST_ENGINE=vllm .venv-vllm/bin/python -m tests.dry pytest tests/dry -m "$(DRY_TESTS)"
+	TEST_ENGINE=sglang .venv-sglang-cuda/bin/python -m tests.dry pytest tests/dry -m "$(DRY_TESTS)"
+
+test-gpu: $(CUDA_ENVIRONMENT)
+	TEST_ENGINE=$(ENGINE) $</bin/pytest -rA tests/gpu
 
 test-core: .venv
 	$(CORE)/pytest -n 2 tests/core
@@ -55,8 +68,7 @@ bench: .venv-vllm
 	$</bin/python benchmarks/promotion.py
 	$</bin/python benchmarks/pruning.py
 
-# SGLang's newest release has no CUDA kernels to install, so its starts use the one before.
-bench-start: .venv-$(ENGINE:sglang=sglang-cuda)
+bench-start: $(CUDA_ENVIRONMENT)
 	@$</bin/python benchmarks/start.py $(ENGINE) "$$MODEL" $(ARGS)
 
 $(ENVIRONMENTS): %: %/installed

@@ -1,94 +1,149 @@
-"""On one layer: stock, ours at 60 s, brute force, the roofline and the engine's default backend.
+"""Gathers what evidence a short visit to a GPU allows, on one layer of each of four shapes.
 
-    gpu.py --smoke            tune one Mixtral-sized layer, and report the driver's free memory
-    gpu.py [--shapes ...]     the comparison, in pieces: run it again until it exits with 0
+The first eight minutes tune each shape and time our picks against stock, with outputs checked
+against float32 and free memory before and after. The roofline, the engine's default backend and
+brute force follow. Results are saved as they come, and packed into one archive at the end.
 
-Without a GPU it rehearses on tiny layers under Triton's interpreter, and reports no speed-up.
+It exits with 0 when all is done, with 75 if the same command should be run again to go on, and with
+1 if it found a fault. Without a GPU it rehearses, and reports no speed-up.
 """
 
 import argparse
-import dataclasses
+import contextlib
 import logging
-import os
+import multiprocessing
+import re
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
+import gpu_layers
+from gpu_layers import SHAPES, Device
 from moe_autotune.deadline import Deadline
-from moe_autotune.records import LayerShape
-from moe_autotune_vllm import emulation
+from moe_autotune.errors import AutotuneError
+from moe_autotune.workbench.engine import choose_engine
 
-SHAPES = {
-    "mixtral-tp1": LayerShape(8, 2, 4096, 14336, "bfloat16"),
-    "mixtral-tp2": LayerShape(8, 2, 4096, 14336, "bfloat16", tp_size=2),
-    "deepseek-v3-tp8": LayerShape(
-        256, 8, 7168, 2048, "bfloat16", quantization="fp8_block", quant_block=128, tp_size=8
-    ),
-    "qwen3-30b-a3b": LayerShape(128, 8, 2048, 768, "bfloat16"),
-}
+if TYPE_CHECKING:
+    from gpu_visit import Visit
+
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 """The stock tuner's."""
 UNFINISHED = 75
-
-
-def shrink(shape: LayerShape) -> LayerShape:
-    return dataclasses.replace(
-        shape, num_experts=8, topk=2, hidden_size=128, inter_size=128 * shape.tp_size
-    )
+FIRST_RESULTS_S = 480
+_OVERRUN_S = 30
+"""How long past `--seconds` the measuring process may run before it is killed."""
+_MOST_PROCESSES = 9
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--smoke", action="store_true", help="only compare one shape, briefly")
+    parser.add_argument("--engine", default="", help="vllm or sglang; default: the installed one")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument("--budget", type=float, help="seconds for our tuning (60; smoke 20)")
-    parser.add_argument("--seconds", type=float, default=500, help="the length of this piece")
-    parser.add_argument("--out", type=Path, help="default: benchmarks/results/<device>")
+    parser.add_argument("--seconds", type=float, default=540, help="the length of this run")
+    parser.add_argument("--out", type=Path, help="default: benchmarks/results/<device>/<engine>")
+    parser.add_argument("--archive", type=Path, help="default: the same, with .tar.gz")
     arguments = parser.parse_args()
-    if min(arguments.tokens or [1]) < 1 or min(arguments.budget or 1, arguments.seconds) <= 0:
+    budget_s = 1 if arguments.budget is None else arguments.budget
+    if min(arguments.tokens or [1]) < 1 or min(budget_s, arguments.seconds) <= 0:
         parser.error("--tokens, --budget and --seconds must be above 0")
+    try:
+        arguments.engine = choose_engine(arguments.engine)
+    except AutotuneError as error:
+        parser.error(str(error))
+    usual = (1, 64, 1024) if arguments.smoke else TOKENS
+    interpreted = gpu_layers.find_device() is Device.INTERPRETER
+    arguments.tokens = sorted(set(arguments.tokens or ((1, 8) if interpreted else usual)))
+    arguments.budget = arguments.budget or (20 if arguments.smoke else 60)
+    arguments.shapes = arguments.shapes[:1] if arguments.smoke else arguments.shapes
     return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    piece = Deadline.after(arguments.seconds)
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        os.environ.update(emulation.LOOPBACK)
-    else:
-        print("No GPU: rehearsing on tiny layers under the interpreter. No timing means anything.")
-        emulation.enter()
-    import gpu_stages
-    from moe_autotune_vllm.standalone import standalone_adapter
+def open_visit(arguments: argparse.Namespace) -> "Visit":
+    gpu_layers.enter(arguments.engine)
+    from gpu_visit import Visit
 
+    return Visit(arguments.engine, arguments.shapes, arguments.tokens, arguments.out)
+
+
+def measure(arguments: argparse.Namespace, began: Deadline) -> None:
+    """Runs in a process of its own, which a kernel that faults the device may kill."""
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("moe_autotune").setLevel(logging.INFO)
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    usual = ((1, 64, 1024) if arguments.smoke else TOKENS) if on_gpu else (1, 8)
-    tokens = sorted(set(arguments.tokens or usual))
-    budget_s = arguments.budget or (20 if arguments.smoke else 60)
+    visit, end = open_visit(arguments), began.shifted(arguments.seconds)
+    visit.compare(arguments.budget, began.shifted(FIRST_RESULTS_S), end)
+    if not arguments.smoke:
+        visit.add_references(end)
+        visit.sweep(end)
 
-    for name in arguments.shapes[:1] if arguments.smoke else arguments.shapes:
-        shape = SHAPES[name] if on_gpu else shrink(SHAPES[name])
-        adapter = standalone_adapter(shape, device, max(tokens))
-        if arguments.smoke:
-            with tempfile.TemporaryDirectory() as scratch:
-                sys.exit(gpu_stages.smoke(adapter, tokens, budget_s, Path(scratch)))
-        folder = "".join(c if c.isalnum() else "-" for c in adapter.environment.device.lower())
-        results = Path(__file__).parent / "results" / (folder if on_gpu else "rehearsal")
-        out = arguments.out or results
+
+def supervise(arguments: argparse.Namespace, began: Deadline) -> bool:
+    """Starts `measure` again whenever it dies. False if it never stopped dying."""
+    end = began.shifted(arguments.seconds)
+    for _ in range(_MOST_PROCESSES):
+        process = multiprocessing.get_context("spawn").Process(
+            target=measure, args=(arguments, began)
+        )
+        process.start()
+        try:
+            process.join(end.left_s + _OVERRUN_S)
+        finally:
+            process.kill()
+        if process.exitcode == 0 or end.passed:
+            return True
+    return False
+
+
+def usual_folder(engine: str) -> Path:
+    on_gpu = gpu_layers.find_device() is Device.GPU
+    device = re.sub(r"\W+", "-", torch.cuda.get_device_name().lower()) if on_gpu else "rehearsal"
+    return Path(__file__).parent / "results" / device / engine
+
+
+def main() -> int | str:
+    began, arguments = Deadline.after(0), parse_arguments()
+    if gpu_layers.find_device() is not Device.GPU:
+        print(f"There is no GPU, so this is a rehearsal on {gpu_layers.find_device()}.", flush=True)
+    with contextlib.ExitStack() as cleanup:
+        if arguments.smoke and not arguments.out:
+            arguments.out = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        out = arguments.out = (arguments.out or usual_folder(arguments.engine)).resolve()
         out.mkdir(parents=True, exist_ok=True)
-        if not gpu_stages.advance(adapter, tokens, budget_s, out / name, piece):
-            print(f"{name} is unfinished; run the same command again")
-            sys.exit(UNFINISHED)
-        del adapter
+        if arguments.archive or not arguments.smoke:
+            archive = arguments.archive or out.with_name(f"{out.name}.tar.gz")
+            cleanup.callback(pack, out, archive)
+        visit = open_visit(arguments)
+        try:
+            visit.is_finished()
+        except ValueError as error:  # the folder holds results for other token counts
+            return str(error)
+        ended_well = supervise(arguments, began)
+        for name in visit.names:
+            visit.print_report(name)
+        if faults := [*visit.faults(), *["the measuring process kept dying"] * (not ended_well)]:
+            return "\n".join(faults)
+        if visit.report(visit.names[0]) if arguments.smoke else visit.is_finished():
+            return 0
+    print("The measurements are unfinished; run the same command again.")
+    return UNFINISHED
+
+
+def pack(folder: Path, archive: Path) -> None:
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(archive, "w:gz") as file:
+        file.add(folder, folder.name)
+    print(f"\nThe results are in {archive}")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,27 +1,29 @@
-"""What `gpu.py` holds the Triton kernel against, and the table that it prints."""
+"""What `gpu.py` holds the Triton kernel against: the roofline, and vLLM's default backend."""
 
-import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+import gpu_layers
+from gpu_compare import Report
 from moe_autotune.errors import describe
 from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.measure.inputs import Inputs, Routing
 from moe_autotune.measure.timers import Timer, make_timer
-from moe_autotune.records import INTERPRETER_DEVICE
 from moe_autotune.workload.routing import RACE_ROUTING
-from moe_autotune_vllm.standalone import default_backend
-
-_COLUMNS = ("stock_ms", "ours_ms", "brute_force_ms", "roofline_ms", "default_backend_ms")
 
 
-@torch.inference_mode()
-def add_references(adapter: LayerGroup, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Adds the roofline and the default backend, on the rows' own routing draws."""
+def add_references(adapter: LayerGroup, report: Report) -> None:
+    """Both are worked out on the routing draws that the report's rows were timed on."""
+    with gpu_layers.as_served(adapter):
+        report["default_backend"] = _measure(adapter, report)
+
+
+def _measure(adapter: LayerGroup, report: Report) -> str:
+    """Returns the default backend's name."""
+    rows = report["rows"]
     shape = adapter.shape
     timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
     bytes_per_ms, flops_per_ms = _peaks(adapter, timer)
@@ -35,7 +37,7 @@ def add_references(adapter: LayerGroup, rows: list[dict[str, Any]]) -> dict[str,
         flops = 2 * row["tokens"] * shape.topk * shape.expert_bytes / shape.weight_bytes
         row["roofline_ms"] = max(active * shape.expert_bytes / bytes_per_ms, flops / flops_per_ms)
     try:
-        backend, run = default_backend(adapter)
+        backend, run = _default_backend(adapter)
         for row in reversed(rows):  # the largest first, which sizes the workspace once
             if run:
                 work = functools.partial(_run_all, run, *draws[row["tokens"]])
@@ -43,27 +45,15 @@ def add_references(adapter: LayerGroup, rows: list[dict[str, Any]]) -> dict[str,
     except Exception as error:  # noqa: BLE001 - another library's kernel, which may be missing
         backend = f"cannot run here ({describe(error)})"
     timer.close()
-    return {
-        "environment": dataclasses.asdict(adapter.environment),
-        "shape": dataclasses.asdict(shape),
-        "default_backend": backend,
-        "rows": rows,
-    }
+    return backend
 
 
-def print_report(name: str, report: dict[str, Any]) -> None:
-    rows, device = report["rows"], report["environment"]["device"]
-    print(f"\n{name} on {device}; the default backend is {report['default_backend']}")
-    print("tokens", *(f"{column:>18}" for column in _COLUMNS))
-    for row in rows:
-        cells = (f"{row[column]:.4f}" if column in row else "-" for column in _COLUMNS)
-        print(f"{row['tokens']:>6}", *(f"{cell:>18}" for cell in cells))
-    if device == INTERPRETER_DEVICE:
-        print("A rehearsal: these timings say nothing about a GPU, so no ratio is given.")
-        return
-    gain = statistics.geometric_mean(row["stock_ms"] / row["ours_ms"] for row in rows)
-    gap = statistics.geometric_mean(row["ours_ms"] / row["brute_force_ms"] for row in rows)
-    print(f"geometric means: {gain:.3f}x as fast as stock, {gap:.4f} of brute force's time")
+def _default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | None]:
+    if adapter.environment.engine != "vllm":
+        return "not compared in SGLang", None
+    from moe_autotune_vllm.standalone import default_backend
+
+    return default_backend(adapter)
 
 
 def _peaks(adapter: LayerGroup, timer: Timer) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.schedule import search
-from sweep import DEFAULT_DEVICE, default_config
+from sweep import DEFAULT_DEVICE, default_config, timing_error
 
 SHAPE = LayerShape(64, 6, 2048, 1408, "bfloat16")
 DRIFT, DRIFT_PERIOD = 0.03, 200
@@ -26,9 +26,11 @@ DRIFT, DRIFT_PERIOD = 0.03, 200
 class SimulatedBench:
     """Every candidate takes as long as stock, except that one of the first five may be faster."""
 
-    def __init__(self, stock: Candidate, speedup: float, noise: float, rng: random.Random) -> None:
+    def __init__(
+        self, stock: Candidate, speedup: float, noise: float, stalls: float, rng: random.Random
+    ) -> None:
         self.fast: Candidate | None = None
-        self._speedup, self._noise, self._rng = speedup, noise, rng
+        self._speedup, self._noise, self._stalls, self._rng = speedup, noise, stalls, rng
         self._seen = {stock}
         self._fast_place = 1 + rng.randint(1, 5)
         self._clock = rng.uniform(0, DRIFT_PERIOD)
@@ -49,7 +51,7 @@ class SimulatedBench:
         self._clock += 1
         drift = 1 + DRIFT * math.sin(2 * math.pi * self._clock / DRIFT_PERIOD)
         truth = 1 / self._speedup if candidate == self.fast else 1.0
-        return truth * drift * self._rng.lognormvariate(0, self._noise)
+        return truth * drift * timing_error(self._rng, self._noise, self._stalls)
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return True
@@ -58,7 +60,9 @@ class SimulatedBench:
         return math.inf
 
 
-def promotion_rate(buckets: int, speedup: float, noise: float, seed: int) -> float:
+def promotion_rate(
+    buckets: int, speedup: float, noise: float, seed: int, stalls: float = 0
+) -> float:
     """With no speed-up, how often anything is promoted; else how often the fast one is."""
     family = TritonFamily(SHAPE, H100)
     prior = Prior(family, SHAPE, DEFAULT_DEVICE, [])
@@ -67,7 +71,7 @@ def promotion_rate(buckets: int, speedup: float, noise: float, seed: int) -> flo
         tokens = 1 << rng.randrange(13)
         config = default_config(SHAPE, tokens)
         stock = Candidate(NAME, config, config)
-        bench = SimulatedBench(stock, speedup, noise, rng)
+        bench = SimulatedBench(stock, speedup, noise, stalls, rng)
         *_, result = search(bench, family, prior, {Bucket(tokens, tokens): stock})
         promoted += result.winner != stock if speedup == 1 else result.winner == bench.fast
     return promoted / buckets
@@ -79,11 +83,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     met, started = True, time.perf_counter()
-    for noise in (0.02, 0.05):
+    for noise, stalls in ((0.02, 0), (0.05, 0), (0.02, 0.05)):
         false, true = (
-            promotion_rate(arguments.buckets, s, noise, arguments.seed) for s in (1, 1.1)
+            promotion_rate(arguments.buckets, s, noise, arguments.seed, stalls) for s in (1, 1.1)
         )
-        print(f"noise {noise:.0%}: promoted {false:.2%} when equal, {true:.2%} when 10% faster")
+        print(
+            f"noise {noise:.0%}, stalls {stalls:.0%}: "
+            f"promoted {false:.2%} when equal, {true:.2%} when 10% faster"
+        )
         met &= false < 0.01 and true >= 0.95
     print(f"took {time.perf_counter() - started:.0f} s")
     sys.exit(0 if met else "a target was missed")

@@ -108,6 +108,12 @@ class Host:
 IDEAL_HOST = Host()
 
 
+def timing_error(rng: random.Random, noise: float, stalls: float) -> float:
+    """A factor: lognormal noise, and with probability `stalls` a stall on top of it."""
+    error = rng.lognormvariate(0, noise)
+    return error * rng.uniform(2, 10) if stalls and rng.random() < stalls else error
+
+
 class ReplayBench:
     """Counts what the search spends. A sweep has one config for both GEMMs, and no pairs.
 
@@ -152,9 +158,7 @@ class ReplayBench:
             return None
         self.timings += 1
         latency_ms = self._sweep.microseconds[bucket.tokens][candidate.up] / 1000
-        latency_ms *= self._random.lognormvariate(0, self._noise)
-        if self._host.stalls and self._random.random() < self._host.stalls:
-            latency_ms *= self._random.uniform(2, 10)
+        latency_ms *= timing_error(self._random, self._noise, self._host.stalls)
         self.clock_s += latency_ms / 1000
         return latency_ms
 

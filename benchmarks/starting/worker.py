@@ -39,6 +39,7 @@ def watch() -> None:
                 "warmed_up",
                 seconds=time.monotonic() - began - budget.engine_builds_s,
                 engine_builds_s=budget.engine_builds_s,
+                device=torch.cuda.current_device(),
                 kept_bytes=free_bytes - torch.cuda.mem_get_info()[0],
                 groups=[vars(serving.coverage) for serving in led],
             )

@@ -51,7 +51,9 @@ class Field:
     ) -> Iterator[Candidate]:
         """Starts compiling each proposal that keeps the number of configs within `limit`."""
         for candidate in proposals:
-            new = [c for c in dict.fromkeys((candidate.up, candidate.down)) if c not in self.compiled]
+            new = [
+                c for c in dict.fromkeys((candidate.up, candidate.down)) if c not in self.compiled
+            ]
             affordable = not new or len(self.compiled) + len(new) <= limit
             if candidate in race.tried or not affordable:
                 continue

@@ -17,7 +17,7 @@ _COMPILED_BONUS = 1.2
 _CROWDING = 2.0
 """The score lost by being next to an entrant, whose timing would tell us much the same."""
 _BORROW_FROM = 4.0
-"""Buckets within this ratio of token counts lend each other their best."""
+"""Buckets lend each other their best if they share a stock or lie within this ratio of tokens."""
 
 
 def crowding(points: Floats, entered: int) -> Floats:
@@ -44,7 +44,11 @@ class Proposer:
         def gap(other: Race) -> float:
             return abs(math.log(other.bucket.tokens / race.bucket.tokens))
 
-        nearby = [other for other in sorted(races, key=gap) if gap(other) <= math.log(_BORROW_FROM)]
+        nearby = [
+            other
+            for other in sorted(races, key=gap)
+            if gap(other) <= math.log(_BORROW_FROM) or other.stock == race.stock
+        ]
         borrowed = [other.leader for other in nearby if other.leader not in race.tried]
         yield from islice(filter(self._family.is_valid, dict.fromkeys(borrowed)), 2)
         if start := self._family.adapt(race.leader.up):

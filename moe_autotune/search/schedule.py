@@ -38,7 +38,7 @@ class _Round:
 
 @dataclass(frozen=True)
 class Effort:
-    """How far a search goes: the entrants and samples of each bucket's opening, and what follows."""
+    """How far a search goes: a bucket's entrants and samples in the opening, and what follows."""
 
     opening_entrants: int
     opening_samples: int

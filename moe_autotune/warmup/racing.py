@@ -33,7 +33,7 @@ class Racing:
         keep: Callable[[Result], None],
         progress: Progress,
     ) -> None:
-        """`seeds` has every bucket to race, most urgent first. `keep` is given each sound result."""
+        """`seeds` has every bucket to race, most urgent first. `keep` gets each sound result."""
         adapter = runner.adapter
         self._runner, self._keep, self._progress = runner, keep, progress
         self._bench = LiveBench(runner, Deadline.after(0))
@@ -78,7 +78,9 @@ class Racing:
         if self._next_report.passed:
             self._next_report = Deadline.after(_PROGRESS_EVERY_S)
             decided = sum(map(bool, done.values()))
-            log.info(f"{decided} of {len(done)} token counts have a result after {self.timings} timings")
+            log.info(
+                f"{decided} of {len(done)} token counts have a result after {self.timings} timings"
+            )
 
     def _drop(self, bucket: Bucket) -> None:
         self.unstable.add(bucket.tokens)
@@ -88,7 +90,9 @@ class Racing:
             log.warn_once(_BUSY)
 
 
-def decision_of(result: Result, earlier: Decision | None, runner: Runner, workload: str) -> Decision:
+def decision_of(
+    result: Result, earlier: Decision | None, runner: Runner, workload: str
+) -> Decision:
     """`earlier` is the bucket's decision so far, which this one replaces."""
     bucket, unsplit = result.bucket, result.unsplit
     if earlier and result.winner.up != result.winner.down:  # it may have begun from that winner

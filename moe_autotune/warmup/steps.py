@@ -76,8 +76,8 @@ def warm_up(
         present = meeting.attend({topic_of(layer): layer.can_race for layer in layers})
         if budget.engine_builds_s:
             log.info(
-                f"the engine took {budget.engine_builds_s:.1f} s to build and load the kernels that "
-                "it needs on first use, as it would without tuning; the budget starts now"
+                f"the engine took {budget.engine_builds_s:.1f} s to build and load the kernels "
+                "that it needs on first use, as it would without tuning; the budget starts now"
             )
         end = budget.at(1)
         groups = [Division(layer, ranks, present[topic_of(layer)]) for layer in layers]

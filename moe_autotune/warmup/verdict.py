@@ -99,7 +99,9 @@ def _what_is_left(adapter: "Adapter", mode: Mode, outcome: Outcome) -> list[str]
         f"a longer search may find more at {{}} tokens; {more_time}": unfinished,
     }
     return [
-        line.format(", ".join(map(str, sorted(counts)))) for line, counts in reasons.items() if counts
+        line.format(", ".join(map(str, sorted(counts))))
+        for line, counts in reasons.items()
+        if counts
     ]
 
 

@@ -83,6 +83,8 @@ OFFLINE = {
     "initialize_moe_config": Name(f"{_MOE}.utils:initialize_moe_config"),
 }
 """Needed only by `tune`, and known only in releases since 1.0."""
+_STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")}
+"""Needed, beside some of those, only to build a layer outside a model."""
 
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """Touched only if SGLang has imported it."""
@@ -103,7 +105,7 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE)
+_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE | _STANDALONE)
 verify = _POINTS.verify
 
 

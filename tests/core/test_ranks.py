@@ -6,6 +6,8 @@ from torch.distributed import HashStore
 from moe_autotune.deadline import Deadline
 from moe_autotune.warmup.ranks import Ranks
 
+NOW = Deadline.after(0)
+
 
 @pytest.fixture
 def ranks():
@@ -15,9 +17,9 @@ def ranks():
 
 def test_each_topic_has_one_leader_whose_first_word_counts(ranks):
     ranks[0].announce({"a": True})
-    assert ranks[0].roll_call(Deadline.after(0)) == {"a": {0: True}}
+    assert ranks[0].roll_call(NOW, NOW) == {"a": {0: True}}
     ranks[1].announce({"a": False, "b": True})
-    assert ranks[1].roll_call(Deadline.after(0)) == {"a": {0: True, 1: False}, "b": {1: True}}
+    assert ranks[1].roll_call(NOW, NOW) == {"a": {0: True, 1: False}, "b": {1: True}}
     assert [ranks[1].elect("a", 0), ranks[0].elect("a", 0), ranks[1].elect("a", 1)] == [0, 1, 0]
     assert ranks[0].receive("a", Deadline.after(0)) is None
     ranks[1].publish("a", b"decisions")
@@ -27,11 +29,11 @@ def test_each_topic_has_one_leader_whose_first_word_counts(ranks):
 
 def test_a_rank_that_fails_still_waits_for_the_other(ranks):
     def fail():
-        with ranks[1].together(Deadline.after(60)) as folder:
+        with ranks[1].together(lambda: Deadline.after(60)) as folder:
             raise RuntimeError(folder)
 
     with ThreadPoolExecutor() as pool:
-        with ranks[0].together(Deadline.after(60)) as folder:
+        with ranks[0].together(lambda: Deadline.after(60)) as folder:
             failing = pool.submit(fail)
             with pytest.raises(TimeoutError):
                 failing.result(0.2)
@@ -40,6 +42,6 @@ def test_a_rank_that_fails_still_waits_for_the_other(ranks):
 
 
 def test_a_dead_rank_hangs_no_other(ranks, caplog):
-    with ranks[0].together(Deadline.after(0.05)):
+    with ranks[0].together(lambda: Deadline.after(0.05)):
         pass
     assert "going on without it" in caplog.text

@@ -68,3 +68,25 @@ def test_a_bad_sweep_gets_one_line(tmp_path, text, cause):
     process = replay(tmp_path, text)
     (line,) = process.stderr.splitlines()
     assert process.returncode == 1 and cause in line
+
+
+def test_stalled_timings_cost_more_timings_and_not_the_result(tmp_path, rows):
+    report = last_line(replay(tmp_path, "\n".join(rows), "--noise", "0.01", "--stalls", "0.1"))
+    assert report["picks"] == {"1": BEST.to_dict(), "16": BEST.to_dict()}
+    assert report != last_line(replay(tmp_path, "\n".join(rows), "--noise", "0.01"))
+
+
+@pytest.mark.parametrize(("cores", "seconds", "compiled"), [(1, 3, 0), (1, 13, 3), (3, 5, 3)])
+def test_each_config_takes_a_core_for_four_seconds(tmp_path, rows, cores, seconds, compiled):
+    clock = "--cores", str(cores), "--seconds", str(seconds)
+    report = last_line(replay(tmp_path, "\n".join(rows), *clock))
+    assert report["compiled"] == compiled
+    assert bool(report["timings"]) == bool(compiled), "stock has to be compiled too"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--stalls 1.5", "--stalls nan", "--cores 0", "--seconds 9", "--cores 2 --seconds 0"]
+)
+def test_a_bad_flag_is_named(tmp_path, rows, flags):
+    process = replay(tmp_path, "\n".join(rows), *flags.split())
+    assert process.returncode == 2 and flags.split()[-2] in process.stderr.splitlines()[-1]

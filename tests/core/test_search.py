@@ -1,5 +1,6 @@
 """The search, on benches whose truth is known."""
 
+import itertools
 import math
 import random
 import zlib
@@ -140,7 +141,9 @@ def test_samples_go_where_the_serving_time_is():
     results(bench, [unused, quiet, busy])
     order = [bucket for bucket, _ in bench.sampled]
     assert order.count(busy) > order.count(quiet)
-    assert set(order[order.index(unused) :]) == {unused}
+    last_with_traffic = max(i for i, bucket in enumerate(order) if bucket != unused)
+    assert len(rivals_by_bucket(bench.sampled[:last_with_traffic])[unused]) == 2, "only its opening"
+    assert len(rivals_by_bucket(bench.sampled)[unused]) > 2
 
 
 def test_a_compilation_that_never_ends_does_not_hold_up_the_result():
@@ -158,3 +161,72 @@ def test_equal_candidates_are_rarely_promoted_and_a_faster_one_nearly_always():
     """A quick form of `benchmarks/promotion.py`."""
     assert promotion_rate(100, 1.0, noise=0.05, seed=1) <= 0.02
     assert promotion_rate(100, 1.1, noise=0.05, seed=1) >= 0.95
+
+
+LADDER = [Bucket(1 << power, 1 << power, 1 / 13) for power in range(13)]
+
+
+def rivals_by_bucket(sampled):
+    rivals = {}
+    for bucket, entrant in sampled:
+        rivals.setdefault(bucket, set()).update({entrant} - {STOCK})
+    return rivals
+
+
+def test_every_bucket_meets_two_rivals_before_any_meets_a_third():
+    """Even the buckets without traffic, and although large tiles are slow to compile."""
+    buckets = [Bucket(b.tokens, b.tokens, b.share * (b.tokens < 64)) for b in LADDER]
+    bench = Bench(compile_ticks=lambda c: c.up["BLOCK_SIZE_M"])
+    results(bench, buckets)
+    third = next(
+        end
+        for end in range(len(bench.sampled))
+        if any(len(met) > 2 for met in rivals_by_bucket(bench.sampled[: end + 1]).values())
+    )
+    opening = rivals_by_bucket(bench.sampled[:third])
+    assert {bucket: len(met) for bucket, met in opening.items()} == dict.fromkeys(buckets, 2)
+    assert len(set.union(*opening.values())) <= 8, "the buckets share their rivals"
+
+
+@pytest.mark.parametrize(("failures", "decided"), [(3, True), (math.inf, False)])
+def test_a_bucket_is_decided_only_once_two_rivals_have_run(failures, decided):
+    entered = {}
+
+    def truth(entrant):
+        """The first rival runs, and then as many fail as `failures` says."""
+        place = entered.setdefault(entrant, len(entered))
+        return None if 1 < place <= 1 + failures else 1.0
+
+    assert bool(results(Bench(truth))) == decided
+
+
+def test_later_rounds_go_first_to_the_bucket_that_is_furthest_from_the_roofline():
+    """At 64 and at 128 tokens, Mixtral's roofline is the same: it reads every expert."""
+
+    class Uneven(Bench):
+        def sample(self, bucket, candidate):
+            return super().sample(bucket, candidate) * (3 if bucket == far else 1)
+
+    for near, far in itertools.permutations([Bucket(64, 64, 0.5), Bucket(128, 128, 0.5)]):
+        bench, rivals = Uneven(), {near: set(), far: set()}
+        results(bench, sorted([near, far], key=lambda bucket: bucket.tokens))
+        for bucket, entrant in bench.sampled:
+            rivals[bucket].add(entrant)
+            if len(rivals[bucket]) > 3:
+                break
+        assert bucket == far
+
+
+@pytest.mark.parametrize("stalled", range(24))
+def test_no_single_stalled_timing_changes_the_result(stalled):
+    fast, timings = candidate(n=128), itertools.count()
+    times = {STOCK: 1.0, fast: 0.9}
+    bench = Bench(lambda c: times.get(c, 1.1) * (4 if next(timings) == stalled else 1), noise=0.002)
+    result = results(bench, seeds=[fast])[ONE]
+    assert result.winner == fast
+    assert (result.stock_ms, result.winner_ms) == pytest.approx((1.0, 0.9), rel=0.01)
+
+
+def test_stalls_promote_nothing_that_is_no_faster():
+    assert promotion_rate(100, 1.0, noise=0.02, seed=2, stalls=0.1) <= 0.02
+    assert promotion_rate(100, 1.1, noise=0.02, seed=2, stalls=0.1) >= 0.9

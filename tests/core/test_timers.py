@@ -73,6 +73,7 @@ def device(monkeypatch):
     device = Device()
     for name, standin in {
         "Stream": object,
+        "_sleep": lambda cycles: None,
         "graph_pool_handle": object,
         "CUDAGraph": lambda: Graph(device),
         "Event": lambda enable_timing=False: Event(device),

@@ -21,7 +21,10 @@ _BUILDS = Path(__file__).parents[2] / ".tools/dry-device"
 _PACKAGES = Path(sysconfig.get_path("purelib"))
 _CUDA = _PACKAGES / "nvidia/cu13"
 _LIBRARY = "libcuda.so.1"
-_NO_DOWNLOADS = {"FLASHINFER_NO_DOWNLOAD": "1", "FLASHINFER_CUBINS_REPOSITORY": "file:///nonexistent"}
+_NO_DOWNLOADS = {
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "FLASHINFER_CUBINS_REPOSITORY": "file:///nonexistent",
+}
 _NO_LONG_BUILDS = dict.fromkeys(
     ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM", "SGLANG_ENABLE_JIT_DEEPGEMM"), "0"
 )
@@ -54,7 +57,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def _built() -> Path:
-    """A folder that holds the library, and is laid out as a CUDA toolkit for the engines' builds."""
+    """A folder that holds the library. The engines' builds take it for a CUDA toolkit."""
     inputs = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
     folder = _BUILDS / hashlib.sha256(inputs + bytes(_CUDA)).hexdigest()[:12]
     _BUILDS.mkdir(parents=True, exist_ok=True)
@@ -79,13 +82,17 @@ def _lay_out_toolkit(folder: Path) -> None:
 
 def _compile(folder: Path) -> None:
     """Every function that the sources leave out is given a body that only reports success."""
-    defaults = (f"__attribute__((weak)) long {name}() {{ return 0; }}" for name in _function_names())
+    defaults = (
+        f"__attribute__((weak)) long {name}() {{ return 0; }}" for name in _function_names()
+    )
     (folder / "defaults.c").write_text("\n".join(defaults))
     options = ["-O1", "-fPIC", "-isystem", str(_CUDA / "include")]
     sources = sorted(map(str, _SOURCES.glob("*.cpp")))
     link = ["-shared", f"-Wl,-soname,{_LIBRARY}", "defaults.o", "-o", _LIBRARY]
     subprocess.run(["gcc", "-fPIC", "-c", "defaults.c"], cwd=folder, check=True)
-    subprocess.run(["g++", "-std=c++20", "-Wall", *options, *sources, *link], cwd=folder, check=True)
+    subprocess.run(
+        ["g++", "-std=c++20", "-Wall", *options, *sources, *link], cwd=folder, check=True
+    )
 
 
 def _function_names() -> list[str]:

@@ -25,12 +25,12 @@ def gemm_ms(config: dict[str, Any], rows: int) -> float:
 
 def stand_in(engine: str, note: Callable[..., None]) -> None:
     """`note` is told of each MoE GEMM that the device runs, and of each rule that is broken."""
-    _pass_the_output_check()
+    pass_the_output_check()
     {"vllm": _in_vllm, "sglang": _in_sglang}[engine]()
     threading.Thread(target=_read_device, args=(note,), daemon=True).start()
 
 
-def _pass_the_output_check() -> None:
+def pass_the_output_check() -> None:
     """There is no output to compare. Both candidates are still launched."""
     vars(runner)["compare_outputs"] = lambda *outputs: Match.SAME
 
@@ -93,7 +93,7 @@ def _in_vllm() -> None:
 
 def _in_sglang() -> None:
     import torch
-    from sgl_kernel import elementwise  # type: ignore[import-not-found]
+    from sgl_kernel import elementwise
 
     from moe_autotune_sglang import symbols
 

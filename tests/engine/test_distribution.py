@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import sysconfig
 import zipfile
 from pathlib import Path
@@ -126,17 +127,18 @@ def test_a_git_install_runs_the_deepseek_demo(source, engine_environment, tmp_pa
     assert_demo_runs(engine_environment, "deepseek", tmp_path)
 
 
-@pytest.mark.only("vllm")
-def test_the_gpu_benchmark_rehearses(tmp_path):
-    benchmark = [sys.executable, ROOT / "benchmarks/gpu.py"]
-    variables = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}
-    exit_code, output = run([*benchmark, "--smoke", "--budget", "200"], variables)
-    assert exit_code == 0 and "tuned [" in output and "free device memory" in output, output
+def test_the_gpu_benchmark_rehearses_and_resumes(tmp_path):
+    variables, out = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "results"
+    benchmark = [sys.executable, ROOT / "benchmarks/gpu.py", "--shapes", "deepseek-v3-tp8"]
+    benchmark += ["--tokens", "2", "--budget", "200", "--out", out]
+    exit_code, output = run([*benchmark, "--smoke"], variables)
+    assert exit_code == 0 and "tuned [" in output and "free MiB" in output, output
 
-    compare = [*benchmark, "--shapes", "deepseek-v3-tp8", "--tokens", "2", "--out", tmp_path]
-    exit_code, output = run(compare, variables)
-    assert exit_code == 0 and "no ratio is given" in output, output
-    (row,) = json.loads((tmp_path / "deepseek-v3-tp8.json").read_text())["rows"]
+    exit_code, output = run(benchmark, variables)
+    assert exit_code == 0 and "no ratio is given" in output and "tuned [" not in output, output
+    with tarfile.open(tmp_path / "results.tar.gz") as archive:
+        (row,) = json.load(archive.extractfile("results/deepseek-v3-tp8.json"))["rows"]
     assert min(row[f"{name}_ms"] for name in ("stock", "ours", "brute_force", "roofline")) > 0
-    replay = [sys.executable, ROOT / "benchmarks/replay.py", tmp_path / "deepseek-v3-tp8.jsonl"]
+    assert 0.01 < row["ours_error"] < 0.1, "fp8's rounding, against float32"
+    replay = [sys.executable, ROOT / "benchmarks/replay.py", out / "deepseek-v3-tp8.jsonl"]
     assert json.loads(call(*replay).splitlines()[-1])["picks"].keys() == {"2"}

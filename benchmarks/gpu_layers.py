@@ -1,0 +1,141 @@
+"""The layers that `gpu.py` and the GPU tests run, and the float32 reference for their outputs."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import os
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from moe_autotune.records import Candidate, LayerShape
+
+if TYPE_CHECKING:  # Triton must not be imported before it is known whether it is to interpret
+    from moe_autotune.hosting.group import LayerGroup
+
+SHAPES = {
+    "mixtral-tp1": LayerShape(8, 2, 4096, 14336, "bfloat16"),
+    "mixtral-tp2": LayerShape(8, 2, 4096, 14336, "bfloat16", tp_size=2),
+    "deepseek-v3-tp8": LayerShape(
+        256, 8, 7168, 2048, "bfloat16", quantization="fp8_block", quant_block=128, tp_size=8
+    ),
+    "qwen3-30b-a3b": LayerShape(128, 8, 2048, 768, "bfloat16"),
+}
+MAX_ERROR = {"": 0.02, "fp8_block": 0.1}
+"""Of a row's norm, by quantization. fp8 rounds the activations before each GEMM, by about 3%."""
+MAX_KEPT_MIB = 64
+"""The device memory that may stay in use after tuning, for the code of loaded kernels."""
+
+
+class Device(StrEnum):
+    GPU = "a GPU"
+    DRY = "a CUDA device that computes nothing"
+    INTERPRETER = "Triton's interpreter"
+
+
+@functools.cache
+def find_device() -> Device:
+    if not torch.cuda.is_available():
+        return Device.INTERPRETER
+    total = torch.tensor([20.0, 22.0], device="cuda").sum().item()
+    return Device.GPU if total == 42 else Device.DRY
+
+
+def enter(engine: str) -> None:
+    """Call before the engine or Triton is imported."""
+    emulation = importlib.import_module(f"moe_autotune_{engine}.emulation")
+    os.environ.update(emulation.LOOPBACK if engine == "vllm" else emulation.loopback())
+    if find_device() is Device.INTERPRETER:
+        emulation.enter()
+    elif find_device() is Device.DRY:
+        from tests.dry.stand_ins import pass_the_output_check
+
+        pass_the_output_check()
+
+
+def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
+    """One layer with random weights, which has run once, as in an engine's memory profile."""
+    device = torch.device("cuda", 0)
+    if find_device() is Device.INTERPRETER:
+        tiny = {"num_experts": 8, "topk": 2, "hidden_size": 128, "inter_size": 128 * shape.tp_size}
+        device, shape = torch.device("cpu"), dataclasses.replace(shape, **tiny)  # type: ignore[arg-type]
+    standalone = importlib.import_module(f"moe_autotune_{engine}.standalone")
+    group: LayerGroup = standalone.standalone_adapter(shape, device, max_tokens)
+    with as_served(group):
+        group.run(group.stock(max_tokens), 0, *_inputs(group, max_tokens))
+    return group
+
+
+def in_inference_mode(group: "LayerGroup") -> bool:
+    return group.environment.engine == "vllm"
+
+
+@contextlib.contextmanager
+def as_served(group: "LayerGroup") -> Iterator[None]:
+    with torch.inference_mode() if in_inference_mode(group) else torch.no_grad():
+        yield
+
+
+def free_mib() -> int | None:
+    """As the driver reports it. None under the interpreter."""
+    if find_device() is Device.INTERPRETER:
+        return None
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] >> 20
+
+
+def error_against_float32(group: "LayerGroup", candidate: Candidate, tokens: int) -> float:
+    """The worst row's distance from the reference, as a share of its norm. NaN counts as inf."""
+    with as_served(group):
+        hidden, weights, ids = _inputs(group, tokens)
+        output = group.run(candidate, 0, hidden, weights, ids).float()
+        expected = _in_float32(group, hidden.float(), weights.float(), ids)
+        errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
+        return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def _inputs(group: "LayerGroup", tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """New at every call, so that no output can be left over in scratch memory."""
+    from moe_autotune.measure.inputs import Inputs
+    from moe_autotune.workload.routing import RACE_ROUTING
+
+    inputs = Inputs(group, seed=int(torch.randint(1 << 30, ())))
+    hidden = inputs.hidden(tokens)
+    routing = inputs.routing(hidden, RACE_ROUTING, tokens)
+    return hidden, routing.weights, routing.ids
+
+
+def _in_float32(
+    group: "LayerGroup", hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    """Every expert takes every token, and the router's weight for most of them is zero."""
+    output, block = torch.zeros_like(hidden), group.shape.quant_block
+
+    def matrix(expert: int, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+        if scales is None:
+            return values[expert].float()
+        rows, columns = scales[expert].shape
+        tiles = values[expert].float().view(rows, block, columns, block)
+        return (tiles * scales[expert].view(rows, 1, columns, 1)).view(values[expert].shape)
+
+    first, second = _weights_and_scales(group)
+    for expert in range(group.shape.num_experts):
+        gate, up = (hidden @ matrix(expert, *first).T).chunk(2, dim=1)
+        result = (torch.nn.functional.silu(gate) * up) @ matrix(expert, *second).T
+        output += result * (weights * (ids == expert)).sum(dim=1, keepdim=True)
+    return output
+
+
+def _weights_and_scales(group: "LayerGroup") -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    layer: Any = group.layers[0]
+    if group.environment.engine == "vllm":
+        scales = layer.experts.quant_config
+        return [(layer.w1, scales.w1_scale), (layer.w2, scales.w2_scale)]
+    held = dict(layer.module.named_parameters())
+    return [(held[name], held.get(f"{name}_scale_inv")) for name in ("w13_weight", "w2_weight")]

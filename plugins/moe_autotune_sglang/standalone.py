@@ -1,0 +1,56 @@
+"""SGLang's real MoE layer on random weights, with no model or server. For benchmarks and tests."""
+
+import dataclasses
+import functools
+
+import torch
+
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.hosting.offline import as_first_rank, without_weights
+from moe_autotune.hosting.random_weights import fill
+from moe_autotune.records import LayerShape
+from moe_autotune_sglang import symbols
+from moe_autotune_sglang.discovery import find_layers
+from moe_autotune_sglang.launch import hook_triton
+
+
+def standalone_adapter(
+    shape: LayerShape, device: torch.device, max_tokens: int, num_layers: int = 1
+) -> LayerGroup:
+    """The first rank of `shape`'s layout. Sets SGLang's globals, so never call it in a server."""
+    if shape.quantization not in ("", "fp8_block") or shape.ep_size > 1 or shape.bias:
+        raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
+    _be_the_only_rank(device)
+    blocks = {"weight_block_size": [shape.quant_block] * 2, "activation_scheme": "dynamic"}
+    quantization = symbols.Fp8Config(True, **blocks) if shape.quantization else None
+    sizes = shape.num_experts, shape.hidden_size, shape.sharded_intermediate
+    with without_weights(symbols.FusedMoE, getattr(torch, shape.dtype), device):
+        modules = [
+            symbols.FusedMoE(*sizes, index, shape.topk, quant_config=quantization)
+            for index in range(num_layers)
+        ]
+    for seed, module in enumerate(modules):
+        fill(module, shape.hidden_size, device, seed)
+        module.quant_method.process_weights_after_loading(module)
+    with torch.no_grad():
+        layers = list(find_layers(torch.nn.ModuleList(modules), device))
+    for layer in layers:
+        if layer.backend.why_untuned:
+            raise UnsupportedError(layer.backend.why_untuned)
+        # It was built as a whole layer that is as wide as one rank's part.
+        whole = {"inter_size": shape.inter_size, "tp_size": shape.tp_size}
+        layer.shape = dataclasses.replace(layer.shape, **whole)  # type: ignore[arg-type]
+    return LayerGroup("sglang", symbols.version, layers, max_tokens)
+
+
+@functools.cache
+def _be_the_only_rank(device: torch.device) -> None:
+    state, index = symbols.parallel_state, device.index or 0
+    arguments = symbols.ServerArgs("dummy", device=device.type, moe_runner_backend="triton")
+    symbols.publish(arguments, role="scheduler", ranks=symbols.SpawnRanks(0, gpu_id=index))
+    with as_first_rank(1, state.GroupCoordinator):
+        state.init_distributed_environment(1, 0, "", index, "fake")
+        state.initialize_model_parallel()
+    symbols.initialize_moe_config()
+    hook_triton()

@@ -1,0 +1,54 @@
+"""Other weights, GPUs and layouts on the engine's CUDA path. `make test-full` runs these."""
+
+import pytest
+
+from moe_autotune.records import Decision, Routing
+from tests import ENGINE_NAME
+from tests.dry.starts import quantized, start
+from tests.engine.checkpoints import CONFIGS
+
+pytestmark = pytest.mark.full
+
+_TWO_RANKS = {
+    "vllm": {"tensor_parallel_size": 2, "disable_custom_all_reduce": True},
+    "sglang": {"tp_size": 2, "disable_custom_all_reduce": True},
+}
+_MARLIN = {"vllm": {"moe_backend": "marlin"}, "sglang": {"moe_runner_backend": "marlin"}}
+
+
+def assert_sound(started):
+    assert started.summary["decided"] == started.summary["planned"] != []
+    started.assert_serves_its_decisions()
+    assert started.summary["compiled_while_serving"] == 0
+    assert started.notes.of("broke_rule") == []
+
+
+def test_fp8_blocks_with_routing_sampled(tmp_path):
+    model = quantized(tmp_path, CONFIGS["fp8 blocks"])
+    started = start(tmp_path, {"MOE_AUTOTUNE_ROUTING": "1"}, model)
+    assert_sound(started)
+    assert {d.shape.quantization for d in started.cache.read(Decision)} == {"fp8_block"}
+    # The ids are whatever the memory held, but the steps that were sampled are real.
+    assert started.cache.read(Routing)
+
+
+def test_marlin_int4_on_an_a100(tmp_path):
+    model = quantized(tmp_path, CONFIGS["int4 GPTQ"] | {"group_size": 128}, dtype="float16")
+    started = start(tmp_path, {"DRY_GPU": "a100"}, model, **_MARLIN[ENGINE_NAME])
+    assert_sound(started)
+    decided = {(d.winner.family, d.environment.device) for d in started.cache.read(Decision)}
+    assert decided == {("marlin", "Dry A100-SXM4-80GB")}
+
+
+def test_two_ranks_on_two_devices_share_the_race_and_serve_the_same_winners(tmp_path):
+    # These fusions and channels open shared memory between GPUs, which the dry device lacks.
+    alone = {"DRY_GPU_COUNT": "2", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+    started = start(tmp_path, alone, **_TWO_RANKS[ENGINE_NAME])
+    assert_sound(started)
+    assert started.log.count("tuning [") == 2
+    served = {}
+    for note in started.notes.while_serving("ran"):
+        served.setdefault(note["process"], set()).update(map(repr, note["runs"]))
+    first, second = served.values()
+    assert first == second
+    assert {note["device"] for note in started.notes.of("warmed_up")} == {0, 1}

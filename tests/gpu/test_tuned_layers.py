@@ -1,0 +1,43 @@
+"""What a warmup leaves on a real device, for the engine's real layer at published sizes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import gpu_compare
+import gpu_layers
+from tests import ENGINE_NAME
+
+TOKENS, MAX_TOKENS, BUDGET_S = (1, 48, 1024), 1024, 30
+
+
+@pytest.fixture(scope="module", params=["mixtral-tp2", "deepseek-v3-tp8", "qwen3-30b-a3b"])
+def tuned(request, tmp_path_factory):
+    group = gpu_layers.build(ENGINE_NAME, gpu_layers.SHAPES[request.param], MAX_TOKENS)
+    gpu_layers.free_mib()
+    allocated = torch.cuda.memory_allocated()
+    report = gpu_compare.tune(group, TOKENS, BUDGET_S, tmp_path_factory.mktemp("tuned") / "cache")
+    assert report["decided"], "nothing was tuned, so there is nothing to test"
+    kept_bytes = torch.cuda.memory_allocated() - allocated
+    return SimpleNamespace(group=group, report=report, kept_bytes=kept_bytes)
+
+
+def test_tuning_returns_the_memory_that_it_took(tuned):
+    assert tuned.kept_bytes < 1 << 20
+    before, after = tuned.report["free_mib_before"], tuned.report["free_mib_after"]
+    assert before - after <= gpu_layers.MAX_KEPT_MIB
+
+
+def test_every_winner_computes_what_float32_does(tuned, end_of_rehearsal):
+    """At both ends of the range that it serves, and where it was raced."""
+    group, winners = tuned.group, tuned.group.layers[0].slot.winners
+    ends = (t for t in winners if not winners.get(t - 1) == winners[t] == winners.get(t + 1))
+    errors = {
+        tokens: gpu_layers.error_against_float32(
+            group, winners.get(tokens) or group.stock(tokens), tokens
+        )
+        for tokens in sorted({*TOKENS, *ends})
+    }
+    end_of_rehearsal()
+    assert max(errors.values()) <= gpu_layers.MAX_ERROR[group.shape.quantization], errors
