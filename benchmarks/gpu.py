@@ -128,7 +128,7 @@ def main() -> int | str:
         except ValueError as error:  # the folder holds results for other token counts
             return str(error)
         ended_well = supervise(arguments, began)
-        for name in visit.names:
+        for name in () if arguments.smoke else visit.names:  # again, now with all stages' results
             visit.print_report(name)
         if faults := [*visit.faults(), *["the measuring process kept dying"] * (not ended_well)]:
             return "\n".join(faults)

@@ -5,7 +5,7 @@ being 1 or divisible by 16. We do not predict that. We make the call with launch
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -32,6 +32,26 @@ class Flaw:
     """Whether another start would find the same. A compiler may only have run out of memory."""
 
 
+class _NoKernel:
+    """Takes a compiled kernel's place. Every method that a launch calls on it does nothing."""
+
+    def __getattr__(self, name: str) -> Callable[..., "_NoKernel"]:
+        return lambda *arguments: self  # Triton 3.6 launches what a kernel's `result` returns
+
+
+class _NoKernels:
+    """Takes the place of a kernel's compiled variants, and notes which of them are asked for."""
+
+    def __init__(self, described: Container[str]) -> None:
+        self.asked_for: set[str] = set()
+        self._described = described
+
+    def get(self, key: str, default: None = None) -> _NoKernel | None:
+        """After a miss Triton describes the variant for its hook, which doubles a call's time."""
+        self.asked_for.add(key)
+        return _NoKernel() if key in self._described else default
+
+
 class Builder:
     """Without a kernel, or under the interpreter, nothing is compiled: a call needs no variants."""
 
@@ -50,10 +70,9 @@ class Builder:
     def variants(self, call: Callable[[], object]) -> Variants:
         if not self._job:
             return Variants()
-        with self._launches_off() as found:
+        with self._launches_off() as asked_for:
             call()
-        self._specializations |= found
-        return Variants(found)
+        return Variants(asked_for)
 
     def request(self, variants: Variants, priority: Priority) -> None:
         for key in sorted(self._missing(variants)):
@@ -99,9 +118,9 @@ class Builder:
         return kernels
 
     @contextlib.contextmanager
-    def _launches_off(self) -> Iterator[dict[str, str]]:
-        """Hide the compiled kernels, so that every launch asks the hook, which refuses it."""
-        found: dict[str, str] = {}
+    def _launches_off(self) -> Iterator[set[str]]:
+        """Hide the compiled kernels, so that a new variant reaches the hook, which refuses it."""
+        stand_in = _NoKernels(self._specializations)
         runtime, caches, device = (
             triton.knobs.runtime,
             self._kernel.device_caches,
@@ -112,12 +131,12 @@ class Builder:
         def hook(**call: Any) -> object:
             if call["fn"].jit_function is not self._kernel:
                 return previous_hook and previous_hook(**call)
-            found[call["key"]] = call["compile"]["specialization_data"]
+            self._specializations[call["key"]] = call["compile"]["specialization_data"]
             return True
 
-        runtime.jit_cache_hook, caches[device] = hook, ({}, *state[1:])
+        runtime.jit_cache_hook, caches[device] = hook, (stand_in, *state[1:])
         try:
-            yield found
+            yield stand_in.asked_for
         finally:
             runtime.jit_cache_hook, caches[device] = previous_hook, state
 

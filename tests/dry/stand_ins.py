@@ -1,9 +1,9 @@
 """What an engine's worker needs from kernels that the dry device does not run."""
 
 import functools
+import random
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +18,9 @@ _READ_EVERY_S = 0.1
 
 
 def gemm_ms(config: dict[str, Any], rows: int) -> float:
-    """A made-up time that differs between configs by up to 60%, so that races have winners."""
-    luck = zlib.crc32(repr(sorted(config.items())).encode()) / 2**32
+    """A made-up time. Configs differ by up to 60%, and differently at each doubling of rows."""
+    identity = repr((sorted(config.items()), rows.bit_length()))
+    luck = random.Random(identity).random()
     return (0.05 + rows / 50_000) * (1 + 0.6 * luck)
 
 
