@@ -125,16 +125,16 @@ class GraphTimer(EventTimer):
         would be timed. If the hold ends too early, the timing is taken again behind a longer one.
         """
         start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
-        with _watching_for_faults():
-            for cycles in _HOLD_CYCLES:
-                self._backend._sleep(cycles)
-                start.record()
-                graph.replay()
-                end.record()
-                queued_in_time = not start.query()
+        for cycles in _HOLD_CYCLES:
+            self._backend._sleep(cycles)
+            start.record()
+            graph.replay()
+            end.record()
+            queued_in_time = not start.query()
+            with _watching_for_faults():
                 _wait_for(end)
-                if queued_in_time:
-                    break
+            if queued_in_time:
+                break
         return float(start.elapsed_time(end))
 
     def _capture(self, work: Work, pool: Any) -> Any:

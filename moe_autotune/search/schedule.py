@@ -125,7 +125,8 @@ class Search:
             affordable = stage.time * field.bench.time_left_s() / self._seconds_per_config
             if len(field.compiled) + affordable < budget:
                 budget = len(field.compiled) + round(affordable)
-                field.cut_short.update(races)
+                # The opening's few configs understate the pace, and later rounds can catch up.
+                field.cut_short.update(() if stage is self._effort.rounds[0] else races)
         heats = self._enter(stage, races, budget)
         field.granted_samples += stage.samples * len(heats)
         while heats and field.has_time:

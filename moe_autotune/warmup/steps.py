@@ -115,7 +115,7 @@ class _Meeting:
 
     def __init__(self, ranks: Ranks, budget: Budget) -> None:
         self._ranks, self._budget = ranks, budget
-        self._deadlines = budget.at(_LATE_SHARE), Deadline.after(BUILDS_WAIT_S)
+        self._to_enter = budget.at(_LATE_SHARE)
         self._present: dict[str, dict[int, bool]] | None = None
 
     def attend(self, topics: Mapping[str, bool]) -> dict[str, dict[int, bool]]:
@@ -123,7 +123,7 @@ class _Meeting:
         if self._present is None:
             self._ranks.announce(topics)
             with self._budget.engine_may_build():
-                self._present = self._ranks.roll_call(*self._deadlines)
+                self._present = self._ranks.roll_call(self._to_enter, Deadline.after(BUILDS_WAIT_S))
         return self._present
 
 

@@ -58,7 +58,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
 
 def _built() -> Path:
     """A folder that holds the library. The engines' builds take it for a CUDA toolkit."""
-    inputs = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
+    inputs = b"".join(path.read_bytes() for path in (Path(__file__), *sorted(_SOURCES.iterdir())))
     folder = _BUILDS / hashlib.sha256(inputs + bytes(_CUDA)).hexdigest()[:12]
     _BUILDS.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -101,11 +101,12 @@ def _function_names() -> list[str]:
     libraries.append(_PACKAGES / "nvidia/nccl/lib/libnccl.so.2")
     exported = subprocess.check_output(["nm", "-D", "--defined-only", *libraries], text=True)
     header = subprocess.check_output(["gcc", "-E", _CUDA / "include/cuda.h"], text=True)
-    bindings = (_PACKAGES / "pynvml.py").read_text()
+    nvml_callers = (_PACKAGES / name for name in ("pynvml.py", "torch/lib/libc10_cuda.so"))
+    callers = "".join(path.read_text("latin-1") for path in nvml_callers)
     return sorted(
         {
             *re.findall(r" [TW] ((?:__cuda|cuda|cublas|nccl)\w+)", exported),
             *re.findall(r"CUresult\s+(cu\w+)", header),
-            *re.findall(r'FunctionPointer\("(nvml\w+)', bindings),
+            *re.findall(r"\bnvml[A-Z]\w+", callers, re.ASCII),
         }
     )

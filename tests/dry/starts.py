@@ -7,6 +7,7 @@ from pathlib import Path
 
 import start as benchmark
 from moe_autotune import log
+from moe_autotune.families import marlin
 from moe_autotune.records import Decision
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.served import Served
@@ -50,7 +51,7 @@ class Start:
         assert winners_in_graphs
 
 
-def start(folder: Path, variables=(), model=MODEL, **options):
+def start(folder: Path, variables=(), model=MODEL, prompts=PROMPTS, **options):
     """Starts in one folder share our cache and every compile cache."""
     path, log_file = folder / "cache.msgpack", folder / f"start-{len([*folder.iterdir()])}.log"
     ours = {"MOE_AUTOTUNE_CACHE": str(path), "MOE_AUTOTUNE_BUDGET": str(BUDGET_S)}
@@ -64,7 +65,7 @@ def start(folder: Path, variables=(), model=MODEL, **options):
                 | dict(variables),
                 dry=True,
                 options=_LIMITS[ENGINE_NAME] | options,
-                prompts=PROMPTS,
+                prompts=prompts,
                 new_tokens=NEW_TOKENS,
                 output=output,
             )
@@ -74,6 +75,8 @@ def start(folder: Path, variables=(), model=MODEL, **options):
     cache, decisions = read_cache(path), {}
     for one in cache.read(Decision)[:1]:
         decisions = Served(cache, path, one.environment, one.shape).table("default")
+        if one.winner.family == marlin.NAME:  # the cache does not say where Marlin's stock changes
+            decisions = {tokens: d for tokens, d in decisions.items() if tokens == d.tokens}
     text = "\n".join(filter(None, lines))
     print(text)
     return Start(notes, benchmark.summarize(notes), text, cache, decisions)

@@ -6,6 +6,7 @@ import pytest
 
 import moe_autotune
 from moe_autotune.workload.plan import TOKEN_GRID
+from tests import ENGINE_NAME
 from tests.dry.starts import MAX_TOKENS, PROMPTS, TOPK, start
 
 
@@ -73,10 +74,15 @@ def test_the_requests_token_counts_lead_the_next_plan(cold, cached):
     assert set(cached.summary["planned"][: len(served)]) == served
 
 
-def test_the_kv_cache_is_the_same_size_with_the_plugin_on_and_off(each, off):
-    assert off.log == "" and off.summary["planned"] == []
-    assert each.summary["kv_tokens"] == off.summary["kv_tokens"]
-    # SGLang sizes its KV cache before we run, and captures graphs in the memory that we leave.
+def test_the_kv_cache_is_the_same_size_with_the_plugin_on_and_off(folder, cold, cached, off):
+    # vLLM's KV cache is smaller whenever it has just run torch.compile, with or without us.
+    raced = start(folder, {"MOE_AUTOTUNE_BUDGET": "25"}) if ENGINE_NAME == "vllm" else cold
+    assert raced.summary["timings"] > 0 and off.log == "" and off.summary["planned"] == []
+    assert raced.summary["kv_tokens"] == cached.summary["kv_tokens"] == off.summary["kv_tokens"]
+
+
+def test_tuning_returns_the_memory_that_it_took(each):
+    """SGLang sizes its KV cache before we run, and captures graphs in the memory that we leave."""
     assert max(note["kept_bytes"] for note in each.notes.of("warmed_up")) <= 0
 
 

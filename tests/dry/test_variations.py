@@ -10,10 +10,15 @@ from tests.engine.checkpoints import CONFIGS
 pytestmark = pytest.mark.full
 
 _TWO_RANKS = {
-    "vllm": {"tensor_parallel_size": 2, "disable_custom_all_reduce": True},
+    "vllm": {
+        "tensor_parallel_size": 2,
+        "disable_custom_all_reduce": True,
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+    },
     "sglang": {"tp_size": 2, "disable_custom_all_reduce": True},
 }
-_MARLIN = {"vllm": {"moe_backend": "marlin"}, "sglang": {"moe_runner_backend": "marlin"}}
+_ONLY_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+"""With the options above. Other all-reduces map another GPU's memory, which a dry GPU cannot."""
 
 
 def assert_sound(started):
@@ -32,18 +37,18 @@ def test_fp8_blocks_with_routing_sampled(tmp_path):
     assert started.cache.read(Routing)
 
 
+@pytest.mark.only("vllm")
 def test_marlin_int4_on_an_a100(tmp_path):
+    """The SGLang that installs with its CUDA kernels has no hook point for Marlin."""
     model = quantized(tmp_path, CONFIGS["int4 GPTQ"] | {"group_size": 128}, dtype="float16")
-    started = start(tmp_path, {"DRY_GPU": "a100"}, model, **_MARLIN[ENGINE_NAME])
+    started = start(tmp_path, {"DRY_GPU": "a100"}, model, (4, 8, 16, 64), moe_backend="marlin")
     assert_sound(started)
     decided = {(d.winner.family, d.environment.device) for d in started.cache.read(Decision)}
     assert decided == {("marlin", "Dry A100-SXM4-80GB")}
 
 
 def test_two_ranks_on_two_devices_share_the_race_and_serve_the_same_winners(tmp_path):
-    # These fusions and channels open shared memory between GPUs, which the dry device lacks.
-    alone = {"DRY_GPU_COUNT": "2", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
-    started = start(tmp_path, alone, **_TWO_RANKS[ENGINE_NAME])
+    started = start(tmp_path, {"DRY_GPU_COUNT": "2", **_ONLY_NCCL}, **_TWO_RANKS[ENGINE_NAME])
     assert_sound(started)
     assert started.log.count("tuning [") == 2
     served = {}

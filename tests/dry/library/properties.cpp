@@ -196,8 +196,6 @@ EXPORT CUresult cuCtxGetLimit(size_t *value, CUlimit which) {
 
 // NVML. A handle is the GPU's index plus one.
 
-EXPORT int nvmlInit_v2() { return 0; }
-
 EXPORT int nvmlDeviceGetCount_v2(unsigned *count) {
   *count = installed_gpus();
   return 0;
