@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING
 
 import offline
 from moe_autotune.deadline import Deadline
-from moe_autotune.formats.bundled import read_folder
+from moe_autotune.policy.buckets import token_range
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.schedule import search
-from moe_autotune.workload.plan import token_range
+from moe_autotune.warmup.examples import read_folder
 from sweep import ReplayBench, Sweep, read_sweep
 
 if TYPE_CHECKING:

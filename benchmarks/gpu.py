@@ -27,7 +27,7 @@ import gpu_layers
 from gpu_layers import SHAPES, Device
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError
-from moe_autotune.workbench.engine import choose_engine
+from moe_autotune.offline.installed import choose_engine
 
 if TYPE_CHECKING:
     from gpu_visit import Visit

@@ -13,9 +13,9 @@ from unittest import mock
 import gpu_layers
 from gpu_layers import Device
 from moe_autotune.deadline import Deadline
-from moe_autotune.families import triton_knobs
-from moe_autotune.formats.bundled import config_folders
-from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.engine.description import known_engines
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.kernels import triton_knobs
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
@@ -27,7 +27,7 @@ from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.install import wait_until_built
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.steps import warm_up
+from moe_autotune.warmup.start import warm_up
 
 Report = dict[str, Any]
 """One shape's results, as its JSON file holds them. It has a row for each token count."""
@@ -39,17 +39,19 @@ _BUILD_S = 120
 def tune(group: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Path) -> Report:
     """The production warmup, with the driver's free memory before and after it."""
     server = Server(
-        config_folders=config_folders(group.environment.engine),
+        config_folders=known_engines()[group.environment.engine].config_folders(),
         token_counts=tokens,
         inference_mode=gpu_layers.in_inference_mode(group),
     )
     before, budget = gpu_layers.free_mib(), Budget(budget_s)
     settings = Settings(cache, budget_s)
-    (serving,) = warm_up(lambda: [group], server, settings, Ranks(), budget=budget)
+    (summary,) = warm_up(lambda: [group], server, settings, Ranks(), budget=budget)
     return {
         "budget_s": round(budget_s, 1),
         "seconds": round(budget.spent_s, 1),
-        **dataclasses.asdict(serving.coverage),
+        "planned": summary.planned,
+        "decided": summary.decided,
+        "timings": summary.timings,
         "free_mib_before": before,
         "free_mib_after": gpu_layers.free_mib(),
     }

@@ -15,7 +15,7 @@ import torch
 from moe_autotune.records import Candidate, LayerShape
 
 if TYPE_CHECKING:  # Triton must not be imported before it is known whether it is to interpret
-    from moe_autotune.hosting.group import LayerGroup
+    from moe_autotune.engine.group import LayerGroup
 
 SHAPES = {
     "mixtral-tp1": LayerShape(8, 2, 4096, 14336, "bfloat16"),
@@ -103,7 +103,7 @@ def error_against_float32(group: "LayerGroup", candidate: Candidate, tokens: int
 def _inputs(group: "LayerGroup", tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """New at every call, so that no output can be left over in scratch memory."""
     from moe_autotune.measure.inputs import Inputs
-    from moe_autotune.workload.routing import RACE_ROUTING
+    from moe_autotune.measure.routing import RACE_ROUTING
 
     inputs = Inputs(group, seed=int(torch.randint(1 << 30, ())))
     hidden = inputs.hidden(tokens)

@@ -8,11 +8,11 @@ import torch
 
 import gpu_layers
 from gpu_compare import Report
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import describe
-from moe_autotune.hosting.group import LayerGroup
-from moe_autotune.measure.inputs import Inputs, Routing
+from moe_autotune.measure.inputs import Inputs, RoutingDraw
+from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import Timer, make_timer
-from moe_autotune.workload.routing import RACE_ROUTING
 
 
 def add_references(adapter: LayerGroup, report: Report) -> None:
@@ -68,7 +68,7 @@ def _peaks(adapter: LayerGroup, timer: Timer) -> tuple[float, float]:
     return 2 * source.nbytes / copy_ms, fp8_factor * 2 * side**3 / product_ms
 
 
-def _run_all(run: Callable[..., object], hidden: torch.Tensor, routings: list[Routing]) -> None:
+def _run_all(run: Callable[..., object], hidden: torch.Tensor, routings: list[RoutingDraw]) -> None:
     for routing in routings:
         run(hidden, routing.weights, routing.ids)
 

@@ -11,8 +11,8 @@ from typing import Any
 import gpu_layers
 from gpu_compare import Report, live_bench, pick_of, time_side_by_side
 from moe_autotune.deadline import Deadline
-from moe_autotune.families import triton, triton_knobs
-from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.kernels import triton, triton_knobs
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.resources import compiler_count
@@ -136,5 +136,8 @@ def _sweep_row(
         "config": config.to_dict(),
         "stock": config == adapter.stock(tokens).up,
         "device": adapter.environment.device,
-        "limits": dataclasses.asdict(adapter.limits),
+        "limits": {
+            "backend" if name == "platform" else name: value
+            for name, value in dataclasses.asdict(adapter.limits).items()
+        },
     }

@@ -13,7 +13,7 @@ import gpu_references
 import gpu_sweep
 from gpu_compare import Report
 from moe_autotune.deadline import Deadline
-from moe_autotune.hosting.group import LayerGroup
+from moe_autotune.engine.group import LayerGroup
 
 _BESIDES_TUNING_S = 30
 """What a shape's comparison is expected to take beyond its tuning."""

@@ -34,7 +34,7 @@ def disabled_ms() -> float:
 def step_us() -> float:
     """The whole wrapper around the model runner's step, while the saver's thread runs."""
     emulation.enter()
-    from moe_autotune.workload.counter import StepCounter
+    from moe_autotune.monitor.counter import StepCounter
     from moe_autotune_vllm.counting import counting
 
     batches = [SimpleNamespace(num_tokens=n, num_tokens_after_padding=n) for n in range(1, 8193)]

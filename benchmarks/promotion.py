@@ -10,8 +10,8 @@ import random
 import sys
 import time
 
-from moe_autotune.families.base import H100
-from moe_autotune.families.triton import NAME, TritonFamily
+from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.triton import NAME, TritonFamily
 from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior

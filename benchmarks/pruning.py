@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import offline
-from moe_autotune.families.base import DeviceLimits
-from moe_autotune.families.triton import NAME, TritonFamily
-from moe_autotune.formats.bundled import read_folder
+from moe_autotune.kernels.base import DeviceLimits
+from moe_autotune.kernels.triton import NAME, TritonFamily
 from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.warmup.examples import read_folder
 
 TOKENS = 512
 _PLAIN = LayerShape(8, 2, 4096, 3584, "bfloat16")

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.families.base import H100, DeviceLimits
-from moe_autotune.families.triton import NAME, TritonFamily
+from moe_autotune.kernels.base import H100, DeviceLimits
+from moe_autotune.kernels.triton import NAME, TritonFamily
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import Bench, State
 from moe_autotune.search.prior import Example, Prior
@@ -42,7 +42,7 @@ def read_sweep(path: Path) -> Sweep:
         try:
             row = json.loads(line)
             tokens, config = int(row["num_tokens"]), _without_split_k(row["config"])
-            limits = DeviceLimits(**row["limits"]) if "limits" in row else H100
+            limits = _limits(**row["limits"]) if "limits" in row else H100
             layers.add((_shape(row), row.get("device", DEFAULT_DEVICE), limits))
             if 0 < (time := float(row["kernel_time"] or 0)) < math.inf:  # else it did not run
                 times[tokens][config] = time
@@ -61,6 +61,11 @@ def read_sweep(path: Path) -> Sweep:
 
 def _without_split_k(knobs: dict[str, Any]) -> Config:
     return Config({knob: value for knob, value in dict(knobs).items() if knob != "SPLIT_K"})
+
+
+def _limits(backend: str, **others: int) -> DeviceLimits:
+    """A sweep's file calls the platform `backend`, as Triton does."""
+    return DeviceLimits(backend, **others)
 
 
 def _shape(row: dict[str, Any]) -> LayerShape:

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
         show,
         tune,
     )
+    from moe_autotune.commands.compare import Comparison
+    from moe_autotune.commands.doctor import Diagnosis
+    from moe_autotune.commands.import_files import Imported
+    from moe_autotune.commands.plan import Plan
+    from moe_autotune.commands.tune import Tuned
     from moe_autotune.errors import AutotuneError
-    from moe_autotune.interchange.comparing import Comparison
-    from moe_autotune.interchange.importing import Imported
     from moe_autotune.records import LayerShape
-    from moe_autotune.workbench.diagnosis import Diagnosis
-    from moe_autotune.workbench.planning import Plan
-    from moe_autotune.workbench.tuning import Tuned
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,12 +51,12 @@ __all__ = [
 
 _TYPES = {
     "AutotuneError": "errors",
-    "Comparison": "interchange.comparing",
-    "Diagnosis": "workbench.diagnosis",
-    "Imported": "interchange.importing",
+    "Comparison": "commands.compare",
+    "Diagnosis": "commands.doctor",
+    "Imported": "commands.import_files",
     "LayerShape": "records",
-    "Plan": "workbench.planning",
-    "Tuned": "workbench.tuning",
+    "Plan": "commands.plan",
+    "Tuned": "commands.tune",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still refuses a name that is not here

@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded
 from moe_autotune.errors import InputError
-from moe_autotune.paths import AnyPath, cache_path, existing_cache, expanded
 from moe_autotune.settings import Settings, named_workload
 from moe_autotune.warmup.server import unwatched
 
 if TYPE_CHECKING:
-    from moe_autotune.interchange.comparing import Comparison
-    from moe_autotune.interchange.importing import Imported
-    from moe_autotune.workbench.diagnosis import Diagnosis
-    from moe_autotune.workbench.planning import Plan
-    from moe_autotune.workbench.tuning import Tuned
+    from moe_autotune.commands.compare import Comparison
+    from moe_autotune.commands.doctor import Diagnosis
+    from moe_autotune.commands.import_files import Imported
+    from moe_autotune.commands.plan import Plan
+    from moe_autotune.commands.tune import Tuned
 
 TUNE_BUDGET_S = 3600.0
 
@@ -36,9 +36,9 @@ def plan(
     cache: AnyPath | None = None,
 ) -> Plan:
     """What would be tuned for a `config.json`, a folder or a Hugging Face id."""
-    from moe_autotune.workbench import planning
+    from moe_autotune.commands import plan as command
 
-    return planning.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _pool(workload))
+    return command.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _pool(workload))
 
 
 def tune(
@@ -61,12 +61,12 @@ def tune(
 
     `progress` is given a stage's name, how much of it is done, and its whole.
     """
-    from moe_autotune.workbench import engine as engines
-    from moe_autotune.workbench import tuning
+    from moe_autotune.commands import tune as command
+    from moe_autotune.offline.installed import Target
 
-    target = engines.Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
+    target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
     settings = Settings(cache_path(cache).absolute(), budget_s, workload=_pool(workload))
-    return tuning.tune(engine, target, settings, tokens, max_tokens, progress)
+    return command.tune(engine, target, settings, tokens, max_tokens, progress)
 
 
 def doctor(
@@ -81,43 +81,45 @@ def doctor(
     cache: AnyPath | None = None,
 ) -> Diagnosis:
     """Whether a server would be tuned here. With a model, it takes over the process as `tune`."""
-    from moe_autotune.workbench import diagnosis
-    from moe_autotune.workbench import engine as engines
+    from moe_autotune.commands import doctor as command
+    from moe_autotune.offline.installed import Target
 
-    target = engines.Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-    return diagnosis.diagnose(engine, target, _optional(cache))
+    target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
+    return command.diagnose(engine, target, _optional(cache))
 
 
 def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html") -> None:
     """Of caches and latency tables; by default, of the cache. None is standard output."""
-    from moe_autotune.reporting.page import write_report
+    from moe_autotune.commands.report import write_report
 
     write_report(_paths(files) or [existing_cache(None)[0]], _optional(output))
 
 
 def show(file: AnyPath | None = None) -> dict[str, Any]:
     """What `show --json` prints, of any known file; by default, of the cache."""
-    from moe_autotune.formats.detect import read_document
+    from moe_autotune.commands import show as command
+    from moe_autotune.commands import show_files
+    from moe_autotune.commands.documents import read_document
     from moe_autotune.formats.text import plain
-    from moe_autotune.interchange import contents, listing
     from moe_autotune.store.cache import Cache
 
     held = read_document(expanded(file)) if file else existing_cache(None)[1]
-    return dict(plain(contents.as_json(held) if isinstance(held, Cache) else listing.as_json(held)))
+    as_json: Any = command.as_json if isinstance(held, Cache) else show_files.as_json
+    return dict(plain(as_json(held)))
 
 
 def convert(source: AnyPath, target: AnyPath | None) -> None:
     """To the clean form, or to CSV or parquet by the extension. None is standard output."""
-    from moe_autotune.interchange import converting
+    from moe_autotune.commands import convert as command
 
-    converting.convert(expanded(source), _optional(target))
+    command.convert(expanded(source), _optional(target))
 
 
 def compare(a: AnyPath, b: AnyPath, *, only_a: str = "", only_b: str = "") -> Comparison:
     """Two files of one kind, row by row. Ratios are B over A."""
-    from moe_autotune.interchange import comparing
+    from moe_autotune.commands import compare as command
 
-    return comparing.compare(expanded(a), expanded(b), only_a, only_b)
+    return command.compare(expanded(a), expanded(b), only_a, only_b)
 
 
 def import_files(
@@ -129,11 +131,11 @@ def import_files(
     cache: AnyPath | None = None,
 ) -> Imported:
     """Shape logs and tactic caches as workload, and engines' config files as candidates."""
+    from moe_autotune.commands import import_files as command
     from moe_autotune.formats.model_config import read_model
-    from moe_autotune.interchange import importing
 
     only = read_model(os.fspath(model)) if model else None
-    return importing.import_files(
+    return command.import_files(
         _paths(files), cache_path(cache), only, _pool(workload), skip_bad=skip_bad
     )
 
@@ -153,14 +155,14 @@ def export(
     cache: AnyPath | None = None,
 ) -> list[str]:
     """None is standard output. Returns the lines that the command prints."""
-    from moe_autotune.interchange import exporting
-    from moe_autotune.interchange.selection import Filters
+    from moe_autotune.commands import export as command
+    from moe_autotune.commands.export_filters import Filters
 
-    if format.lower() not in ("", *exporting.Format):
-        raise InputError(f"{format!r} is no format; use {', '.join(exporting.Format)}")
-    return exporting.export(
+    if format.lower() not in ("", *command.export_formats()):
+        raise InputError(f"{format!r} is no format; use {', '.join(command.export_formats())}")
+    return command.export(
         *existing_cache(cache),
-        exporting.Format(format.lower()) if format else None,
+        format.lower(),
         _optional(output),
         Filters(engine, version, device, model, stock, workload.strip() or named_workload()),
         _optional(aiconfigurator),

@@ -15,6 +15,12 @@ from moe_autotune.quantization import scheme_of
 Knob = int | bool | str
 
 INTERPRETER_DEVICE = "Triton interpreter (CPU)"
+INTERPRETER_NOTE = "timed on the Triton interpreter, which says nothing about a GPU"
+UNTUNED = "untuned"
+"""The kernel family of every backend that is only measured."""
+DAY_S = 86_400
+RETENTION_S = 28 * DAY_S
+"""How long the cache keeps traffic."""
 BANNED = "an operator banned it"
 """The reason of a rejection that holds in every environment."""
 
@@ -221,7 +227,7 @@ class StepCount(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class Traffic:
     """All that one process counted in one day. Saving it again replaces it, and never adds."""
 
     shape: LayerShape
@@ -304,7 +310,7 @@ class ImportedConfig:
 
 
 @dataclass(frozen=True)
-class ImportedWorkload:
+class ImportedTraffic:
     """Token counts from another tool, for the layers that have these sizes on a rank. 0 is any."""
 
     name: str
@@ -327,8 +333,8 @@ class ImportedWorkload:
         )
 
 
-Record = (Decision | Rejection | Measurement | Workload | Routing | Table | Start | ModelName) | (
-    StockRange | ImportedConfig | ImportedWorkload
+Record = (Decision | Rejection | Measurement | Traffic | Routing | Table | Start | ModelName) | (
+    StockRange | ImportedConfig | ImportedTraffic
 )
 
 

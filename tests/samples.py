@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from moe_autotune.policy.buckets import token_range
 from moe_autotune.records import Candidate, Config, Decision, Environment, LayerShape, Measurement
-from moe_autotune.workload.plan import token_range
 
 ENVIRONMENT = Environment("vllm", "0.35.0", "0123456789abcdef", "3.8.0", "NVIDIA H100 80GB HBM3")
 MIXTRAL = LayerShape(8, 2, 4096, 14336, "bfloat16")

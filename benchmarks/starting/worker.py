@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import triton
 
-from moe_autotune.hosting import tuner
-from moe_autotune.hosting.random_weights import fill
+from moe_autotune.monitor.summary import Summary
+from moe_autotune.offline.random_weights import fill
+from moe_autotune.warmup import tuner
 from starting import notes
 
 _MOE_FOLDERS = ("/layers/fused_moe/", "/layers/moe/")
@@ -41,10 +42,14 @@ def watch() -> None:
                 engine_builds_s=budget.engine_builds_s,
                 device=torch.cuda.current_device(),
                 kept_bytes=free_bytes - torch.cuda.mem_get_info()[0],
-                groups=[vars(serving.coverage) for serving in led],
+                groups=[coverage(summary) for summary in led],
             )
 
     tuner.warm_up = noted  # type: ignore[attr-defined,assignment]
+
+
+def coverage(summary: Summary) -> dict[str, Any]:
+    return {"planned": summary.planned, "decided": summary.decided, "timings": summary.timings}
 
 
 def _note_compilation(*, src: Any, **_: Any) -> None:

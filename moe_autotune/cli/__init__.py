@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moe_autotune.cli import cache, demo, export, files, show, tune, workbench
+from moe_autotune.cli import cache, demo, doctor, export, files, plan, report, show, tune
 from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(workbench.plan, tune.tune, workbench.doctor, show.show, workbench.report),
+    *(plan.plan, tune.tune, doctor.doctor, show.show, report.report),
     *(demo.demo, export.export, files.convert, files.compare),
 ):
     app.command()(command)

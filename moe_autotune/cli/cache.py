@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from moe_autotune.cli.options import CacheOption
+from moe_autotune.commands import cache as command
+from moe_autotune.commands.paths import cache_path, existing_cache
 from moe_autotune.errors import CacheError
-from moe_autotune.families import label
-from moe_autotune.paths import cache_path, existing_cache
-from moe_autotune.store import upkeep
+from moe_autotune.kernels import label
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import changing, read_cache, update_cache
 
@@ -34,7 +34,7 @@ def prune(
     """Drop what was measured on older engine versions. Bans stay."""
     path, _ = existing_cache(cache)
     with changing(path) as contents:
-        dropped = upkeep.prune(contents, keep_versions)
+        dropped = command.prune(contents, keep_versions)
     typer.echo(f"dropped {dropped} records from {path}")
 
 
@@ -57,7 +57,7 @@ def reject(
 ) -> None:
     """Ban a winner for good, on the layers where it has won. It takes effect at the next start."""
     path, contents = existing_cache(cache)
-    bans = upkeep.bans(contents, winner)
+    bans = command.bans(contents, winner)
     update_cache(path, Cache(bans))
     typer.echo(
         f"banned {label(bans[0].candidate)!a} on {len({b.shape for b in bans})} layer shapes"

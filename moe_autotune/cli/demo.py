@@ -4,12 +4,11 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.paths import expanded
+from moe_autotune.commands.paths import expanded
+from moe_autotune.engine.description import known_engines
 
-
-class Engine(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
+Engine = StrEnum("Engine", list(known_engines()))  # type: ignore[misc]
+_DEFAULT_ENGINE = next(iter(Engine))
 
 
 class Model(StrEnum):
@@ -18,7 +17,7 @@ class Model(StrEnum):
 
 
 def demo(
-    engine: Engine = Engine.VLLM,
+    engine: Engine = _DEFAULT_ENGINE,
     model: Model = Model.MIXTRAL,
     out: Annotated[Path, typer.Option(help="For the model, logs, cache and CSV.")] = Path(
         "moe-autotune-demo"
@@ -26,7 +25,8 @@ def demo(
     cache: Annotated[Path | None, typer.Option(help="Default: cache.msgpack in --out.")] = None,
 ) -> None:
     """Start, tune, serve and restart a tiny model. Uses a GPU if there is one."""
-    from moe_autotune.demo.run import run_demo
+    from moe_autotune.commands.demo.run import run_demo
 
     out = expanded(out)
-    run_demo(engine, model, out, expanded(cache or out / "cache.msgpack"), typer.echo)
+    cache = expanded(cache or out / "cache.msgpack")
+    run_demo(known_engines()[engine], model, out, cache, typer.echo)

@@ -1,3 +1,4 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -6,7 +7,9 @@ import typer
 from moe_autotune import api
 from moe_autotune.cli.options import CacheOption, output_path
 from moe_autotune.cli.printing import say
-from moe_autotune.interchange.exporting import Format
+from moe_autotune.commands.export import export_formats
+
+Format = StrEnum("Format", export_formats())  # type: ignore[misc]
 
 
 def export(
@@ -45,4 +48,4 @@ def export(
         system=system,
     )
     for note in notes:
-        say(note, err=file_format in (None, Format.CSV, Format.PARQUET, Format.SHAPES))
+        say(note, err=file_format in (None, "csv", "parquet", "shapes"))

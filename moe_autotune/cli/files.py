@@ -9,8 +9,8 @@ import typer
 from moe_autotune import api
 from moe_autotune.cli.options import CacheOption, JsonOption, WorkloadOption, output_path
 from moe_autotune.cli.printing import say, say_json, say_table
-from moe_autotune.interchange.points import Key
-from moe_autotune.paths import cache_path
+from moe_autotune.commands.compare_points import Key
+from moe_autotune.commands.paths import cache_path
 
 _HEADINGS = ("shape", "tokens", "distribution", "A", "B", "B / A")
 

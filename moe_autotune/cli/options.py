@@ -9,8 +9,11 @@ from typing import Annotated
 
 import typer
 
-from moe_autotune.paths import expanded
+from moe_autotune.commands.paths import expanded
+from moe_autotune.engine.description import known_engines
 
+_ENGINES = " or ".join(known_engines())
+_BACKEND_FLAGS = ", or ".join(f"{e.title}'s {e.backend_flag}" for e in known_engines().values())
 CacheOption = Annotated[
     Path | None,
     typer.Option(help="The cache file. Default: $MOE_AUTOTUNE_CACHE, else the user's own."),
@@ -20,13 +23,11 @@ WorkloadOption = Annotated[
     str, typer.Option(help="The pool's name. Default: $MOE_AUTOTUNE_WORKLOAD, else default.")
 ]
 ModelArgument = Annotated[str, typer.Argument(help="A config.json, a folder or a Hugging Face id.")]
-EngineOption = Annotated[str, typer.Option(help="vllm or sglang. Default: the installed one.")]
+EngineOption = Annotated[str, typer.Option(help=f"{_ENGINES}. Default: the installed one.")]
 TpOption = Annotated[int, typer.Option(help="The ranks over which each expert is split.")]
 EpOption = Annotated[int, typer.Option(help="The ranks among which the experts are divided.")]
 QuantizationOption = Annotated[str, typer.Option(help="As the server's --quantization.")]
-BackendOption = Annotated[
-    str, typer.Option(help="As vLLM's --moe-backend, or SGLang's --moe-runner-backend.")
-]
+BackendOption = Annotated[str, typer.Option(help=f"As {_BACKEND_FLAGS}.")]
 MaxTokensOption = Annotated[
     int | None, typer.Option(help="The server's largest batch. Default: 16384.")
 ]

@@ -8,18 +8,21 @@ import typer
 
 from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import printable, say, say_json, say_table
+from moe_autotune.commands import show as command
+from moe_autotune.commands import show_files
+from moe_autotune.commands.documents import read_document
+from moe_autotune.commands.paths import existing_cache, expanded
 from moe_autotune.errors import CacheError
-from moe_autotune.families import label
-from moe_autotune.formats.detect import read_document
 from moe_autotune.formats.sizes import Sizes
-from moe_autotune.interchange import contents as of_cache
-from moe_autotune.interchange import listing
-from moe_autotune.paths import existing_cache, expanded
+from moe_autotune.kernels import label
+from moe_autotune.monitor.verdict import gain_text
+from moe_autotune.policy.traffic import summarize
 from moe_autotune.records import (
+    INTERPRETER_NOTE,
     Decision,
     Environment,
     ImportedConfig,
-    ImportedWorkload,
+    ImportedTraffic,
     LayerShape,
     ModelName,
     Rejection,
@@ -28,8 +31,6 @@ from moe_autotune.records import (
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
-from moe_autotune.warmup.verdict import INTERPRETER_NOTE, gain_text
-from moe_autotune.workload.traffic import summarize
 
 _BUSIEST = 12
 
@@ -52,22 +53,22 @@ def show(
         _print_table(contents, path, digest, as_json=as_json)
         return
     if as_json:
-        say_json(of_cache.as_json(contents))
+        say_json(command.as_json(contents))
         return
     say(f"Cache {path}")
     decisions, rejections = contents.read(Decision), contents.read(Rejection)
-    rows = Counter((m.environment, m.shape) for m in of_cache.latencies(contents))
+    rows = Counter((m.environment, m.shape) for m in command.latencies(contents))
     scopes = {*rows, *((d.environment, d.shape) for d in decisions)}
     scopes |= {(r.environment, r.shape) for r in rejections}
     for environment, shape in sorted(scopes, key=str):
         _print_heading(environment, shape, contents.read(ModelName, shape=shape))
-        _print_decisions(contents.read(Decision, environment, shape))
+        _print_decisions(command.decisions_of(contents, path, environment, shape))
         for rejection in contents.read(Rejection, environment, shape):
             say(f"Rejected {label(rejection.candidate)}: {rejection.reason}")
         say(f"{rows[environment, shape]} latency rows")
         if environment.interpreted:
             say(f"All {INTERPRETER_NOTE}.")
-    traffic = of_cache.traffic(contents)
+    traffic = command.traffic(contents)
     for (shape, name), workloads in traffic.items():
         loads = summarize(workloads, time.time())
         busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
@@ -75,7 +76,7 @@ def show(
         say(f"Traffic {name!r} on {shape}")
         steps = ", ".join(f"{tokens} x{loads[tokens].steps:.0f}" for tokens in busiest)
         say(f"{len(loads)} token counts; the most frequent, with their steps: {steps}")
-    for workload in (imported := contents.read(ImportedWorkload)):
+    for workload in (imported := contents.read(ImportedTraffic)):
         counts = ", ".join(str(count.padded_tokens) for count in workload.counts)
         sizes = Sizes(*(getattr(workload, name) for name in Sizes._fields))
         say("", f"Imported traffic {workload.name!r} on {sizes}", f"Token counts: {counts}")
@@ -88,11 +89,11 @@ def show(
         say("It is empty.")
 
 
-def _print_foreign(path: Path, document: listing.Foreign, *, as_json: bool) -> None:
+def _print_foreign(path: Path, document: show_files.Foreign, *, as_json: bool) -> None:
     if as_json:
-        say_json(listing.as_json(document))
+        say_json(show_files.as_json(document))
         return
-    title, headings, sections = listing.as_listing(document)
+    title, headings, sections = show_files.as_listing(document)
     say(f"{path} is {title}")
     for heading, rows in sections.items():
         say(*["", heading] if heading else [""])
@@ -120,7 +121,7 @@ def _print_heading(environment: Environment, shape: LayerShape, models: list[Mod
     say(str(shape) + "".join(f"; {model.name}" for model in models))
 
 
-def _print_decisions(decisions: list[Decision]) -> None:
+def _print_decisions(decisions: dict[Decision, bool]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column
@@ -134,6 +135,8 @@ def _print_decisions(decisions: list[Decision]) -> None:
         winner = "stock" if d.stock_won else printable(f"{short_id(d.winner)} {label(d.winner)}")
         if d.workload != Settings.workload:
             winner += printable(f" (workload {d.workload})")
+        if not decisions[d]:
+            winner += " (not served)"
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         table.add_row(
             str(d.tokens), *times, gain_text(d), winner + ("" if d.final else " (so far)")

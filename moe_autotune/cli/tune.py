@@ -11,8 +11,8 @@ import typer
 from moe_autotune import api, log
 from moe_autotune.cli import options
 from moe_autotune.cli.printing import printable, say
+from moe_autotune.commands.paths import cache_path
 from moe_autotune.errors import AutotuneError, InputError
-from moe_autotune.paths import cache_path
 from moe_autotune.warmup.server import Progress
 
 _INTERRUPTED = 130

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError
-from moe_autotune.families import triton_knobs
 from moe_autotune.formats.text import (
     MAX_NESTED_BYTES,
     decode,
@@ -18,7 +17,7 @@ from moe_autotune.formats.text import (
     read_bytes,
 )
 from moe_autotune.quantization import w8a8
-from moe_autotune.records import Candidate, ImportedConfig, Knob
+from moe_autotune.records import Knob
 
 NAME = re.compile(
     r"E=(?P<experts>[1-9]\d{0,8}),N=(?P<width>[1-9]\d{0,8}),device_name=(?P<device>[^,]*?)"
@@ -27,8 +26,7 @@ NAME = re.compile(
 )
 _WHOLE = re.compile(r"\s*(-?\d{1,9})(\.0*)?\s*", re.ASCII)
 _TEXT_KNOB = "grf_mode"
-_UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
-"""For files that leave it out, as some of vLLM's for XPU do."""
+_WHOLE_KNOBS = re.compile(r"BLOCK_SIZE_[MNK]|GROUP_SIZE_M|num_warps|num_stages")
 TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
 
 
@@ -69,33 +67,7 @@ def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> Conf
     return ConfigFile(configs, str(content.get("triton_version", "")))
 
 
-def as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConfig]:
-    """With the down GEMM's configs from the `_down` twin, if one lies beside the file."""
-    name = NAME.fullmatch(path.name)
-    if name is None:
-        raise InputError(
-            f"{path}: only its name tells its layer; keep the engine's, E=...,N=...,device_name=..."
-        )
-    up_path = path.with_stem(path.stem[: -len("_down")]) if name["down"] else path
-    down_path = up_path.with_stem(f"{up_path.stem}_down")
-    if not up_path.exists():
-        raise InputError(f"{path} is for the down GEMM alone, and needs {up_path.name} beside it")
-    ups = _read(up_path) if name["down"] else file
-    downs = _read(down_path) if down_path.exists() else ups
-    entries = []
-    for tokens, knobs in ups.configs.items():
-        up = triton_knobs.as_launched(_UNGROUPED | knobs)
-        if not triton_knobs.is_complete(up):
-            raise InputError(f"{up_path}, at {tokens} tokens: not a config of the Triton kernel")
-        down = triton_knobs.as_launched(
-            _UNGROUPED | downs.at(tokens) | {triton_knobs.BLOCK_M: up[triton_knobs.BLOCK_M]}
-        )
-        candidate = Candidate(triton_knobs.NAME, up, down if triton_knobs.is_complete(down) else up)
-        entries.append(ImportedConfig(*layer_of(name), tokens, candidate, now))
-    return entries
-
-
-def _read(path: Path) -> ConfigFile:
+def read_config_file(path: Path) -> ConfigFile:
     text = decode(path, read_bytes(path, MAX_NESTED_BYTES))
     return parse_config_file(path, text, parse_json(path, text))
 
@@ -107,7 +79,7 @@ def _knobs(config: object) -> dict[str, Knob]:
     for name, value in config.items():
         if whole := _WHOLE.fullmatch(str(value)):  # also "16" and 16.0
             knobs[name] = value if name == _TEXT_KNOB else int(whole[1])
-        elif isinstance(value, bool | str) and name not in triton_knobs.REQUIRED:
+        elif isinstance(value, bool | str) and not _WHOLE_KNOBS.fullmatch(name):
             knobs[name] = value
         else:
             raise ValueError(f"{quoted(value)} is not a whole number, as {quoted(name)} must be")

@@ -4,13 +4,11 @@ import itertools
 import json
 import math
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError
-from moe_autotune.store.file import replace_file
 
 MAX_BYTES = 256 << 20
 MAX_NESTED_BYTES = 8 << 20
@@ -78,18 +76,6 @@ def place_of(path: Path, text: str, key: str) -> str:
 def quoted(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def write_output(path: Path | None, data: bytes) -> None:
-    """None is standard output."""
-    if path is None:
-        sys.stdout.buffer.write(data)
-        sys.stdout.flush()
-    elif path.exists() and not path.is_file():  # such as a pipe
-        path.write_bytes(data)
-    else:
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path.resolve(), data)
 
 
 def plain(value: object) -> Any:

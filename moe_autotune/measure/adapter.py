@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 import torch
 
-from moe_autotune.families.base import DeviceLimits, Family
+from moe_autotune.kernels.base import DeviceLimits, KernelFamily
 from moe_autotune.records import Candidate, Environment, LayerShape
 
 
 class Adapter(Protocol):
     environment: Environment
     shape: LayerShape
-    family: Family
+    family: KernelFamily
     limits: DeviceLimits
     device: torch.device
     num_layers: int

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.kernels.base import H100, DeviceLimits
 from moe_autotune.records import INTERPRETER_DEVICE, Environment
 
 _CU_LIMIT_STACK_SIZE = 0
@@ -20,7 +20,7 @@ def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def triton_backend() -> str:
+def current_platform() -> str:
     return "cuda" if is_interpreted() else triton.runtime.driver.active.get_current_target().backend
 
 
@@ -57,7 +57,7 @@ def read_limits(device: torch.device) -> DeviceLimits:
     properties = driver.utils.get_device_properties(driver.get_current_device())
     on_nvidia = device.type == "cuda" and target.backend == "cuda"
     return DeviceLimits(
-        backend=target.backend,
+        platform=target.backend,
         capability=target.arch if target.backend == "cuda" else 0,
         processors=properties["multiprocessor_count"],
         shared_bytes=properties["max_shared_mem"],

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.workload.observed import OBSERVED, Ints, Observed
-from moe_autotune.workload.routing import draw_routing, ids_of
+from moe_autotune.measure.routing import draw_routing, ids_of
+from moe_autotune.policy.observed import OBSERVED, Ints, Observed
 
 _CHOSEN_LOGIT = 12.0
 """Far enough above the others, which are noise around 0, that top-k picks the drawn experts."""
 
 
 @dataclass(frozen=True)
-class Routing:
+class RoutingDraw:
     weights: torch.Tensor
     ids: torch.Tensor
 
@@ -53,18 +53,18 @@ class Inputs:
         np.put_along_axis(logits[:real_tokens], ids, chosen, axis=1)
         return torch.from_numpy(logits).to(self._adapter.device)
 
-    def routing(self, hidden: torch.Tensor, distribution: str, real_tokens: int) -> Routing:
+    def routing(self, hidden: torch.Tensor, distribution: str, real_tokens: int) -> RoutingDraw:
         """Rows past `real_tokens` are padding, and go to expert -1 as they do in serving."""
         if not self._adapter.skips_padding:  # the traffic may have been counted by another engine
             real_tokens = len(hidden)
         logits = self.logits(len(hidden), distribution, real_tokens)
         weights, ids = self._adapter.select(hidden, logits)
         ids[real_tokens:] = -1
-        return Routing(weights, ids)
+        return RoutingDraw(weights, ids)
 
-    def blank(self, tokens: int) -> tuple[torch.Tensor, Routing]:
+    def blank(self, tokens: int) -> tuple[torch.Tensor, RoutingDraw]:
         """Inputs of the right sizes and types, for a run whose GEMMs are not launched."""
         shape, device = self._adapter.shape, self._adapter.device
         hidden = torch.empty((tokens, shape.hidden_size), dtype=self._dtype, device=device)
         logits = torch.zeros((tokens, shape.num_experts), device=device)
-        return hidden, Routing(*self._adapter.select(hidden, logits))
+        return hidden, RoutingDraw(*self._adapter.select(hidden, logits))

@@ -8,13 +8,13 @@ import torch
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
-from moe_autotune.measure.inputs import Inputs, Routing
+from moe_autotune.measure.inputs import Inputs, RoutingDraw
+from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch
+from moe_autotune.policy.observed import OBSERVED
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
-from moe_autotune.workload.observed import OBSERVED
-from moe_autotune.workload.routing import RACE_ROUTING
 
 _MIN_CALLS, _MAX_CALLS = 4, 32
 _L2_TURNOVERS = 4
@@ -45,7 +45,7 @@ class LiveBench:
         self.samples = 0
         self._runner, self.deadline = runner, deadline
         self._bucket: Bucket | None = None
-        self._inputs: tuple[torch.Tensor, list[Routing]] | None = None
+        self._inputs: tuple[torch.Tensor, list[RoutingDraw]] | None = None
         self._stopwatches: dict[Candidate, Stopwatch] = {}
         self._stock_ms: dict[Bucket, list[float]] = defaultdict(list)
 

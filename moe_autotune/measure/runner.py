@@ -18,17 +18,19 @@ from moe_autotune.errors import (
     UnsupportedError,
     describe,
 )
+from moe_autotune.kernels import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.pool import CompilerPool
+from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
+from moe_autotune.policy.observed import Observed
+from moe_autotune.policy.served import Rules
 from moe_autotune.records import Candidate, Record, Rejection
 from moe_autotune.search.bench import State
 from moe_autotune.store.journal import Journal
-from moe_autotune.workload.observed import Observed
-from moe_autotune.workload.routing import RACE_ROUTING
 
 T = TypeVar("T")
 
@@ -53,20 +55,11 @@ class Runner:
         self.inputs, self.observed = Inputs(adapter), Observed(adapter.shape)
         self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
         self.builder = Builder(adapter.kernel, adapter.limits, pool)
-        self.rejected = set(barred)
+        self.rules = Rules(adapter.stock, adapter.family, set(barred))
         self.failure = ""
         """Why the engine cannot run this layer at all. Once it is set, nothing more is run."""
         self._journal, self._save = journal, save
         self._variants: dict[tuple[Candidate, int], Variants] = {}
-
-    def is_stock(self, candidate: Candidate, tokens: int) -> bool:
-        """A backend that we only measure is not trusted so far: made-up inputs may fault it."""
-        return candidate == self.adapter.stock(tokens) and not self.adapter.why_untuned
-
-    def may_run(self, candidate: Candidate, tokens: int) -> bool:
-        return self.is_stock(candidate, tokens) or (
-            candidate not in self.rejected and self.adapter.family.is_valid(candidate)
-        )
 
     def use_once(self, tokens: int) -> None:
         """Have the engine build what it builds when it first runs stock at this token count.
@@ -88,9 +81,9 @@ class Runner:
 
     def state(self, candidate: Candidate, tokens: int) -> State:
         variants = self._variants.get((candidate, tokens))
-        if variants is None or self.failure or not self.may_run(candidate, tokens):
+        if variants is None or self.failure or not self.rules.may_run(candidate, tokens):
             return State.REJECTED
-        if flaw := self.builder.flaw(variants, is_stock=self.is_stock(candidate, tokens)):
+        if flaw := self.builder.flaw(variants, is_stock=self.rules.is_stock(candidate, tokens)):
             self._reject(candidate, tokens, flaw.reason, lasting=flaw.lasting, routine=flaw.lasting)
             return State.REJECTED
         return State.READY if self.builder.is_built(variants) else State.COMPILING
@@ -108,7 +101,7 @@ class Runner:
             self.timer.synchronize()
             return result
 
-        journal = None if self.is_stock(candidate, tokens) else self._journal
+        journal = None if self.rules.is_stock(candidate, tokens) else self._journal
         try:
             with journal.on_record(candidate) if journal and first else contextlib.nullcontext():
                 return self._contain(candidate, tokens, launch)
@@ -116,8 +109,8 @@ class Runner:
             if journal:
                 with contextlib.suppress(CacheError):
                     journal.record_fault(candidate)
-            label = self.adapter.family.label(candidate)
-            raise DeviceLostError(f"{error}, while running {label} at {tokens} tokens") from error
+            running = f"{label(candidate)} at {tokens} tokens"
+            raise DeviceLostError(f"{error}, while running {running}") from error
 
     def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
         """Whether its output is stock's. Both must be ready."""
@@ -161,7 +154,7 @@ class Runner:
         self.builder.unload_all_but(set(serving))
 
     def _find_variants(self, candidate: Candidate, tokens: int) -> Variants | None:
-        if self.failure or not self.may_run(candidate, tokens):
+        if self.failure or not self.rules.may_run(candidate, tokens):
             return None
         if (candidate, tokens) not in self._variants:
             call = functools.partial(self._run_blank, candidate, tokens)
@@ -192,7 +185,7 @@ class Runner:
             log.warn_once(f"out of memory at {tokens} tokens, which therefore stay on stock")
         except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
             self.timer.synchronize()  # raises if the failure was a fault of the device
-            if self.is_stock(candidate, tokens) or slow.passed:
+            if self.rules.is_stock(candidate, tokens) or slow.passed:
                 self.failure = f"the engine could not build or run the layer ({describe(error)})"
                 log.warn_once(f"not tuned, serving on stock [{self.adapter.shape}]: {self.failure}")
             else:
@@ -208,14 +201,14 @@ class Runner:
         lasting: bool,
         routine: bool = False,
     ) -> None:
-        if self.is_stock(candidate, tokens):
+        if self.rules.is_stock(candidate, tokens):
             log.warn_once(f"cannot run the stock config by itself: {reason}")
         elif self.adapter.why_untuned:
-            self.rejected.add(candidate)
+            self.rules.barred.add(candidate)
             log.warn_once(f"cannot measure {self.adapter.kernel_source} by itself: {reason}")
-        elif candidate not in self.rejected:
-            self.rejected.add(candidate)
-            log.debug(f"rejected {self.adapter.family.label(candidate)}: {reason}")
+        elif candidate not in self.rules.barred:
+            self.rules.barred.add(candidate)
+            log.debug(f"rejected {label(candidate)}: {reason}")
             if not routine:
                 log.warn_once(f"rejected a candidate because {reason}")
             if lasting:

@@ -130,8 +130,8 @@ class GraphTimer(EventTimer):
             start.record()
             graph.replay()
             end.record()
-            queued_in_time = not start.query()
             with _watching_for_faults():
+                queued_in_time = not start.query()
                 _wait_for(end)
             if queued_in_time:
                 break

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.families import label
+from moe_autotune.kernels import label
+from moe_autotune.monitor.verdict import gain_text
+from moe_autotune.offline.next_start import served_next
+from moe_autotune.policy.observed import PLACES, Observed
+from moe_autotune.policy.traffic import step_cost, traffic_of, weighted_gain
 from moe_autotune.records import (
     Decision,
     Environment,
@@ -13,24 +17,19 @@ from moe_autotune.records import (
     Measurement,
     ModelName,
     Routing,
-    Workload,
+    Traffic,
 )
 from moe_autotune.reporting.roofline import roofline_ms
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
-from moe_autotune.warmup.served import Served
-from moe_autotune.warmup.sources import traffic_of
-from moe_autotune.warmup.verdict import gain_text
-from moe_autotune.workload.observed import PLACES, Observed
-from moe_autotune.workload.traffic import step_cost, weighted_gain
 
 _LOAD_CURVES = 4
 
 
 def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
     """One for each environment and pool, the latest first."""
-    decisions, workloads = cache.read(Decision), cache.read(Workload)
+    decisions, workloads = cache.read(Decision), cache.read(Traffic)
     timed: list[Decision | Measurement] = [*decisions, *cache.read(Measurement)]
     scopes: dict[tuple[Environment | None, LayerShape], None] = dict.fromkeys(
         (each.environment, each.shape) for each in sorted(timed, key=lambda each: -each.at)
@@ -47,10 +46,10 @@ def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
 def _layer(
     cache: Cache, path: Path, where: Environment | None, shape: LayerShape, pool: str
 ) -> dict[str, Any]:
-    served = Served(cache, path, where, shape) if where else None
-    decisions = list(served.decisions(pool).values()) if served else []
-    winners = {t: d for t, d in (served.table(pool) if served else {}).items() if not d.stock_won}
-    steps = {tokens: load.steps for tokens, load in traffic_of(cache, shape, pool).items()}
+    served = served_next(cache, path, where, shape, pool) if where else None
+    decisions = list(served.decisions.values()) if served else []
+    steps = {t: load.steps for t, load in traffic_of(cache, shape, pool, time.time()).items()}
+    winners = served.winners(steps) if served else {}
     costs = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
     whole = sum(costs.values())
     on_gpu = where is not None and not where.interpreted

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moe_autotune.measure.routing import BALANCED, POWER_LAWS, draw_routing
 from moe_autotune.quantization import is_tunable, scheme_of
 from moe_autotune.records import LayerShape
-from moe_autotune.workload.routing import BALANCED, POWER_LAWS, draw_routing
 
 _DRAWS = 4
 _ROWS_THAT_REACH_ALL = 16

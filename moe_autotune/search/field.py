@@ -4,11 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
+from moe_autotune.policy.traffic import roofline_cost
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import Bench, State
 from moe_autotune.search.race import MIN_RIVALS, Race, Result
 from moe_autotune.search.stats import MIN_PAIRS, Noise
-from moe_autotune.workload.traffic import roofline_cost
 
 _QUIET_SIGMA = 0.03
 _MAX_NOISE_FACTOR = 3.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moe_autotune.families.base import Family, Floats
+from moe_autotune.kernels.base import Floats, KernelFamily
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6
@@ -61,7 +61,7 @@ class Example:
 
 class Prior:
     def __init__(
-        self, family: Family, shape: LayerShape, device: str, examples: Iterable[Example]
+        self, family: KernelFamily, shape: LayerShape, device: str, examples: Iterable[Example]
     ) -> None:
         self._family, self.shape = family, shape
         examples = list(examples)

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from moe_autotune.families.base import Family, Floats
+from moe_autotune.kernels.base import Floats, KernelFamily
 from moe_autotune.records import Candidate, Config
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Race
@@ -26,7 +26,7 @@ def crowding(points: Floats, entered: int) -> Floats:
 
 
 class Proposer:
-    def __init__(self, family: Family, prior: Prior, compiled: Collection[Config]) -> None:
+    def __init__(self, family: KernelFamily, prior: Prior, compiled: Collection[Config]) -> None:
         """`compiled` is live: it grows while a proposal is being consumed."""
         self._family, self._prior, self._compiled = family, prior, compiled
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from moe_autotune.families.base import Family
+from moe_autotune.kernels.base import KernelFamily
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import Bench, State
 from moe_autotune.search.field import Field, Heats
@@ -62,7 +62,7 @@ QUICK_SEARCH = Effort(opening_entrants=4, opening_samples=14)
 
 def search(
     bench: Bench,
-    family: Family,
+    family: KernelFamily,
     prior: Prior,
     stocks: Mapping[Bucket, Candidate],
     seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
@@ -77,7 +77,7 @@ class Search:
     def __init__(
         self,
         bench: Bench,
-        family: Family,
+        family: KernelFamily,
         prior: Prior,
         stocks: Mapping[Bucket, Candidate],
         seeds: Mapping[Bucket, Sequence[Candidate]],

@@ -21,7 +21,7 @@ from moe_autotune.records import (
     Decision,
     Environment,
     ImportedConfig,
-    ImportedWorkload,
+    ImportedTraffic,
     LayerShape,
     Measurement,
     ModelName,
@@ -31,7 +31,7 @@ from moe_autotune.records import (
     Start,
     StockRange,
     Table,
-    Workload,
+    Traffic,
 )
 from moe_autotune.store.codec import SHARED, Plain, decode, encode, id_of, pack
 
@@ -46,7 +46,7 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     Decision: ("decisions", ("environment", "shape", "low", "tokens", "high", "stock", "workload")),
     Rejection: ("rejections", ("environment", "shape", "candidate")),
     Measurement: ("measurements", ("environment", "shape", "tuned", "tokens", "distribution")),
-    Workload: ("workloads", ("shape", "writer", "day", "name")),
+    Traffic: ("workloads", ("shape", "writer", "day", "name")),
     Routing: ("routings", ("shape", "writer", "day", "band", "name")),
     Table: ("tables", ("environment", "shape", "digest")),
     Start: ("starts", ("environment", "shape", "writer")),
@@ -56,9 +56,9 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
         "imported_configs",
         ("local_experts", "sharded_intermediate", "tokens", "candidate", "quantization", "device"),
     ),
-    ImportedWorkload: ("imported_workloads", ("source", "name")),
+    ImportedTraffic: ("imported_workloads", ("source", "name")),
 }
-_MOST_PER_SHAPE: dict[type, int] = {Workload: 512, Routing: 4096, Table: 256, ImportedWorkload: 512}
+_MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, ImportedTraffic: 512}
 """Every process adds some of these, so only the latest are kept."""
 
 
@@ -84,6 +84,7 @@ class Cache:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._envelope: Plain = {}
         self._tables: dict[str, bytes | dict[str, Plain]] = {}
+        self._by_shape: dict[str, dict[str, list[Plain]]] = {}
         self.add(records)
 
     @classmethod
@@ -139,11 +140,11 @@ class Cache:
                 seen[owner] += 1
                 if seen[owner] <= most and (kind is Table or _time(plain) >= traffic_from):
                     kept[key] = plain
-            self._tables[name] = kept
+            self._tables[name], self._by_shape = kept, {}
 
     def drop(self, unwanted: Callable[[Plain], bool]) -> int:
         """Returns how many records went. The values that only they named go too."""
-        before = self.size()
+        before, self._by_shape = self.size(), {}
         for name, _ in _TABLES.values():
             self._tables[name] = {k: v for k, v in self._table(name).items() if not unwanted(v)}
         # Also by the tables of later releases.
@@ -197,8 +198,8 @@ class Cache:
         def resolve(shared: type, key: str) -> Any:
             return decode(shared, self._table(SHARED[shared]).get(key, {}), resolve)
 
-        records, table = [], self._table(name)
-        for plain in map(table.__getitem__, sorted(table)):
+        records = []
+        for plain in self._of_shape(name, shape) if shape else self._in_order(name):
             if wanted <= plain.items():
                 try:
                     records.append(decode(kind, plain, resolve))
@@ -206,7 +207,20 @@ class Cache:
                     complain(f"a malformed entry in the cache's {name}: {error}")
         return records
 
+    def _in_order(self, name: str) -> Iterator[Plain]:
+        table = self._table(name)
+        return map(table.__getitem__, sorted(table))
+
+    def _of_shape(self, name: str, shape: LayerShape) -> list[Plain]:
+        """A command reads a table once for each shape, so the table is indexed on first use."""
+        if name not in self._by_shape:
+            index = self._by_shape[name] = {}
+            for plain in self._in_order(name):
+                index.setdefault(str(plain.get("shape")), []).append(plain)
+        return self._by_shape[name].get(id_of(shape), [])
+
     def _put(self, name: str, key: str, plain: Plain) -> None:
+        self._by_shape.pop(name, None)
         table = self._table(name)
         table[key] = max(table[key], plain, key=_precedence) if key in table else plain
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import glob
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from filelock import FileLock, Timeout
 from moe_autotune import log
 from moe_autotune.deadline import call_within
 from moe_autotune.errors import CacheError, DamagedCacheError
+from moe_autotune.records import RETENTION_S
 from moe_autotune.store.cache import Cache
-from moe_autotune.workload.traffic import RETENTION_S
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 5.0
@@ -146,3 +147,16 @@ def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
             os.fchown(descriptor, owner, old.st_gid)
     with contextlib.suppress(PermissionError):
         os.fchmod(descriptor, old.st_mode & 0o777)
+
+
+def verify_usable(path: Path) -> None:
+    """Raises CacheError unless a start could read the cache and save to it. Changes nothing."""
+    read_cache(path)
+    verify_writable(path)
+    for wanted in (path.resolve().parent, path.with_name(f"{path.name}.journal")):
+        folder = next(place for place in (wanted, *wanted.parents) if place.exists())
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"probe")
+        except OSError as error:
+            raise CacheError(f"cannot write the cache in {folder}: {error.strerror}") from None

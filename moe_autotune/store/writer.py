@@ -9,10 +9,9 @@ from pathlib import Path
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import CacheError, describe
-from moe_autotune.records import Record, Routing, Workload
+from moe_autotune.records import RETENTION_S, Record, Routing, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import LOCK_TIMEOUT_S, update_cache
-from moe_autotune.workload.traffic import RETENTION_S
 
 _KEEP_ALL_S = 600
 
@@ -53,7 +52,7 @@ class CacheWriter:
 
     def _save(self) -> None:
         while records := self._take():
-            traffic = [record for record in records if isinstance(record, Workload | Routing)]
+            traffic = [record for record in records if isinstance(record, Traffic | Routing)]
             if len(traffic) < len(records):
                 self._keep_all_until = Deadline.after(_KEEP_ALL_S)
             self._written.add(records)

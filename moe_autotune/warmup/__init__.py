@@ -1,1 +1,1 @@
-"""What happens while a server starts. `steps` has it in order."""
+"""What happens while a server starts. `start.py` has the steps in order."""

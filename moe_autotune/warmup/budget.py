@@ -6,24 +6,46 @@ from collections.abc import Iterator
 
 from moe_autotune.deadline import Deadline
 
+_RACE_SHARE = 0.65
+"""The share of the budget that the race may take. The rest is for installing and profiling."""
+_OPENING_SHARE = 0.8
+"""The share that the race may take while a planned bucket still has no decision at all."""
+_LATE_SHARE = 0.1
+"""The share for which a rank waits for another that is late to begin or to end its race."""
+GRACE_S = 15.0
+"""How long past the budget a rank waits for the others."""
 _LEAST_BUILD_S = 0.5
 """A call into the engine that builds and loads nothing takes a hundredth of this."""
 
 
 class Budget:
+    """The seconds that a start may spend, and the deadlines of its steps."""
+
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+        self.seconds, self.patience_s = seconds, _LATE_SHARE * seconds
         self.engine_builds_s = 0.0
-        """Spent on the engine's builds, in this rank or while waiting for another."""
+        """The time spent on the engine's builds, in this rank or while waiting for another."""
         self._began = Deadline.after(0)
 
     @property
     def spent_s(self) -> float:
-        return self.at(0).overdue_s
+        return self._at(0).overdue_s
 
-    def at(self, share: float) -> Deadline:
-        """The moment at which this share of the budget is spent."""
-        return self._began.shifted(self.engine_builds_s + share * self.seconds)
+    @property
+    def end_of_race(self) -> Deadline:
+        return self._at(_RACE_SHARE)
+
+    @property
+    def end_of_opening(self) -> Deadline:
+        return self._at(_OPENING_SHARE)
+
+    @property
+    def end(self) -> Deadline:
+        return self._at(1)
+
+    @property
+    def end_of_grace(self) -> Deadline:
+        return self.end.shifted(GRACE_S)
 
     @contextlib.contextmanager
     def engine_may_build(self) -> Iterator[None]:
@@ -34,3 +56,6 @@ class Budget:
         finally:
             if (seconds := time.monotonic() - began) >= _LEAST_BUILD_S:
                 self.engine_builds_s += seconds
+
+    def _at(self, share: float) -> Deadline:
+        return self._began.shifted(self.engine_builds_s + share * self.seconds)

@@ -1,30 +1,94 @@
-"""Makes winners safe to serve in this process: every variant built, loaded and checked."""
+"""The third step of a start: serve each winner once all its kernels are built and checked.
 
+Triton compiles one config into several variants, and the token count decides which one runs. A
+variant that was first needed by a live request would stall that request while it compiled.
+"""
+
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority, Variants
 from moe_autotune.measure.runner import Runner
+from moe_autotune.policy.served import Served, what_is_served
 from moe_autotune.records import Candidate, Decision
 from moe_autotune.search.bench import State
+from moe_autotune.warmup.audit import stock_ranges, table_of
+from moe_autotune.warmup.group import Context, GroupState
+from moe_autotune.warmup.ranks import Team
 
 _EXHAUSTIVE_TOKENS = 256
 _PERIOD = 16
 _WAIT_S = 0.2
 
 
-@dataclass(frozen=True)
-class Installed:
-    winners: dict[int, Candidate]
-    variants: Variants
-    """All that serving needs of the kernels that we loaded."""
+def install(team: Team, context: Context) -> None:
+    """Every rank installs its leader's decisions, and the leader records what it then serves."""
+    for group in team.groups:
+        team.follow(group)
+        _install_winners(group, context.budget.end)
+        if not group.adapter.why_untuned:
+            table = table_of(group.adapter, group.summary.winners)
+            group.summary.digest = table.digest
+            if group.leads and group.decisions:
+                context.writer.add([table, *stock_ranges(group.adapter)])
+    team.say_served()
+
+
+@contextlib.contextmanager
+def stock_on_failure(team: Team) -> Iterator[None]:
+    """If the block fails, every group goes back to stock, as the log will say that it has."""
+    try:
+        yield
+    except BaseException:
+        for group in team.groups:
+            group.adapter.install({})
+            group.variants = Variants()
+        raise
+
+
+def compile_ahead(group: GroupState, decisions: Iterable[Decision], deadline: Deadline) -> None:
+    """Start building these winners in the background, so that they are ready for `install`."""
+    for decision in decisions:
+        alone = Served({decision.tokens: decision}, group.runner.rules)
+        counts = alone.winners(
+            range(decision.low, min(decision.high, group.adapter.max_tokens) + 1)
+        )
+        request_variants(group.runner, decision.winner, list(counts), deadline)
+
+
+def _install_winners(group: GroupState, deadline: Deadline) -> None:
+    """A winner that fails its check, or is not built by the deadline, is replaced by stock."""
+    runner, planned = group.runner, group.summary.planned
+    served = what_is_served(group.decisions.values(), runner.rules, group.context.settings.workload)
+    counts: dict[Decision, list[int]] = defaultdict(list)
+    for tokens, decision in served.winners(range(1, group.adapter.max_tokens + 1)).items():
+        counts[decision].append(tokens)
+    urgency = {tokens: place for place, tokens in enumerate(planned)}
+
+    probes = {}
+    for decision in sorted(counts, key=lambda d: urgency.get(d.tokens, len(planned))):
+        reached = request_variants(runner, decision.winner, counts[decision], deadline)
+        if reached is not None:
+            probes[decision] = reached
+            for tokens in reached.values():
+                runner.prepare(decision.stock, tokens, Priority.SERVING)
+    passed = [d for d in probes if _verify(runner, d, probes[d].values(), deadline)]
+    # A candidate that failed in one bucket is not trusted in another.
+    passed = [decision for decision in passed if decision.winner not in runner.rules.barred]
+
+    winners = {tokens: decision for decision in passed for tokens in counts[decision]}
+    kept = [variants for decision in passed for variants in probes[decision]]
+    if winners:
+        kept += _load_stock(runner, winners, deadline)
+    group.adapter.install({tokens: decision.winner for tokens, decision in winners.items()})
+    group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
 
 
 def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
-    """Those of the sorted `counts` that between them reach every variant which any of them does.
+    """A few of the sorted `counts`, which together reach every variant that all of them do.
 
     An engine changes its launch only while tokens are fewer than the tile's rows or the experts.
     Above that, the variant depends on the count modulo 16, and on HIP on buffers passing 2 GiB.
@@ -40,7 +104,10 @@ def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
 def request_variants(
     runner: Runner, candidate: Candidate, counts: Sequence[int], deadline: Deadline
 ) -> dict[Variants, int] | None:
-    """Start building all that `counts` can reach. Gives a count that reaches each set of them."""
+    """Start building every variant that these counts reach.
+
+    Returns a token count for each set of variants, or None if the candidate cannot be served.
+    """
     reached: dict[Variants, int] = {}
     for tokens in probe_counts(counts, runner.adapter.shape.num_experts):
         variants = None if deadline.passed else runner.prepare(candidate, tokens, Priority.SERVING)
@@ -50,50 +117,15 @@ def request_variants(
     return reached
 
 
-def install(
-    runner: Runner, table: Mapping[int, Decision], urgent: Sequence[int], deadline: Deadline
-) -> Installed:
-    """A winner that fails, or is not ready by the deadline, leaves its counts on stock.
-
-    `urgent` are the buckets to take first, by their token count.
-    """
-    adapter = runner.adapter
-    served: dict[Decision, list[int]] = defaultdict(list)
-    for tokens, decision in table.items():
-        if not decision.stock_won:
-            served[decision].append(tokens)
-    order = sorted(
-        served, key=lambda d: urgent.index(d.tokens) if d.tokens in urgent else len(urgent)
-    )
-
-    probes = {}
-    for decision in order:
-        reached = request_variants(runner, decision.winner, served[decision], deadline)
-        if reached is not None:
-            probes[decision] = reached
-            for tokens in reached.values():
-                runner.prepare(decision.stock, tokens, Priority.SERVING)
-    passed = [d for d in probes if _verify(runner, d, probes[d].values(), deadline)]
-    # A candidate that failed in one bucket is not trusted in another.
-    passed = [decision for decision in passed if decision.winner not in runner.rejected]
-
-    winners = {tokens: decision.winner for decision in passed for tokens in served[decision]}
-    kept = [variants for decision in passed for variants in probes[decision]]
-    if winners:
-        kept += _load_stock(runner, winners, deadline)
-    adapter.install(winners)
-    return Installed(winners, Variants(itertools.chain.from_iterable(kept)))
-
-
 def wait_until_built(runner: Runner, candidate: Candidate, tokens: int, deadline: Deadline) -> bool:
-    """False if it was rejected, or if the deadline has passed."""
+    """Returns False if the candidate was rejected, or if the deadline has passed."""
     while runner.state(candidate, tokens) is State.COMPILING and not deadline.passed:
         runner.pool.wait(min(_WAIT_S, deadline.left_s))
     return runner.state(candidate, tokens) is State.READY and not deadline.passed
 
 
 def _verify(runner: Runner, decision: Decision, counts: Iterable[int], deadline: Deadline) -> bool:
-    """Also on a cache hit. The check launches each variant, which puts it on the device."""
+    """Check the output, even of a cached winner. This also puts each variant on the device."""
     return all(
         wait_until_built(runner, decision.winner, tokens, deadline)
         and wait_until_built(runner, decision.stock, tokens, deadline)

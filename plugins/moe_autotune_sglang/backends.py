@@ -1,18 +1,17 @@
 """From what a probe of a layer reached to its kind of weights, its family and its stock."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
 
-from moe_autotune.families import marlin, triton
-from moe_autotune.families.base import DeviceLimits
-from moe_autotune.hosting.layer import Backend
-from moe_autotune.measure.device import triton_backend
+from moe_autotune.engine.layer import Backend
+from moe_autotune.kernels import Features, marlin, triton
+from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_sglang import symbols
+from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.launch import Reached
 
 TRITON_SOURCE, MARLIN_SOURCE = "sglang_fused_moe_triton", "sglang_marlin_moe"
@@ -46,16 +45,11 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
     )
     grouped = bool(block) and shape.quantization.endswith("_wo")
     held = _as_held(shape, given["w2"].size(1), given["w1"].size(1) // (1 + shape.gated))
-    backend = triton_backend()
+    platform = current_platform()
 
     def stock(tokens: int) -> Candidate:
         up, (down, _) = reached.stock(tokens)
-        return Candidate(triton.NAME, *(triton.as_launched(c, backend) for c in (up, down or up)))
-
-    def family(limits: DeviceLimits) -> triton.TritonFamily:
-        # TMA leaves unwritten rows between the GEMMs, which a scale per tensor would take in.
-        suits = shape.quantization in ("", "fp8_block") and limits.capability // 10 in (9, 10)
-        return triton.TritonFamily(held, limits, tma=False if suits and symbols.has_tma() else None)
+        return Candidate(triton.NAME, *(triton.as_launched(c, platform) for c in (up, down or up)))
 
     def config_file() -> str:
         symbols.verify(symbols.FILES)
@@ -65,7 +59,8 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
         return str(symbols.config_file_name(experts, width, *kind))
 
     kernel = symbols.grouped_kernel if grouped else symbols.kernel
-    return shape, Backend(TRITON_SOURCE, family, stock, kernel, config_file=config_file)
+    features = DESCRIPTION.features if symbols.has_tma() else Features()
+    return shape, Backend(TRITON_SOURCE, stock, held, features, kernel, config_file=config_file)
 
 
 def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
@@ -84,8 +79,7 @@ def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
         quant_detail="" if given["w1_zeros"] is None else "with zero points",
     )
     held = _as_held(shape, hidden_size, given["w2"].size(1) * _MARLIN_TILE)
-    family = functools.partial(marlin.MarlinFamily, held, has_tiles=False)
-    return shape, Backend(MARLIN_SOURCE, family, lambda t: marlin.of_size(reached.stock(t)))
+    return shape, Backend(MARLIN_SOURCE, lambda t: marlin.of_size(reached.stock(t)), held)
 
 
 def guess_quantization(module: Any) -> tuple[str, int]:

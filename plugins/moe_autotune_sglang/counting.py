@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.workload.counter import StepCounter
+from moe_autotune.monitor.counter import StepCounter
 from moe_autotune_sglang import symbols
 
 _HTTP_SERVERS = ("launch_server", "sglang")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.demo.server import Launch
+from moe_autotune.commands.demo.server import Launch
 from moe_autotune_sglang import FLAG, emulation
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.layer import Backend, Slot, not_triton
 from moe_autotune.errors import UnsupportedError, describe
-from moe_autotune.families import triton
-from moe_autotune.hosting.layer import Backend, Slot, not_triton
+from moe_autotune.kernels import triton
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import backends, symbols
 from moe_autotune_sglang.launch import Reached, hook_marlin, probing, slot_of

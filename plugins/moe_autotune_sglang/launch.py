@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from moe_autotune.families import marlin, triton, triton_knobs
-from moe_autotune.hosting.layer import Slot
+from moe_autotune.engine.layer import Slot
+from moe_autotune.kernels import marlin, triton, triton_knobs
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.hosting.layer import Backend, Slot
+from moe_autotune.engine.layer import Backend, Slot
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
 

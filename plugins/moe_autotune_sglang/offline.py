@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.group import group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.hosting.group import group_layers
-from moe_autotune.hosting.offline import Built, Deployment, as_first_rank, without_weights
-from moe_autotune.hosting.random_weights import load_some
+from moe_autotune.offline.first_rank import Built, Deployment, as_first_rank, without_weights
+from moe_autotune.offline.random_weights import load_some
 from moe_autotune_sglang import emulation, symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton

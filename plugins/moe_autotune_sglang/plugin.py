@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from moe_autotune import log, settings
+from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
-from moe_autotune.hosting.boundary import falling_back_to_stock
 from moe_autotune_sglang import FLAG, NAME, symbols
 
 _HELP = {

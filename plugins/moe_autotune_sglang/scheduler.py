@@ -9,16 +9,17 @@ import torch
 import torch.distributed as dist
 
 from moe_autotune import log
+from moe_autotune.engine.boundary import falling_back_to_stock
+from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.formats.bundled import config_folders
-from moe_autotune.hosting.boundary import falling_back_to_stock
-from moe_autotune.hosting.group import LayerGroup, group_layers
-from moe_autotune.hosting.tuner import Tuner, meet
 from moe_autotune.measure.device import require_accelerator
 from moe_autotune.settings import Settings
+from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune.warmup.server import Server
+from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.counting import count_steps
+from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
 
@@ -78,11 +79,11 @@ class Scheduler:
         on_host = dist.get_world_size() // symbols.option(runner, "nnodes")
         # Not every pipeline stage has the draft model.
         members = symbols.get_parallel().tp_group.ranks if runner.is_draft_worker else None
-        ranks = meet(max(1, on_host), members)
+        ranks = server_ranks(max(1, on_host), members)
         server = Server(
             model=runner.model_config.model_path,
             capture_sizes=_capture_sizes(runner),
-            config_folders=config_folders("sglang"),
+            config_folders=DESCRIPTION.config_folders(),
             inference_mode=False,
         )
         with runner.model_context() if symbols.model_context else contextlib.nullcontext():

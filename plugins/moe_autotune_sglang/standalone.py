@@ -5,10 +5,10 @@ import functools
 
 import torch
 
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.hosting.group import LayerGroup
-from moe_autotune.hosting.offline import as_first_rank, without_weights
-from moe_autotune.hosting.random_weights import fill
+from moe_autotune.offline.first_rank import as_first_rank, without_weights
+from moe_autotune.offline.random_weights import fill
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from moe_autotune.hosting.hookpoints import HookPoints, Name
+from moe_autotune.engine.hookpoints import HookPoints, Name
 
 _MOE = "sglang.srt.layers.moe"
 _TRITON = f"{_MOE}.moe_runner.triton_utils"

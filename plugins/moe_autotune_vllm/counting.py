@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moe_autotune.workload.counter import StepCounter
+from moe_autotune.monitor.counter import StepCounter
 from moe_autotune_vllm import symbols
 
 Function = Callable[..., Any]

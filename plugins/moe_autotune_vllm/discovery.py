@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from moe_autotune import log
+from moe_autotune.engine.group import LayerGroup, group_layers
+from moe_autotune.engine.layer import Backend, Layer, not_triton
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.hosting.group import LayerGroup, group_layers
-from moe_autotune.hosting.layer import Backend, Layer, not_triton
 from moe_autotune.quantization import is_tunable
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.launch import hook_marlin

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.families import marlin
-from moe_autotune.hosting.layer import Slot
+from moe_autotune.engine.layer import Slot
+from moe_autotune.kernels import marlin
 from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune_vllm import symbols
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from moe_autotune.families import marlin, triton
-from moe_autotune.families.base import DeviceLimits
-from moe_autotune.hosting.layer import Backend, Slot
-from moe_autotune.measure.device import triton_backend
+from moe_autotune.engine.layer import Backend, Slot
+from moe_autotune.kernels import Features, marlin, triton
+from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import slot_of
 
 _MARLIN_TILE = 16
@@ -84,17 +84,11 @@ class ExpertsLayer:
         def stock(tokens: int) -> Candidate:
             return marlin.usual(math.ceil(tokens * local / shape.num_experts) * shape.topk / local)
 
-        family = functools.partial(marlin.MarlinFamily, shape, has_tiles=True)
-        return Backend("vllm_marlin_moe", family, stock)
+        return Backend("vllm_marlin_moe", stock, shape, DESCRIPTION.features)
 
     def _triton(self) -> Backend:
         shape = self._as_held(self.w1.size(1) // (1 + self.shape.gated))
         grouped = type(self.experts) is symbols.TritonWNA16Experts
-
-        def family(limits: DeviceLimits) -> triton.TritonFamily:
-            has_tma = shape.quantization == "fp8_block" and limits.capability // 10 in (9, 10)
-            known = symbols.down_file is not None  # USE_TMA came with the down GEMM's file
-            return triton.TritonFamily(shape, limits, tma=True if has_tma and known else None)
 
         def stock(tokens: int) -> Candidate:
             knobs = symbols.stock_config(
@@ -106,14 +100,18 @@ class ExpertsLayer:
                 block_shape=self.experts.block_shape,
             )
             up, down = (
-                triton.as_launched(knobs | (_tile(knobs, rows) if grouped else {}), backend)
+                triton.as_launched(knobs | (_tile(knobs, rows) if grouped else {}), platform)
                 for rows in (tokens, tokens * shape.topk)
             )
             return Candidate(triton.NAME, up, down)
 
-        backend = triton_backend()
+        platform = current_platform()
+        # USE_TMA came to vLLM in the same release as the down GEMM's own config file.
+        features = Features() if symbols.down_file is None else DESCRIPTION.features
         kernel = symbols.grouped_kernel if grouped else symbols.kernel
-        return Backend("vllm_fused_moe", family, stock, kernel, config_file=self._config_file)
+        return Backend(
+            "vllm_fused_moe", stock, shape, features, kernel, config_file=self._config_file
+        )
 
     def _config_file(self) -> str:
         symbols.verify(symbols.FILES)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from unittest import mock
 
 from moe_autotune.errors import InputError
-from moe_autotune.hosting.offline import Built, Deployment, as_first_rank, without_weights
-from moe_autotune.hosting.random_weights import load_some
+from moe_autotune.offline.first_rank import Built, Deployment, as_first_rank, without_weights
+from moe_autotune.offline.random_weights import load_some
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton

@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.hosting import metrics
-from moe_autotune.hosting.boundary import falling_back_to_stock
+from moe_autotune.engine.boundary import falling_back_to_stock
+from moe_autotune.monitor import metrics
 from moe_autotune.settings import SWITCH, load_settings
 from moe_autotune_vllm import NAME, is_listed, symbols
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.hosting.group import LayerGroup
 from moe_autotune.records import LayerShape
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.launch import hook_triton

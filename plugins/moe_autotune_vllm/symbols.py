@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moe_autotune.hosting.hookpoints import HookPoints, Name
+from moe_autotune.engine.hookpoints import HookPoints, Name
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TRITON, _MARLIN = f"{_MOE}.experts.triton_moe", f"{_MOE}.experts.marlin_moe"

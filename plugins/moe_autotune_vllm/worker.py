@@ -5,15 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.formats.bundled import config_folders
-from moe_autotune.hosting.boundary import falling_back_to_stock
-from moe_autotune.hosting.tuner import Tuner, meet
 from moe_autotune.measure.device import require_accelerator
 from moe_autotune.settings import Settings
+from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune.warmup.server import Server
+from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.counting import count_steps, gathered
+from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.discovery import find_groups
 from moe_autotune_vllm.launch import hook_triton
 
@@ -45,9 +46,9 @@ def _tune(tuner: Tuner, worker: Any) -> None:
     server = Server(
         model=worker.model_config.model,
         capture_sizes=[gathered([size] * layout.data_parallel_size, layout) for size in captured],
-        config_folders=config_folders("vllm"),
+        config_folders=DESCRIPTION.config_folders(),
     )
-    ranks = meet(layout.local_world_size * max(1, layout.data_parallel_size_local))
+    ranks = server_ranks(layout.local_world_size * max(1, layout.data_parallel_size_local))
     with (
         # The KV cache is sized from the warmup's peak, and our scratch is no part of serving.
         (symbols.outside_memory_profile or contextlib.nullcontext)(worker),

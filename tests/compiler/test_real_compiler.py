@@ -69,7 +69,7 @@ def build(runner, what, tokens):
 def warm_up(gpu, path, mode=Mode.USE, budget_s=PATIENT_S, **server):
     from moe_autotune.warmup.ranks import Ranks
     from moe_autotune.warmup.server import Server
-    from moe_autotune.warmup.steps import warm_up
+    from moe_autotune.warmup.start import warm_up
 
     warm_up(lambda: [gpu.adapter], Server(**server), Settings(path, budget_s, mode), Ranks())
 

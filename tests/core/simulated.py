@@ -7,14 +7,14 @@ import zlib
 
 import torch
 
-from moe_autotune.families import marlin
-from moe_autotune.families.base import H100
+from moe_autotune.kernels import marlin
+from moe_autotune.kernels.base import H100
 from moe_autotune.measure import timers
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape
 from moe_autotune.settings import Settings
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.steps import warm_up
+from moe_autotune.warmup.start import warm_up
 from tests.samples import ENVIRONMENT
 
 SHAPE = LayerShape(16, 2, 16, 16, "float16", quantization="int4_wo")

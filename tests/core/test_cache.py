@@ -18,7 +18,7 @@ from moe_autotune.records import (
     Rejection,
     Start,
     StepCount,
-    Workload,
+    Traffic,
 )
 from moe_autotune.store.cache import VERSION, Cache
 from moe_autotune.store.file import read_cache
@@ -43,7 +43,7 @@ VERSION_1 = [
     Rejection(ENVIRONMENT, MIXTRAL, candidate(256), "its output differs from stock's", NOW),
     measurement(),
     measurement(32, tuned=False, latency_ms=None),
-    Workload(MIXTRAL, "décode", "writer", 20717, (StepCount(1, 1, 900), StepCount(3, 4, 7)), NOW),
+    Traffic(MIXTRAL, "décode", "writer", 20717, (StepCount(1, 1, 900), StepCount(3, 4, 7)), NOW),
     Start(ENVIRONMENT, MIXTRAL, "writer", NOW),
     ModelName(MIXTRAL, "mistralai/Mixtral-8x7B-Instruct-v0.1", NOW),
 ]

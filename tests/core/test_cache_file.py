@@ -9,12 +9,12 @@ import pytest
 from filelock import FileLock
 
 from moe_autotune.errors import CacheError, DamagedCacheError
-from moe_autotune.records import Decision, StepCount, Workload
+from moe_autotune.policy.traffic import DAY_S
+from moe_autotune.records import Decision, StepCount, Traffic
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import open_cache, read_cache, update_cache
 from moe_autotune.store.writer import CacheWriter
-from moe_autotune.workload.traffic import DAY_S
 from tests.core.test_cache import file_of
 from tests.samples import MIXTRAL, decision
 
@@ -110,8 +110,8 @@ def test_a_stale_handle_is_tried_again(path, monkeypatch):
 
 def test_traffic_is_dropped_after_four_weeks(path):
     counts, now = (StepCount(1, 1, 1),), time.time()
-    ages = [Workload(MIXTRAL, "default", "w", d, counts, now - d * DAY_S) for d in (27, 29)]
-    assert update_cache(path, Cache(ages)).read(Workload) == ages[:1]
+    ages = [Traffic(MIXTRAL, "default", "w", d, counts, now - d * DAY_S) for d in (27, 29)]
+    assert update_cache(path, Cache(ages)).read(Traffic) == ages[:1]
 
 
 def test_the_writer_warns_once_and_makes_up_for_failed_saves(tmp_path, caplog):

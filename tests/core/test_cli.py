@@ -16,7 +16,7 @@ from moe_autotune.records import (
     Rejection,
     StepCount,
     Table,
-    Workload,
+    Traffic,
 )
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
@@ -123,12 +123,12 @@ def test_an_error_is_one_line_and_changes_nothing(run, cache, monkeypatch, argum
 
 
 def test_merging_a_file_twice_does_not_double_its_traffic(run, cache, tmp_path):
-    traffic = Workload(MIXTRAL, "default", "writer", 1, (StepCount(4, 4, 7),), time.time())
+    traffic = Traffic(MIXTRAL, "default", "writer", 1, (StepCount(4, 4, 7),), time.time())
     other = tmp_path / "other"
     other.write_bytes(Cache([traffic, decision(8)]).to_bytes())
     assert not run("cache", "merge", other, other, records=[decision()]).error
     assert "holds 3 records" in run("cache", "merge", other).out
-    assert read_cache(cache).read(Workload) == [traffic]
+    assert read_cache(cache).read(Traffic) == [traffic]
 
 
 def test_a_merge_with_a_bad_file_changes_nothing(run, cache, tmp_path):

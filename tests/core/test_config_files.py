@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from moe_autotune.families.base import H100
-from moe_autotune.families.triton import TritonFamily, as_launched
-from moe_autotune.formats.detect import read_document
+from moe_autotune.commands.documents import read_document
+from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.triton import TritonFamily, as_launched
 from moe_autotune.records import BANNED, Candidate, Rejection, StockRange
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.sources import Imports
+from moe_autotune.warmup.examples import Imports
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, candidate, config, decision
 
 NAME = "E=8,N=14336,device_name=NVIDIA_H100_80GB_HBM3.json"

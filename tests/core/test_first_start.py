@@ -14,7 +14,7 @@ from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.steps import warm_up
+from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
 from tests.samples import ENVIRONMENT
 
@@ -55,8 +55,8 @@ def once(action):
 
 
 def test_the_engines_builds_do_not_use_up_the_budget(cache, pass_time, caplog):
-    (serving,) = OnGpu(before_run=once(lambda: pass_time(100))).start(cache).led
-    assert serving.coverage.decided == serving.coverage.planned == [1, 2, 4, 8]
+    (summary,) = OnGpu(before_run=once(lambda: pass_time(100))).start(cache).led
+    assert summary.decided == summary.planned == [1, 2, 4, 8]
     assert caplog.text.count("the engine took 400.") == 1
 
 
@@ -84,7 +84,7 @@ def test_a_failed_build_is_not_tried_again_and_ends_only_its_own_group(cache, ca
 
 def test_a_rank_waits_for_the_builds_of_another_before_its_budget_starts(cache, monkeypatch):
     """The wait for a rank that has not even begun is over long before these builds are."""
-    monkeypatch.setattr("moe_autotune.warmup.steps._LATE_SHARE", 0.005)
+    monkeypatch.setattr("moe_autotune.warmup.budget._LATE_SHARE", 0.005)
     quick, slow = OnGpu(), OnGpu(before_run=once(lambda: time.sleep(0.5)))
     store = HashStore()
     with ThreadPoolExecutor() as pool:
@@ -122,8 +122,8 @@ def test_a_start_that_gets_no_result_does_not_count_towards_settling(cache, pass
 
 def test_the_verdict_counts_what_was_planned_and_names_what_is_left(cache, pass_time, caplog):
     slow_at_four = Simulated(noise=lambda: (CLOCK.last[1] == 4 and pass_time(50)) or 1)
-    (serving,) = slow_at_four.start(cache).led
-    assert (serving.coverage.planned, serving.coverage.decided) == ([1, 2, 4, 8], [1, 2])
+    (summary,) = slow_at_four.start(cache).led
+    assert (summary.planned, summary.decided) == ([1, 2, 4, 8], [1, 2])
     assert "2 of 4 planned token counts are decided, and 2 of 4 buckets serve" in caplog.text
     assert "not decided at 4, 8 tokens; restart" in caplog.text
     assert "a longer search may find more at 1, 2 tokens" in caplog.text
@@ -146,5 +146,5 @@ def test_one_unstable_bucket_costs_only_itself(cache, caplog):
 
 def test_a_few_stalled_timings_do_not_make_a_bucket_unstable(cache):
     stalls = itertools.cycle([1, 1, 1, 8, 1, 1, 1, 1, 5])
-    (serving,) = OnGpu(noise=lambda: next(stalls)).start(cache).led
-    assert serving.coverage.decided == [1, 2, 4, 8]
+    (summary,) = OnGpu(noise=lambda: next(stalls)).start(cache).led
+    assert summary.decided == [1, 2, 4, 8]

@@ -13,20 +13,21 @@ import numpy as np
 import pytest
 from torch.distributed import HashStore
 
+from moe_autotune.commands.cache import bans
 from moe_autotune.deadline import Deadline
-from moe_autotune.records import Decision, Measurement, Routing, Start, Table, Workload
+from moe_autotune.monitor.reporter import Reporter
+from moe_autotune.monitor.summary import Summary
+from moe_autotune.policy.observed import band_of, step_sums
+from moe_autotune.policy.traffic import compact, weighted_gain
+from moe_autotune.records import Decision, Measurement, Routing, Start, Table, Traffic
 from moe_autotune.settings import Mode
-from moe_autotune.store import upkeep
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.serving import Serving
-from moe_autotune.workload.observed import band_of, step_sums
-from moe_autotune.workload.traffic import compact
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
-from tests.samples import decision
+from tests.samples import ENVIRONMENT, decision
 
 _writers = itertools.count()
 
@@ -39,9 +40,7 @@ def cache(tmp_path, monkeypatch):
 
 def serve(cache, steps, name="default"):
     counts = compact({(tokens, tokens): count for tokens, count in Counter(steps).items()})
-    update_cache(
-        cache, Cache([Workload(SHAPE, name, f"w{next(_writers)}", 1, counts, time.time())])
-    )
+    update_cache(cache, Cache([Traffic(SHAPE, name, f"w{next(_writers)}", 1, counts, time.time())]))
 
 
 def observe(cache, tokens, loads, steps=100, name="default"):
@@ -193,7 +192,7 @@ def test_a_rank_that_fails_costs_only_its_buckets_and_is_named(cache, caplog):
 
 @pytest.mark.parametrize("stalled", [0, 1])
 def test_no_rank_waits_for_a_stalled_one_past_the_grace(cache, monkeypatch, stalled):
-    monkeypatch.setattr("moe_autotune.warmup.steps.GRACE_S", 0.2)
+    monkeypatch.setattr("moe_autotune.warmup.budget.GRACE_S", 0.2)
     ranks, other_is_done = [Simulated(), Simulated()], threading.Event()
     ranks[stalled].noise = lambda: float(other_is_done.wait(60))
     start = ranks[1 - stalled].start
@@ -212,7 +211,7 @@ def test_a_copy_in_mode_use_pins_the_digest_until_its_winner_is_banned(cache, tm
     assert caplog.text.count(f"table {table.digest}") == 2
 
     banned = tuned.winners[8]
-    update_cache(cache, Cache(upkeep.bans(read_cache(cache), short_id(banned))))
+    update_cache(cache, Cache(bans(read_cache(cache), short_id(banned))))
     upgraded = Simulated()
     upgraded.environment = dataclasses.replace(tuned.environment, engine_version="9")
     for adapter in (Simulated(), upgraded):
@@ -221,8 +220,15 @@ def test_a_copy_in_mode_use_pins_the_digest_until_its_winner_is_banned(cache, tm
 
 
 def test_the_gain_is_weighted_by_time_and_counts_on_stock_gain_nothing():
-    twice = decision(1, shape=SHAPE, stock_ms=2.0, winner_ms=1.0)
-    serving = Serving(Simulated(), {1: twice})
-    assert (serving.tuned_share({1: 3, 8: 1}), serving.gain({1: 3})) == (0.75, 2)
-    assert serving.gain({8: 5}) == 1
-    assert 1 < serving.gain({1: 1, 8: 1}) < 4 / 3, "a step of 8 tokens takes longer than one of 1"
+    winners = {1: decision(1, shape=SHAPE, stock_ms=2.0, winner_ms=1.0)}
+    assert (weighted_gain(SHAPE, {1: 3}, winners), weighted_gain(SHAPE, {8: 5}, winners)) == (2, 1)
+    mixed = weighted_gain(SHAPE, {1: 1, 8: 1}, winners)
+    assert 1 < mixed < 4 / 3, "a step of 8 tokens takes longer than one of 1"
+
+
+def test_the_metrics_give_the_share_of_steps_that_winners_served():
+    summary = Summary(ENVIRONMENT, SHAPE, Mode.TUNE, "", 8, {}, winners={1: decision(1)})
+    reporter = Reporter("default", None)
+    reporter.add(summary, Simulated(), sample_routing=False)
+    values = {name: value for name, _, value in reporter._samples({1: 3, 8: 1})}
+    assert values["tuned_step_ratio"] == 0.75 and 1 < values["layer_gain_ratio"] < 1.5

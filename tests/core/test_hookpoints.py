@@ -3,9 +3,9 @@ import types
 
 import pytest
 
+from moe_autotune.engine.hookpoints import HookPoints, Name
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.hosting.hookpoints import HookPoints, Name
-from moe_autotune.workload.counter import StepCounter
+from moe_autotune.monitor.counter import StepCounter
 from tests.samples import MIXTRAL
 
 NAMES = {

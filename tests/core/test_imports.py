@@ -29,7 +29,7 @@ def test_a_disabled_plugin_imports_nothing_of_the_core(plugin):
     [
         ("search.schedule", {*HEAVY, "moe_autotune.store", "moe_autotune.deadline"}),
         ("cli", {*HEAVY, "numpy", "pyarrow", "plotly"}),
-        ("hosting.tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
+        ("warmup.tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
     ],
 )
 def test_imports_point_one_way(module, barred):

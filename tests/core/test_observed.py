@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.hosting.layer import Slot
-from moe_autotune.hosting.sampler import RoutingSampler
+from moe_autotune.engine.layer import Slot
+from moe_autotune.measure.routing import ids_of
+from moe_autotune.monitor.sampler import RoutingSampler
+from moe_autotune.policy.observed import Observed, band_of, step_sums
+from moe_autotune.policy.traffic import DAY_S
 from moe_autotune.records import LayerShape, Routing
-from moe_autotune.workload.observed import Observed, band_of, step_sums
-from moe_autotune.workload.routing import ids_of
-from moe_autotune.workload.traffic import DAY_S
 from tests.samples import MIXTRAL, NOW
 
 

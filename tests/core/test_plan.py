@@ -4,11 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.policy.buckets import MAX_BUCKETS, plan_buckets, token_range
+from moe_autotune.policy.observed import Observed
+from moe_autotune.policy.served import Rules, what_is_served
+from moe_autotune.policy.settling import buckets_to_race, outdated_counts
+from moe_autotune.policy.traffic import Load
 from moe_autotune.records import Bucket
-from moe_autotune.warmup.lookup import Lookup
-from moe_autotune.warmup.table import serving_table
-from moe_autotune.workload.plan import MAX_BUCKETS, plan_buckets, token_range
-from moe_autotune.workload.traffic import Load
 from tests.samples import MIXTRAL, NOW, STOCK, WINNER, candidate, decision
 
 CAPTURE_SIZES = [1, 2, 4, *range(8, 513, 8)]
@@ -20,8 +23,15 @@ def plan(steps, capture_sizes=(), max_tokens=64, decided=()):
     return [bucket.tokens for bucket in buckets]
 
 
-def lookup(decisions, may_run=lambda winner, tokens: True, released=None):
-    return Lookup.of(decisions, lambda tokens: STOCK, may_run, released or {})
+def served(decisions, barred=(), stock=lambda tokens: STOCK):
+    rules = Rules(stock, TritonFamily(MIXTRAL, H100), set(barred))
+    return what_is_served(decisions, rules, "default")
+
+
+def to_race(decisions, buckets, starts, barred=(), released=None):
+    usable = served(decisions, barred).decisions
+    outdated = outdated_counts(decisions, usable, released or {})
+    return [b.tokens for b in buckets_to_race(buckets, usable, outdated, starts, Observed(MIXTRAL))]
 
 
 def test_traffic_comes_first_by_time_then_capture_sizes_then_the_ladder():
@@ -57,33 +67,33 @@ def test_a_bucket_is_raced_with_the_padding_that_was_seen():
 
 def test_undecided_buckets_are_raced_before_unfinished_ones():
     buckets = [Bucket(t, t, 1 / 3) for t in (1, 2, 4)]
-    found = lookup([decision(1, final=False), decision(2)])
-    assert [b.tokens for b in found.to_race(buckets, starts=2)] == [4, 1]
+    assert to_race([decision(1, final=False), decision(2)], buckets, starts=2) == [4, 1]
 
 
 @pytest.mark.parametrize(("share", "raced"), [(0.04, []), (0.06, [4])])
 def test_after_three_starts_only_much_untuned_time_reopens_the_search(share, raced):
     buckets = [Bucket(1, 1, 1 - share), Bucket(4, 4, share), Bucket(8, 8, 0)]
-    found = lookup([decision(1, final=False)])
-    assert [b.tokens for b in found.to_race(buckets, starts=3)] == raced
+    assert to_race([decision(1, final=False)], buckets, starts=3) == raced
 
 
 @pytest.mark.parametrize(
-    ("found", "served_meanwhile"),
+    ("known", "barred", "released", "served_meanwhile"),
     [
-        (lookup([decision(stock=candidate(32))]), False),
-        (lookup([decision()], may_run=lambda winner, tokens: False), False),
-        (lookup([decision()], released={WINNER: NOW + 1}), True),
+        (decision(stock=candidate(32)), [], {}, False),
+        (decision(), [WINNER], {}, False),
+        (decision(), [], {WINNER: NOW + 1}, True),
     ],
     ids=["stock changed", "its winner is barred", "a crash suspect was released"],
 )
-def test_an_outdated_decision_is_raced_again_even_when_settled(found, served_meanwhile):
-    assert found.to_race([Bucket(16, 16, 0)], starts=9) == [Bucket(16, 16, 0)]
-    assert bool(found.usable) == served_meanwhile
+def test_an_outdated_decision_is_raced_again_even_when_settled(
+    known, barred, released, served_meanwhile
+):
+    assert to_race([known], [Bucket(16, 16, 0)], 9, barred, released) == [16]
+    assert bool(served([known], barred).decisions) == served_meanwhile
 
 
 def test_each_count_is_served_by_the_nearest_decision_and_far_ones_by_none():
-    table = serving_table([decision(16), decision(24), decision(100)], 80, lambda tokens: STOCK)
+    table = served([decision(16), decision(24), decision(100)]).winners(range(1, 81))
     assert {tokens: d.tokens for tokens, d in table.items()} == (
         dict.fromkeys(range(12, 20), 16)
         | dict.fromkeys(range(20, 34), 24)
@@ -92,5 +102,5 @@ def test_each_count_is_served_by_the_nearest_decision_and_far_ones_by_none():
 
 
 def test_a_winner_replaces_only_the_stock_that_it_beat():
-    table = serving_table([decision(16)], 64, lambda t: STOCK if t <= 17 else candidate(32))
-    assert list(table) == list(range(12, 18))
+    table = served([decision(16)], stock=lambda t: STOCK if t <= 17 else candidate(32))
+    assert list(table.winners(range(1, 65))) == list(range(12, 18))

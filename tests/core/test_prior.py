@@ -5,13 +5,12 @@ import json
 
 import pytest
 
-from moe_autotune.families.base import H100
-from moe_autotune.families.triton import TritonFamily
-from moe_autotune.formats.bundled import read_folder
+from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.records import INTERPRETER_DEVICE, Candidate
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.store.cache import Cache
-from moe_autotune.warmup import sources
+from moe_autotune.warmup.examples import gather_examples, read_folder
 from tests.samples import ENVIRONMENT, MIXTRAL, WINNER, candidate, config, decision
 
 FAMILY = TritonFamily(MIXTRAL, H100)
@@ -73,7 +72,7 @@ def test_own_and_shipped_caches_are_sources_but_interpreter_timings_never_are(
 ):
     interpreter = dataclasses.replace(ENVIRONMENT, device=INTERPRETER_DEVICE)
     (tmp_path / "h100.msgpack").write_bytes(Cache([decision(winner=candidate(32))]).to_bytes())
-    monkeypatch.setattr(sources, "SHIPPED", tmp_path)
+    monkeypatch.setattr("moe_autotune.warmup.examples.SHIPPED", tmp_path)
     own = Cache([decision(), decision(environment=interpreter, winner=candidate(64))])
-    examples = sources.gather_examples(ENVIRONMENT, own, [])
+    examples = gather_examples(ENVIRONMENT, own, [])
     assert [example.candidate for example in examples] == [WINNER, candidate(32)]

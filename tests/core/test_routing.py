@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_autotune.measure.routing import POWER_LAWS, draw_routing
 from moe_autotune.records import LayerShape
-from moe_autotune.workload.routing import POWER_LAWS, draw_routing
 from tests import SAMPLES
 
 REFERENCE = SAMPLES / "routing/reference-statistics.csv"

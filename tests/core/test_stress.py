@@ -10,7 +10,7 @@ import time
 import pytest
 
 from moe_autotune.errors import DamagedCacheError
-from moe_autotune.records import Decision, Measurement, StepCount, Workload
+from moe_autotune.records import Decision, Measurement, StepCount, Traffic
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import open_cache, read_cache, update_cache
@@ -100,7 +100,7 @@ def test_without_locks_an_overwritten_update_is_merged_again_at_the_next_save(pa
     writer.add([decision(1)])
     writer.flush()
     path.write_bytes(Cache([decision(2)]).to_bytes())  # by one that read the file before that
-    writer.add([Workload(MIXTRAL, "default", writer.id, 1, (StepCount(1, 1, 1),), time.time())])
+    writer.add([Traffic(MIXTRAL, "default", writer.id, 1, (StepCount(1, 1, 1),), time.time())])
     writer.flush()
     assert [d.tokens for d in read_cache(path).read(Decision)] == [1, 2]
 
@@ -108,8 +108,8 @@ def test_without_locks_an_overwritten_update_is_merged_again_at_the_next_save(pa
 def test_the_file_stays_bounded_however_many_processes_write(path):
     def traffic(name, count):
         counts, now = (StepCount(1, 1, 1),), time.time()
-        return [Workload(MIXTRAL, name, f"w{i}", 1, counts, now - i) for i in range(count)]
+        return [Traffic(MIXTRAL, name, f"w{i}", 1, counts, now - i) for i in range(count)]
 
-    kept = update_cache(path, Cache(traffic("busy", 600) + traffic("quiet", 3))).read(Workload)
+    kept = update_cache(path, Cache(traffic("busy", 600) + traffic("quiet", 3))).read(Traffic)
     assert {w.writer for w in kept if w.name == "busy"} == {f"w{i}" for i in range(512)}
     assert sum(w.name == "quiet" for w in kept) == 3

@@ -2,10 +2,10 @@
 
 import pytest
 
-from moe_autotune.records import StepCount, Workload
+from moe_autotune.monitor.counter import PERIOD_S, StepCounter
+from moe_autotune.policy.traffic import DAY_S, EXACT_COUNTS, Load, compact, summarize
+from moe_autotune.records import StepCount, Traffic
 from moe_autotune.store.cache import Cache
-from moe_autotune.workload.counter import PERIOD_S, StepCounter
-from moe_autotune.workload.traffic import DAY_S, EXACT_COUNTS, Load, compact, summarize
 from tests.samples import MIXTRAL
 
 NOON = 20_000.5 * DAY_S
@@ -48,15 +48,15 @@ def test_no_step_is_lost_or_counted_twice_across_saves_and_days(counter, saves):
     for hour in range(30):
         counter.count(3, 4)
         counter.tick(NOON + 3600 * hour)
-    days = Cache(saves + saves).read(Workload)
+    days = Cache(saves + saves).read(Traffic)
     assert [w.counts for w in days] == [((3, 4, 12),), ((3, 4, 18),)]
 
 
 def test_traffic_adds_up_over_writers_and_halves_in_a_week():
     workloads = [
-        Workload(MIXTRAL, "default", "a", 0, (StepCount(2, 4, 10),), NOON),
-        Workload(MIXTRAL, "default", "b", 0, (StepCount(4, 4, 20),), NOON - 7 * DAY_S),
-        Workload(MIXTRAL, "default", "c", 0, (StepCount(9, 9, 99),), NOON - 29 * DAY_S),
+        Traffic(MIXTRAL, "default", "a", 0, (StepCount(2, 4, 10),), NOON),
+        Traffic(MIXTRAL, "default", "b", 0, (StepCount(4, 4, 20),), NOON - 7 * DAY_S),
+        Traffic(MIXTRAL, "default", "c", 0, (StepCount(9, 9, 99),), NOON - 29 * DAY_S),
     ]
     assert summarize(workloads, NOON) == {4: Load(steps=20, real_tokens=3)}
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import moe_autotune
-from moe_autotune.families.untuned import AS_IT_IS
-from moe_autotune.hosting.random_weights import fill
-from moe_autotune.records import Decision, Measurement, ModelName, Start, StepCount, Workload
+from moe_autotune.kernels.untuned import AS_IT_IS
+from moe_autotune.offline.random_weights import fill
+from moe_autotune.policy.buckets import TOKEN_GRID, plan_ahead, plan_buckets
+from moe_autotune.records import Decision, Measurement, ModelName, Start, StepCount, Traffic
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.steps import warm_up
-from moe_autotune.workload.plan import TOKEN_GRID, plan_ahead, plan_buckets
+from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import Simulated, use_clock
 from tests.samples import MIXTRAL, decision, measurement
 
@@ -66,7 +66,7 @@ def test_plan_says_what_the_cache_covers_and_puts_traffic_first(run, model):
     live = dataclasses.replace(MIXTRAL, fused_shared=1)
     records = [decision(t, shape=live) for t in (1, 2)] + [decision(4, shape=live, final=False)]
     records += [decision(8, shape=dataclasses.replace(live, tp_size=2)), measurement(shape=live)]
-    records.append(Workload(live, "default", "writer", 1, (StepCount(7, 7, 9),), time.time()))
+    records.append(Traffic(live, "default", "writer", 1, (StepCount(7, 7, 9),), time.time()))
     planned = json.loads(run("plan", model(), "--max-tokens", 8, "--json", records=records).out)
     assert (planned["buckets"], planned["observed"]) == ([7, 1, 2, 4, 8], [7])
     (held,) = planned["cached"]

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from moe_autotune.formats.detect import read_document
-from moe_autotune.records import Decision, ImportedWorkload, LayerShape, StepCount, Workload
+from moe_autotune.commands.documents import read_document
+from moe_autotune.records import Decision, ImportedTraffic, LayerShape, StepCount, Traffic
 from moe_autotune.store.file import read_cache
 from tests import SAMPLES
 from tests.core.simulated import SHAPE, Simulated, use_clock
@@ -75,7 +75,7 @@ def test_a_saved_shape_log_converts_to_the_clean_one(run, file, text, encoding):
 def test_an_imported_log_is_planned_first_and_counts_once(run, file, cache, monkeypatch, caplog):
     for _ in range(2):
         assert "passed over 1 entries" in run("import", file("log", LOG)).out
-    (workload,) = read_cache(cache).read(ImportedWorkload)
+    (workload,) = read_cache(cache).read(ImportedTraffic)
     assert workload.counts == (StepCount(11, 11, 1), StepCount(27, 27, 3))
     assert not workload.fits(dataclasses.replace(SHAPE, tp_size=2))
     assert first_raced(SHAPE, 32, cache, monkeypatch, caplog)[:2] == [27, 11]
@@ -87,8 +87,8 @@ def test_a_real_log_is_planned_first(run, cache, monkeypatch, caplog):
     (log,) = SAMPLES.glob("shape-logs/*")
     assert "55 token counts for 256 experts, hidden 4096" in run("import", log).out
     flash = LayerShape(256, 6, 4096, 2048, "float16", quantization="int4_wo", tp_size=8)
-    monkeypatch.setattr("moe_autotune.warmup.layer.search", lambda *arguments: [])
-    monkeypatch.setattr("moe_autotune.warmup.layer.LayerWarmup.profile", lambda *arguments: None)
+    monkeypatch.setattr("moe_autotune.warmup.group.search", lambda *arguments: [])
+    monkeypatch.setattr("moe_autotune.warmup.group.LayerWarmup.profile", lambda *arguments: None)
     assert first_raced(flash, 16384, cache, monkeypatch, caplog)[:2] == [16384, 512]
 
 
@@ -97,7 +97,7 @@ def test_one_bad_line_imports_nothing(run, file, cache):
     assert f"{bad}, line 2, column 30: expected sizes" in run("import", good, bad).error
     assert not cache.exists()
     assert f"refused {bad}" in run("import", good, bad, "--skip-bad").out
-    assert len(read_cache(cache).read(ImportedWorkload)) == 1
+    assert len(read_cache(cache).read(ImportedTraffic)) == 1
 
 
 def test_our_traffic_is_exported_as_a_log_in_sizes_per_rank(run):
@@ -105,7 +105,7 @@ def test_our_traffic_is_exported_as_a_log_in_sizes_per_rank(run):
         dataclasses.replace(MIXTRAL, tp_size=2),
         (StepCount(3, 4, 7), StepCount(4, 4, 2)),
     )
-    records = [Workload(shape, "default", writer, 1, counts, time.time()) for writer in "ab"]
+    records = [Traffic(shape, "default", writer, 1, counts, time.time()) for writer in "ab"]
     assert run("export", "--format", "shapes", records=records).out == (
         "flag_gems.ops.fused_moe.fused_moe, [shape info]: "
         f"[4, 8, 4096, 7168, 2]{LEGEND}, [count]: 18\n"
@@ -121,7 +121,7 @@ def test_a_tactic_cache_is_decoded_rewritten_and_imported(run, file, cache, tmp_
     assert not run("convert", path, tmp_path / f"again-{name}").error
     assert read_document(tmp_path / f"again-{name}") == read_document(path)
     run("import", path)
-    (workload,) = read_cache(cache).read(ImportedWorkload)
+    (workload,) = read_cache(cache).read(ImportedTraffic)
     deepseek = LayerShape(256, 8, 7168, 2048, "bfloat16", ep_size=8)
     assert workload.counts == (StepCount(8, 8, 1),)
     assert workload.fits(deepseek) and not workload.fits(MIXTRAL)

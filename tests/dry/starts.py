@@ -7,10 +7,10 @@ from pathlib import Path
 
 import start as benchmark
 from moe_autotune import log
-from moe_autotune.families import marlin
+from moe_autotune.kernels import marlin
+from moe_autotune.offline.next_start import served_next
 from moe_autotune.records import Decision
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.served import Served
 from starting.notes import Notes
 from tests import ENGINE_NAME, ROOT
 
@@ -74,7 +74,8 @@ def start(folder: Path, variables=(), model=MODEL, prompts=PROMPTS, **options):
     lines = (line.partition(log.PREFIX)[2] for line in log_file.read_text().splitlines())
     cache, decisions = read_cache(path), {}
     for one in cache.read(Decision)[:1]:
-        decisions = Served(cache, path, one.environment, one.shape).table("default")
+        served = served_next(cache, path, one.environment, one.shape, "default")
+        decisions = {t: d for t in range(1, MAX_TOKENS + 1) if (d := served.at(t))}
         if one.winner.family == marlin.NAME:  # the cache does not say where Marlin's stock changes
             decisions = {tokens: d for tokens, d in decisions.items() if tokens == d.tokens}
     text = "\n".join(filter(None, lines))

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 import moe_autotune
-from moe_autotune.workload.plan import TOKEN_GRID
+from moe_autotune.policy.buckets import TOKEN_GRID
 from tests import ENGINE_NAME
 from tests.dry.starts import MAX_TOKENS, PROMPTS, TOPK, start
 

@@ -1,7 +1,7 @@
 import pytest
 from filelock import FileLock
 
-from moe_autotune.demo.model import write_model
+from moe_autotune.commands.demo.model import write_model
 from tests.engine import engine  # noqa: F401 - enters emulation
 
 

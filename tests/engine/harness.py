@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_autotune import log
 from moe_autotune.errors import CacheError
-from moe_autotune.records import Config, Decision, Workload
+from moe_autotune.records import Config, Decision, Traffic
 from moe_autotune.store.file import read_cache
 from tests.engine import watch
 from tests.engine.engine import driver
@@ -44,7 +44,7 @@ class Start:
 
     @property
     def counted(self):
-        return [{c.padded_tokens: c.steps for c in w.counts} for w in self.cache.read(Workload)]
+        return [{c.padded_tokens: c.steps for c in w.counts} for w in self.cache.read(Traffic)]
 
     def lines_with(self, text):
         return [line for line in self.log if text in line]

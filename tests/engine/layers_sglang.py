@@ -15,8 +15,8 @@ from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, m
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 
-from moe_autotune.hosting.group import group_layers
-from moe_autotune.hosting.random_weights import fill
+from moe_autotune.engine.group import group_layers
+from moe_autotune.offline.random_weights import fill
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton

@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moe_autotune.hosting.random_weights import fill
+from moe_autotune.offline.random_weights import fill
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
 from tests.engine import marlin_op

@@ -8,14 +8,14 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import sysconfig
+import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from moe_autotune.records import LatencyRow, Workload
+from moe_autotune.records import LatencyRow, Traffic
 from moe_autotune.store.file import read_cache
 from tests.engine.engine import NAME, PLAIN_VARIABLES
 from tests.engine.forks import run
@@ -101,7 +101,7 @@ def assert_demo_runs(bin_folder, model, folder):
         header, *rows = csv.reader(file)
     assert tuple(header) == LatencyRow._fields and len(rows) == 12
     # The server's own warmup request and its health checks are not traffic.
-    for workload in read_cache(folder / "out/cache.msgpack").read(Workload):
+    for workload in read_cache(folder / "out/cache.msgpack").read(Traffic):
         assert {count.padded_tokens for count in workload.counts} == {1, 8, 16}
         assert sum(count.steps for count in workload.counts) <= 8
 

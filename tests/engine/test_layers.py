@@ -5,10 +5,10 @@ import importlib
 import pytest
 import torch
 
-from moe_autotune.families import marlin
+from moe_autotune.commands.export import export
+from moe_autotune.commands.export_filters import Filters
 from moe_autotune.formats.latency import latency_rows
-from moe_autotune.interchange.exporting import Format, export
-from moe_autotune.interchange.selection import Filters
+from moe_autotune.kernels import marlin
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
@@ -17,7 +17,7 @@ from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.steps import warm_up
+from moe_autotune.warmup.start import warm_up
 from tests.engine import watch
 from tests.engine.checkpoints import CONFIGS
 from tests.engine.engine import NAME
@@ -88,7 +88,7 @@ def test_a_quantized_layer_is_tuned_and_exported_and_gives_stocks_output(tmp_pat
     rows = latency_rows(cache.read(Measurement))
     assert {(r.moe_dtype, r.hidden_size, r.inter_size) for r in rows} == {(moe_dtype, 128, 128)}
 
-    export(tmp_path / "cache", cache, Format(NAME), tmp_path / "files", Filters())
+    export(tmp_path / "cache", cache, NAME, tmp_path / "files", Filters())
     model.groups(TOKENS)[0].install({})
     model.look_up_configs_in(tmp_path / "files")
     ours, configs = launches_of(lambda: model.serve(layer, *inputs()))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_autotune.demo.model import write_model
+from moe_autotune.commands.demo.model import write_model
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Decision, Measurement
 from tests.engine.checkpoints import write_with_fp8_experts

@@ -9,10 +9,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from moe_autotune.commands.export import export
+from moe_autotune.commands.export_filters import Filters
 from moe_autotune.formats.latency import latency_rows
-from moe_autotune.interchange.exporting import Format, export
-from moe_autotune.interchange.selection import Filters
-from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Workload
+from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
 from tests.engine.engine import NAME, driver
@@ -117,7 +117,7 @@ def test_a_count_seen_only_in_traffic_is_tuned_next_and_idling_adds_none(
     assert ONLY_IN_TRAFFIC not in second.decisions
     assert third.decisions.keys() - second.decisions.keys() == {ONLY_IN_TRAFFIC}
     assert third.lines_with("tuning [")[0].endswith(f"at tokens {ONLY_IN_TRAFFIC}")
-    assert third.cache.read(Workload) == second.cache.read(Workload)
+    assert third.cache.read(Traffic) == second.cache.read(Traffic)
 
 
 def test_latency_rows_cover_both_power_laws_with_what_is_served(first):
@@ -174,7 +174,7 @@ def test_without_the_plugin_the_engine_launches_the_exported_configs(
     cache, path = Cache.from_bytes(first.cache.to_bytes()), tmp_path / "tuned.msgpack"
     lost = first.decisions[16]
     cache.add([dataclasses.replace(lost, winner=lost.stock, at=time.time())])
-    notes = export(path, cache, Format(NAME), tmp_path / "configs of ours", Filters())
+    notes = export(path, cache, NAME, tmp_path / "configs of ours", Filters())
     (setting,) = (shlex.split(note)[-1] for note in notes if note.startswith("serve with"))
     run = start(model, tmp_path, dict([setting.split("=", 1)]), prompts=PROMPTS)
     assert run.patched == []

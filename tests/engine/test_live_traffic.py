@@ -15,12 +15,12 @@ from filelock import FileLock
 
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.measure.runner import Runner
+from moe_autotune.policy.observed import Observed
 from moe_autotune.records import Decision, Measurement, Routing
 from moe_autotune.search.bench import State
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
-from moe_autotune.warmup.steps import GRACE_S
-from moe_autotune.workload.observed import Observed
+from moe_autotune.warmup.budget import GRACE_S
 from tests.engine import harness
 from tests.engine.forks import forked
 from tests.engine.harness import ON, SAVED_S, start
@@ -75,7 +75,7 @@ def never_finish_compiling_on_rank_one():
     state = Runner.state
 
     def stalled(runner, candidate, tokens):
-        stuck = torch.distributed.get_rank() == 1 and not runner.is_stock(candidate, tokens)
+        stuck = torch.distributed.get_rank() == 1 and not runner.rules.is_stock(candidate, tokens)
         return State.COMPILING if stuck else state(runner, candidate, tokens)
 
     Runner.state = stalled

@@ -8,8 +8,8 @@ import pytest
 
 from moe_autotune.errors import CaptureError
 from moe_autotune.formats.latency import latency_rows
-from moe_autotune.records import Decision, Measurement, Workload
-from moe_autotune.warmup import latencies
+from moe_autotune.records import Decision, Measurement, Traffic
+from moe_autotune.warmup import profile
 from tests.engine.engine import NAME, PLAIN_VARIABLES, driver, emulation
 from tests.engine.forks import run
 from tests.engine.harness import ON, SAVED_S, start
@@ -35,7 +35,7 @@ def test_mode_observe_only_counts_and_measures(mixtral, tmp_path, without_plugin
     assert started.cache.read(Decision) == []
     measured = {(m.tokens, m.tuned) for m in started.cache.read(Measurement)}
     assert measured == {(1, False), (2, False)}
-    assert [w.name for w in started.cache.read(Workload)] == ["decode"]
+    assert [w.name for w in started.cache.read(Traffic)] == ["decode"]
 
 
 def test_bfloat16_is_tuned(mixtral, tmp_path):
@@ -148,7 +148,7 @@ def fail_to_capture_latency_rows():
     def fail(*call):
         raise CaptureError("capturing a graph failed")
 
-    latencies.profile_latency_ms = fail
+    profile.profile_latency_ms = fail
 
 
 def test_a_failed_capture_of_latency_rows_costs_no_winner_and_no_count(mixtral, tmp_path):

@@ -10,8 +10,8 @@ import zlib
 
 import torch.distributed as dist
 
-from moe_autotune.hosting.group import LayerGroup
-from moe_autotune.measure import timers
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.measure import latency, timers
 from tests.engine.engine import NAME, driver
 
 KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -60,7 +60,7 @@ def watch_kernels(record, faults=()):
                 tokens[:] = [len(given["a_ptr"])]
             experts = len(given["b_ptr"])
             facts = {"tokens": tokens[0], "gemm": gemm, "config": config, "experts": experts}
-            profiled = bool(_timing) and "profile" in _timing[0].__module__
+            profiled = bool(_timing) and _timing[0].__module__ == latency.__name__
             record(facts | {"loads": _loads(given), "timed": bool(_timing), "profiled": profiled})
             fault = next((does for when, does in faults if when.items() <= config.items()), None)
             if fault == "kill":

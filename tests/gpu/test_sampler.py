@@ -6,8 +6,8 @@ import time
 import torch
 
 import gpu_layers
-from moe_autotune.hosting.sampler import RoutingSampler
 from moe_autotune.measure.timers import GraphTimer
+from moe_autotune.monitor.sampler import RoutingSampler
 from tests import ENGINE_NAME
 
 TOKENS, STEPS = 16, 200

@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
-from moe_autotune.formats.detect import read_document
+from moe_autotune.commands.documents import read_document
+from moe_autotune.measure.routing import POWER_LAWS
+from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape, ModelName
-from moe_autotune.workload.plan import TOKEN_GRID
-from moe_autotune.workload.routing import POWER_LAWS
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, measurement
 from tests.tools.installed import AICONFIGURATOR, MODEL_CONFIGS
 

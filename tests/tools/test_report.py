@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
-from moe_autotune.records import INTERPRETER_DEVICE, ModelName, Routing, StepCount, Workload
-from moe_autotune.workload.traffic import step_cost
+from moe_autotune.policy.traffic import step_cost
+from moe_autotune.records import INTERPRETER_DEVICE, ModelName, Routing, StepCount, Traffic
 from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, decision, measurement
 
 HOSTILE = "<script>alert(1)</script><b>&amp;</b><!--"
@@ -64,7 +64,7 @@ def a_served_layer(environment):
     return [
         decision(4, environment=environment, stock_ms=1.0, winner_ms=0.5, active_experts=5),
         decision(64, environment=environment, stock_ms=2.0, winner_ms=2.0, winner=STOCK),
-        Workload(MIXTRAL, "default", "writer", 1, counts, now),
+        Traffic(MIXTRAL, "default", "writer", 1, counts, now),
         Routing(MIXTRAL, "default", "writer", 1, 5, (10, 40, 50, 80, 30, *[10] * 7), now),
         ModelName(MIXTRAL, HOSTILE, now),
     ]

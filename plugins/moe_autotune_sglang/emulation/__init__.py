@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.hosting import emulation
+from moe_autotune.engine import emulation
 
 _SITE = Path(__file__).parent / "site"
 _PLUGIN = "moe_autotune_emulation"
@@ -54,7 +54,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def enter(*, interpret: bool = True) -> None:
-    emulation.enter(environment(os.environ), _SITE, interpret=interpret)
+    emulation.enter("sglang", environment(os.environ), _SITE, interpret=interpret)
     install()
 
 

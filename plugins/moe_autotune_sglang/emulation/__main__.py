@@ -1,4 +1,4 @@
-from moe_autotune.hosting.emulation import run_command
+from moe_autotune.engine.emulation import run_command
 from moe_autotune_sglang import emulation
 
 run_command(emulation.__name__, emulation.environment)

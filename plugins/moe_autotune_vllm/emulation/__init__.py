@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.hosting import emulation
+from moe_autotune.engine import emulation
 
 _SITE = Path(__file__).parent / "site"
 
@@ -26,7 +26,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def enter(*, interpret: bool = True) -> None:
-    emulation.enter(environment(os.environ), _SITE, interpret=interpret)
+    emulation.enter("vllm", environment(os.environ), _SITE, interpret=interpret)
     importlib.import_module(f"{__name__}.cpu_worker")
 
 

@@ -1,0 +1,112 @@
+"""Two files of one kind, joined by shape, token count and distribution."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.commands import compare_points as points
+from moe_autotune.commands.compare_points import Key, Point
+from moe_autotune.commands.documents import KINDS, Document, read_document
+from moe_autotune.errors import InputError
+from moe_autotune.formats.engine_config import ConfigFile
+from moe_autotune.formats.latency import LatencyTable
+from moe_autotune.formats.shape_log import ShapeLog
+from moe_autotune.formats.tactics import TacticCache
+from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
+from moe_autotune.store.cache import Cache
+
+
+class Pair(NamedTuple):
+    shape: str
+    tokens: int
+    distribution: str
+    a: float | str | None
+    b: float | str | None
+    """Latencies in milliseconds, counts of calls, tactics or configs."""
+    ratio: float | None
+    """B's latency or count over A's."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[Pair]
+    only_a: list[Key]
+    only_b: list[Key]
+    notes: list[str]
+
+    @property
+    def geometric_mean(self) -> float | None:
+        """Of B over A."""
+        ratios = [row.ratio for row in self.rows if row.ratio]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    @property
+    def differing(self) -> int:
+        return sum(row.a != row.b for row in self.rows)
+
+    def worst(self, count: int = 10) -> list[Pair]:
+        """The rows whose ratio is furthest from 1, either way."""
+        rated = [row for row in self.rows if row.ratio and row.ratio != 1]
+        return sorted(rated, key=lambda row: -abs(math.log(row.ratio or 1)))[:count]
+
+
+def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
+    first, second, notes = read_document(a), read_document(b), list[str]()
+    has_latencies = all(isinstance(each, Cache | LatencyTable) for each in (first, second))
+    if not has_latencies and type(first) is not type(second):
+        raise InputError(f"{a} is {KINDS[type(first)]}, and {b} is {KINDS[type(second)]}")
+    if not has_latencies and (only_a or only_b):
+        raise InputError("--only-a and --only-b choose among the rows of tables and caches")
+    left = _index(a, "--only-a", _points(first, second, only_a), notes)
+    right = _index(b, "--only-b", _points(second, first, only_b), notes)
+    matched = [(left[key], right[key]) for key in sorted(left.keys() & right.keys())]
+    interpreted = {tuple(p.source.endswith(INTERPRETER_DEVICE) for p in pair) for pair in matched}
+    if any(one != other for one, other in interpreted):
+        raise InputError("one side was timed on the Triton interpreter, and compares with no GPU")
+    if (True, True) in interpreted:
+        notes.append(f"no ratio is a speed-up: both were {INTERPRETER_NOTE}")
+    if unequal := sum(one.with_shared != other.with_shared for one, other in matched):
+        notes.append(f"in {unequal} rows only one side includes the fused shared experts")
+    if isinstance(first, TacticCache) and isinstance(second, TacticCache):
+        notes.append("equal tactics are one kernel only on the same build and GPU")
+    only = sorted(left.keys() - right.keys()), sorted(right.keys() - left.keys())
+    return Comparison([_pair(*pair) for pair in matched], *only, notes)
+
+
+def _points(document: Document, other: Document, only: str) -> Iterable[Point]:
+    if isinstance(document, Cache):
+        return points.of_cache(document, only)
+    if isinstance(document, LatencyTable):
+        return points.of_rows(document.rows, only)
+    if isinstance(document, ShapeLog):
+        return points.of_log(document)
+    if isinstance(document, TacticCache):
+        alike = isinstance(other, TacticCache) and other.dialect is document.dialect
+        return points.of_tactics(document, with_variants=alike)
+    assert isinstance(other, ConfigFile)
+    return points.of_configs(document, {*document.configs, *other.configs})
+
+
+def _index(path: Path, flag: str, found: Iterable[Point], notes: list[str]) -> dict[Key, Point]:
+    index, repeats = dict[Key, Point](), 0
+    for point in found:
+        held = index.setdefault(point.key, point)
+        repeats += held is not point
+        if held.source != point.source:
+            raise InputError(
+                f"{path} has one shape from {held.source} and from {point.source}; "
+                f"choose with {flag} and a word of its name"
+            )
+    if not index:
+        raise InputError(f"{path} has no rows to compare; check {flag}, or `show` it")
+    if repeats:
+        notes.append(f"{path} repeats {repeats} rows; the first stands, as in AIConfigurator")
+    return index
+
+
+def _pair(a: Point, b: Point) -> Pair:
+    ratio = b.number / a.number if a.number and b.number else None
+    return Pair(*a.key, a.choice or a.number, b.choice or b.number, ratio)

@@ -1,0 +1,92 @@
+"""Any file as points that can be joined with another's."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moe_autotune.commands.names import named
+from moe_autotune.formats.engine_config import ConfigFile
+from moe_autotune.formats.latency import (
+    WITH_SHARED,
+    curve_of,
+    latency_rows,
+    layer_text,
+    source_text,
+)
+from moe_autotune.formats.shape_log import ShapeLog
+from moe_autotune.formats.tactics import Tactic, TacticCache
+from moe_autotune.kernels import triton_knobs
+from moe_autotune.records import Candidate, Knob, LatencyRow, Measurement
+from moe_autotune.store.cache import Cache
+
+
+class Key(NamedTuple):
+    shape: str
+    tokens: int
+    distribution: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    key: Key
+    number: float | None = None
+    """A latency in milliseconds, or a count of calls."""
+    choice: str | None = None
+    """A tactic or a config."""
+    source: str = ""
+    with_shared: bool = False
+
+
+def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Iterator[Point]:
+    """`only`: words that a row's engine, version, device, kernel and `kind` must have."""
+    about = {c: f"{source_text(c)} {c.kernel_source} {kind}" for c in set(map(curve_of, rows))}
+    wanted = {*about.values()}.intersection(*(named(w, about.values()) for w in only.split()))
+    described = {c: (layer_text(c), source_text(c)) for c in about if about[c] in wanted}
+    for row in rows:
+        if texts := described.get(curve_of(row)):
+            key = Key(texts[0], row.num_tokens, row.distribution)
+            with_shared = row.kernel_source.endswith(WITH_SHARED)
+            yield Point(key, row.latency, source=texts[1], with_shared=with_shared)
+
+
+def of_cache(cache: Cache, only: str) -> Iterator[Point]:
+    """As `export` chooses, unless `only` asks for `stock` or `tuned`."""
+    kind = next((word for word in only.casefold().split() if word in ("stock", "tuned")), "")
+    chosen = [m for m in cache.read(Measurement) if not kind or m.tuned == (kind == "tuned")]
+    # Tuned curves first, so that they stand where two kernels were measured on one layer.
+    tuned = set(latency_rows(m for m in chosen if m.tuned))
+    return of_rows(sorted(latency_rows(chosen), key=lambda row: row not in tuned), only, kind)
+
+
+def of_log(log: ShapeLog) -> Iterator[Point]:
+    counts: dict[Key, int] = defaultdict(int)
+    for call, count in log.counts.items():
+        tokens, sizes = call.decoded() or (0, f"{call.op} {call.shape}")
+        counts[Key(str(sizes), tokens)] += count
+    return (Point(key, count) for key, count in counts.items())
+
+
+def of_tactics(cache: TacticCache, *, with_variants: bool) -> Iterator[Point]:
+    """A point has the tactics of all ranks, and the time of the slowest."""
+    groups: dict[Key, list[Tactic]] = defaultdict(list)
+    for tactic in cache.tactics:
+        tokens, sizes = tactic.decoded() or (0, tactic.shapes)
+        variant = f" {tactic.variant}" if with_variants and tactic.variant else ""
+        groups[Key(f"{tactic.op} {sizes}{variant}", tokens)].append(tactic)
+    for key, tactics in groups.items():
+        slowest = max((t.latency_ms for t in tactics if t.latency_ms), default=None)
+        yield Point(key, slowest, " or ".join(sorted({tactic.tactic for tactic in tactics})))
+
+
+def of_configs(file: ConfigFile, counts: Iterable[int]) -> Iterator[Point]:
+    """What the engine would take at each of `counts`."""
+    return (Point(Key("config", tokens), choice=config_text(file.at(tokens))) for tokens in counts)
+
+
+def config_text(knobs: dict[str, Knob]) -> str:
+    config = triton_knobs.as_launched(knobs)
+    if triton_knobs.is_complete(config):
+        return triton_knobs.label(Candidate(triton_knobs.NAME, config, config))
+    return json.dumps(knobs, sort_keys=True)

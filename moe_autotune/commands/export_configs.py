@@ -1,0 +1,112 @@
+"""Winners as config files that an engine loads without the plugin."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from moe_autotune.commands.documents import write_output
+from moe_autotune.commands.export_filters import Selection
+from moe_autotune.engine.description import EngineDescription
+from moe_autotune.errors import AutotuneError, CacheError
+from moe_autotune.formats.engine_config import NAME
+from moe_autotune.offline.next_start import last_stock, served_next
+from moe_autotune.policy.served import Served
+from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision, StockRange, Traffic
+from moe_autotune.settings import Settings
+
+
+def export_configs(
+    selection: Selection, cache: Path, engine: EngineDescription, folder: Path
+) -> list[str]:
+    """Returns what to tell the user."""
+    files, notes = dict[Path, bytes](), list[str]()
+    pools = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
+    pools |= {w.name for w in selection.cache.read(Traffic)}
+    if (pool := selection.filters.workload) and pool not in pools:
+        raise AutotuneError(f"{cache} has no workload {pool!r}; use {', '.join(sorted(pools))}")
+    for stock in _stock_by_group(selection, engine.name):
+        first, environment = stock[0], stock[0].environment
+        served = served_next(
+            selection.cache, cache, environment, first.shape, pool or Settings.workload
+        )
+        winners, split = _winners(served, stock[-1].high, engine.files.has_down_config)
+        rows = _rows(stock, winners)
+        written = engine.files.write(_plain_name(first), environment.triton_version, rows)
+        if (path := folder / next(iter(written))) in files:
+            notes.append(
+                f"left out [{first.shape}] on {engine.name} {environment.engine_version}: a later "
+                "start has the same file name; choose with --model or --version"
+            )
+            continue
+        files |= {folder / place: data for place, data in written.items()}
+        notes.append(f"wrote {path}, with winners at {len(winners)} token counts")
+        if split:
+            notes.append(
+                f"  {engine.title}'s file has one config for both GEMMs, so near {split} tokens "
+                "it gets the best single config that beat stock, or else stock"
+            )
+        if environment.interpreted:
+            notes.append(f"  they were {INTERPRETER_NOTE}; no GPU's engine looks for this name")
+    if not files:
+        raise AutotuneError(
+            f"{cache} has no matching Triton layer tuned on {engine.name}; "
+            "`show` lists what it holds"
+        )
+    for path, data in files.items():
+        # The first file of a name may be the operator's own. Any later one is an export.
+        kept = path.with_suffix(".orig")
+        if path.is_file() and not kept.exists() and (before := path.read_bytes()) != data:
+            write_output(kept, before)
+            notes.append(f"kept the file that was there as {kept}")
+        write_output(path, data)
+    notes.append(f"serve with {engine.files.variable}={shlex.quote(str(folder.absolute()))}")
+    return [*notes, *filter(None, [engine.files.warning])]
+
+
+def _stock_by_group(selection: Selection, engine: str) -> list[list[StockRange]]:
+    """Each layer group's stock as of its last start. The group that started last comes first."""
+    latest_first = sorted(selection.cache.read(StockRange), key=lambda each: -each.at)
+    scopes = dict.fromkeys((each.environment, each.shape) for each in latest_first)
+    chosen = (scope for scope in scopes if scope[0].engine == engine and selection.has(*scope))
+    return [last_stock(selection.cache, *scope) for scope in chosen]
+
+
+def _plain_name(stock: StockRange) -> str:
+    """The name comes from a cache that others write to, and must not lead out of the folder."""
+    name = stock.file_name
+    if not NAME.fullmatch(name) or re.search(r"[/\\]", name) or not name.isprintable():
+        raise CacheError(f"the cache names a config file {name!r}, which is no plain file name")
+    return name
+
+
+def _winners(
+    served: Served, max_tokens: int, has_down_config: bool
+) -> tuple[dict[int, Candidate], list[int]]:
+    """The winners by token count, and the buckets whose winner the file's format cannot hold."""
+    winners, split = {}, set()
+    reach = max((decision.high for decision in served.decisions.values()), default=0)
+    for tokens, decision in served.winners(range(1, min(reach, max_tokens) + 1)).items():
+        winner: Candidate | None = decision.winner
+        if not has_down_config and decision.winner.up != decision.winner.down:
+            winner = decision.unsplit
+            split.add(decision.tokens)
+        if winner and served.rules.may_run(winner, tokens):
+            winners[tokens] = winner
+    return winners, sorted(split)
+
+
+def _rows(stock: Sequence[StockRange], winners: Mapping[int, Candidate]) -> dict[int, Candidate]:
+    """The nearest key wins, so a key on each side of every change gives each count its own."""
+
+    def served() -> Iterator[tuple[int, Candidate]]:
+        for each in stock:
+            yield from ((t, winners.get(t, each.stock)) for t in range(each.low, each.high + 1))
+
+    rows, last = dict[int, Candidate](), None
+    for tokens, candidate in served():
+        if last is None or candidate != last[1]:
+            rows.update([last] if last else [])
+            rows[tokens] = candidate
+        last = tokens, candidate
+    return rows

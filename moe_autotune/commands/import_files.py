@@ -1,0 +1,147 @@
+"""Shape logs and tactic caches become workload, and engines' config files become candidates."""
+
+import hashlib
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.commands.documents import KINDS, read_document
+from moe_autotune.errors import AutotuneError, InputError, describe
+from moe_autotune.formats.engine_config import NAME, ConfigFile, layer_of, read_config_file
+from moe_autotune.formats.model_config import Model
+from moe_autotune.formats.shape_log import ShapeLog
+from moe_autotune.formats.sizes import Sizes
+from moe_autotune.formats.tactics import TacticCache
+from moe_autotune.kernels import triton_knobs
+from moe_autotune.records import Candidate, ImportedConfig, ImportedTraffic, Knob, Record, StepCount
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
+
+Counts = dict[Sizes, Counter[int]]
+_UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
+"""For files that leave it out, as some of vLLM's for XPU do."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    taken: list[str]
+    refused: list[str]
+    """Each is a line that names a file."""
+
+
+def import_files(
+    paths: Sequence[Path], cache: Path, model: Model | None, workload: str, *, skip_bad: bool
+) -> Imported:
+    """Without `skip_bad`, one bad file leaves the cache as it was."""
+    changes, imported, now = Cache(), Imported([], []), time.time()
+    for path in _files(paths):
+        try:
+            records, what = _records(path, model, workload, now)
+        except AutotuneError as error:
+            imported.refused.append(describe(error))
+        else:
+            changes.add(records)
+            imported.taken.append(f"{path}: {what}")
+    if imported.refused and not (skip_bad and imported.taken):
+        others = f" (and {len(imported.refused) - 1} more)" * (len(imported.refused) > 1)
+        hint = "; nothing was imported, and --skip-bad takes the rest" * bool(imported.taken)
+        raise InputError(imported.refused[0] + others + hint)
+    read_cache(cache)  # a server would set a damaged file aside; here it is an error
+    update_cache(cache, changes)
+    return imported
+
+
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        found = sorted(path.rglob("E=*.json")) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"the folder {path} holds no config file of an engine, E=*.json")
+        yield from found
+
+
+def _records(
+    path: Path, model: Model | None, name: str, now: float
+) -> tuple[Sequence[Record], str]:
+    document = read_document(path)
+    if isinstance(document, ConfigFile):
+        configs = _as_candidates(path, document, now)
+        return configs, f"candidates at {len(configs)} token counts"
+    if not isinstance(document, ShapeLog | TacticCache):
+        hint = "`cache merge` takes it" if isinstance(document, Cache) else "`compare` takes it"
+        raise InputError(f"{path} is {KINDS[type(document)]}, which cannot be imported; {hint}")
+    layers, others = _counts(document)
+    if not layers:
+        raise InputError(f"{path} has no call of a MoE layer whose sizes can be told")
+    if model:
+        layers = _of_model(path, layers, model)
+    what = "; ".join(f"{len(counts)} token counts for {sizes}" for sizes, counts in layers.items())
+    records = [_workload(name, sizes, counts, now) for sizes, counts in layers.items()]
+    return records, what + f"; passed over {others} entries of other ops" * bool(others)
+
+
+def _counts(document: ShapeLog | TacticCache) -> tuple[Counts, int]:
+    """By layer, and the number of entries that are not of a MoE layer."""
+    if isinstance(document, ShapeLog):
+        entries = [(call.decoded(), count) for call, count in document.counts.items()]
+    else:  # which does not say how often a count came
+        decoded = [tactic.decoded() for tactic in document.tactics]
+        entries = [(each, 1) for each in decoded if not each]
+        entries += [(each, 1) for each in dict.fromkeys(decoded) if each]
+    layers: Counts = defaultdict(Counter)
+    for call, count in entries:
+        if call:
+            layers[call[1]][call[0]] += count
+    return layers, sum(not call for call, _ in entries)
+
+
+def _of_model(path: Path, layers: Counts, model: Model) -> Counts:
+    """The layers that are this model's in some layout, with the sizes that only it can tell."""
+    shape, fitting = model.shape, dict[Sizes, Counter[int]]()
+    for sizes, counts in layers.items():
+        if (
+            sizes.hidden_size in (0, shape.hidden_size)
+            and sizes.topk in (0, shape.topk)
+            and shape.num_experts % (sizes.num_experts or 1) == 0
+            and shape.inter_size % (sizes.sharded_intermediate or 1) == 0
+        ):
+            whole = sizes._replace(hidden_size=shape.hidden_size, topk=shape.topk)
+            fitting.setdefault(whole, Counter()).update(counts)
+    if not fitting:
+        raise InputError(f"{path} is for {next(iter(layers))}, and {model.name} has [{shape}]")
+    return fitting
+
+
+def _workload(name: str, sizes: Sizes, calls: Counter[int], now: float) -> ImportedTraffic:
+    layers = math.gcd(*calls.values())  # a log counts each layer's call, and we count steps
+    counts = tuple(StepCount(t, t, calls[t] // layers) for t in sorted(calls))
+    source = hashlib.sha256(repr((tuple(sizes), sorted(calls.items()))).encode()).hexdigest()[:16]
+    return ImportedTraffic(name, source, counts, now, *sizes)
+
+
+def _as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConfig]:
+    """With the down GEMM's configs from the `_down` twin, if one lies beside the file."""
+    name = NAME.fullmatch(path.name)
+    if name is None:
+        raise InputError(
+            f"{path}: only its name tells its layer; keep the engine's, E=...,N=...,device_name=..."
+        )
+    up_path = path.with_stem(path.stem[: -len("_down")]) if name["down"] else path
+    down_path = up_path.with_stem(f"{up_path.stem}_down")
+    if not up_path.exists():
+        raise InputError(f"{path} is for the down GEMM alone, and needs {up_path.name} beside it")
+    ups = read_config_file(up_path) if name["down"] else file
+    downs = read_config_file(down_path) if down_path.exists() else ups
+    entries = []
+    for tokens, knobs in ups.configs.items():
+        up = triton_knobs.as_launched(_UNGROUPED | knobs)
+        if not triton_knobs.is_complete(up):
+            raise InputError(f"{up_path}, at {tokens} tokens: not a config of the Triton kernel")
+        down = triton_knobs.as_launched(
+            _UNGROUPED | downs.at(tokens) | {triton_knobs.BLOCK_M: up[triton_knobs.BLOCK_M]}
+        )
+        candidate = Candidate(triton_knobs.NAME, up, down if triton_knobs.is_complete(down) else up)
+        entries.append(ImportedConfig(*layer_of(name), tokens, candidate, now))
+    return entries

@@ -1,0 +1,1 @@
+"""What an engine's plugin implements or builds on. Nothing here imports an engine."""

@@ -1,0 +1,76 @@
+"""What the commands know about an engine without importing it.
+
+Each plugin, a package named `moe_autotune_<engine>`, has a `description.py` with a `DESCRIPTION`.
+"""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.kernels import Features
+from moe_autotune.records import Candidate, LayerShape
+
+
+@dataclass(frozen=True)
+class ConfigFiles:
+    """How an engine names, finds and reads its own files of tuned configs."""
+
+    bundled: str
+    """A pattern for the folders in the engine's package that hold the files it ships."""
+    variable: str
+    """The environment variable that points the engine at another folder."""
+    sizes_in_name: Callable[[LayerShape], list[tuple[int, int]]]
+    """The pairs of an expert count and a width that a file for this shape may have in its name."""
+    write: Callable[[str, str, Mapping[int, Candidate]], dict[Path, bytes]]
+    """From a file's name, a Triton version and candidates by token count, to the files to write."""
+    has_down_config: bool
+    """Whether the files can give the down GEMM a config of its own."""
+    warning: str = ""
+    """What an operator should know before using an exported folder."""
+
+
+@dataclass(frozen=True)
+class EngineDescription:
+    """An engine's names, flags, variables and files."""
+
+    name: str
+    """The engine's Python package, which is also its name in the cache and in `--engine`."""
+    title: str
+    entry_point_group: str
+    plugins_variable: str
+    """The environment variable that lists the only plugins that the engine may load."""
+    empty_list_hides_plugins: bool
+    deterministic_variable: str
+    backend_flag: str
+    offline_variables: Mapping[str, str]
+    """These stop the engine from looking up its own address or reporting its use."""
+    features: Features
+    files: ConfigFiles
+    is_default: bool = False
+    """Whether `demo` starts this engine if none is named."""
+
+    def module(self, name: str) -> Any:
+        """Import a module of this engine's plugin."""
+        return importlib.import_module(f"moe_autotune_{self.name}.{name}")
+
+    def installed_at(self) -> Path | None:
+        # A folder of this name in the working directory is found too, but it has no origin.
+        spec = importlib.util.find_spec(self.name)
+        return Path(spec.origin).parent if spec and spec.origin else None
+
+    def config_folders(self) -> list[Path]:
+        return sorted(root.glob(self.files.bundled)) if (root := self.installed_at()) else []
+
+
+@functools.cache
+def known_engines() -> dict[str, EngineDescription]:
+    """Every engine that has a plugin here, whether or not it is installed. The default is first."""
+    files = (file for top in sys.path for file in Path(top).glob("moe_autotune_*/description.py"))
+    packages = sorted({file.parent.name for file in files})
+    found = [importlib.import_module(f"{name}.description").DESCRIPTION for name in packages]
+    return {engine.name: engine for engine in sorted(found, key=lambda e: not e.is_default)}

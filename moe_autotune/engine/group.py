@@ -1,0 +1,84 @@
+"""Equal layers as one `Adapter`: they are raced together and serve the same winners."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from moe_autotune import log
+from moe_autotune.engine.layer import Layer
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.formats.latency import WITH_SHARED
+from moe_autotune.kernels import family_of
+from moe_autotune.measure.device import describe_environment, read_limits
+from moe_autotune.records import Candidate
+
+
+def group_layers(
+    engine: str, version: str, layers: Iterable[Layer], max_tokens: int
+) -> list["LayerGroup"]:
+    groups: dict[object, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        group = groups[layer.shape, layer.backend.kernel_source, bool(layer.backend.why_untuned)]
+        if not group or layer.signature == group[0].signature:
+            group.append(layer)
+        elif not layer.backend.why_untuned:
+            log.warn_once("not tuned: a layer that is launched unlike others of its shape")
+    return [LayerGroup(engine, version, group, max_tokens) for group in groups.values()]
+
+
+class LayerGroup:
+    def __init__(self, engine: str, version: str, layers: Sequence[Layer], max_tokens: int) -> None:
+        first, backend = layers[0], layers[0].backend
+        self.layers, self.num_layers, self.max_tokens = layers, len(layers), max_tokens
+        self.shape, self.device = first.shape, first.device
+        self.local_expert_ids, self.skips_padding = first.local_expert_ids, first.skips_padding
+        self.kernel, self.why_untuned = backend.kernel, backend.why_untuned
+        self.runs_alone = backend.runs_alone
+        # The schema's method leaves shared experts out, which a fused layer cannot.
+        self.kernel_source = backend.kernel_source + WITH_SHARED * bool(self.shape.fused_shared)
+        self.environment = describe_environment(
+            engine, version, self.kernel or backend.kernel_source, self.device
+        )
+        self.limits = read_limits(self.device)
+        self._stock = functools.cache(backend.stock)
+        held = backend.held_shape or self.shape
+        self.family = family_of(self.stock(1).family, held, self.limits, backend.features)
+
+    def stock(self, tokens: int) -> Candidate:
+        return self._stock(tokens)
+
+    def config_file(self) -> str:
+        try:
+            return self.layers[0].backend.config_file()
+        except UnsupportedError as error:
+            log.warn_once(f"the winners cannot be exported as a config file: {error}")
+            return ""
+
+    def select(
+        self, hidden: torch.Tensor, logits: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.layers[0].select(hidden, logits)
+
+    def run(
+        self,
+        candidate: Candidate,
+        layer: int,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+    ) -> torch.Tensor:
+        live, tokens = self.layers[layer], hidden.size(0)
+        if padding := live.padded_hidden_size - hidden.size(1):
+            hidden = torch.nn.functional.pad(hidden, (0, padding))
+        serving = live.slot.winners
+        live.slot.winners = {} if candidate == self.stock(tokens) else {tokens: candidate}
+        try:
+            return live.run(hidden, weights, ids)
+        finally:
+            live.slot.winners = serving
+
+    def install(self, winners: Mapping[int, Candidate]) -> None:
+        for layer in self.layers:
+            layer.slot.winners = winners

@@ -1,1 +1,0 @@
-"""What the engines' plugins have in common. Nothing here imports an engine."""

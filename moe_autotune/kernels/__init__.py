@@ -1,0 +1,47 @@
+"""Kernel families. A family is a set of kernels that share a config space.
+
+The families need numpy, so they are imported on first use, which keeps most commands quick.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moe_autotune.kernels import triton_knobs
+from moe_autotune.records import Candidate, LayerShape
+
+if TYPE_CHECKING:
+    from moe_autotune.kernels.base import DeviceLimits, KernelFamily
+
+
+@dataclass(frozen=True)
+class Features:
+    """The optional knobs that one engine's builds of the kernels have."""
+
+    tma_weights: tuple[str, ...] = ()
+    """The quantizations for which the Triton kernel can load through Hopper's TMA unit."""
+    tma_by_default: bool = False
+    marlin_tiles: bool = False
+    """Whether the Marlin op takes a thread tile."""
+
+
+def family_of(
+    name: str, shape: LayerShape, limits: "DeviceLimits", features: Features
+) -> "KernelFamily":
+    """`shape` has the sizes of the weights as the engine holds them, padding included."""
+    from moe_autotune.kernels import marlin, triton, untuned
+
+    if name == triton.NAME:
+        has_tma = shape.quantization in features.tma_weights and limits.capability // 10 in (9, 10)
+        return triton.TritonFamily(shape, limits, tma=features.tma_by_default if has_tma else None)
+    if name == marlin.NAME:
+        return marlin.MarlinFamily(shape, limits, has_tiles=features.marlin_tiles)
+    return untuned.UntunedFamily()
+
+
+def label(candidate: Candidate) -> str:
+    """A short description of a candidate of any family, for logs and tables."""
+    if candidate.family == triton_knobs.NAME:
+        return triton_knobs.label(candidate)
+    from moe_autotune.kernels import marlin, untuned
+
+    return marlin.label(candidate) if candidate.family == marlin.NAME else untuned.LABEL

@@ -1,0 +1,1 @@
+"""What runs while a server serves: the step counter, routing sampler, metrics and saving."""

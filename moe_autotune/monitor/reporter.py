@@ -1,0 +1,99 @@
+"""What a leading rank does in the background while it serves: routing records and metrics."""
+
+import collections
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+from moe_autotune import log
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.errors import describe
+from moe_autotune.monitor import metrics
+from moe_autotune.monitor.counter import PERIOD_S, StepCounter
+from moe_autotune.monitor.sampler import RoutingSampler
+from moe_autotune.monitor.summary import Summary
+from moe_autotune.policy.observed import MIN_STEPS
+from moe_autotune.policy.traffic import weighted_gain
+from moe_autotune.records import DAY_S, LayerShape, Routing
+from moe_autotune.store.writer import CacheWriter
+
+_COUNTS_PER_S = 100
+"""Computing the metrics holds the GIL for each token count seen, so more counts mean less often."""
+
+
+class Reporter:
+    def __init__(self, workload: str, writer: CacheWriter) -> None:
+        self.shapes: list[LayerShape] = []
+        self.tuning_s = 0.0
+        self._workload, self._writer = workload, writer
+        self._served: dict[LayerShape, Summary] = {}
+        self._samplers: list[RoutingSampler] = []
+        self._between_steps: list[Callable[[int], None]] = []
+        self._saved = collections.Counter[tuple[LayerShape, int]]()
+        self._saved_at = 0.0
+        self._saving = threading.Lock()
+        self._published: list[metrics.Sample] = []
+        self._computed_at = self._pause_s = 0.0
+
+    def add(self, summary: Summary, group: LayerGroup, *, sample_routing: bool) -> None:
+        """Before the group's graphs are captured. Counting may have begun for other groups."""
+        if group.shape in self._served:
+            return
+        self._served[group.shape] = summary
+        self.shapes.append(group.shape)
+        if sample_routing and not group.why_untuned:
+            # A middle layer: the first and the last route least like the others.
+            sampler = RoutingSampler(group.layers[len(group.layers) // 2], group.max_tokens)
+            self._samplers.append(sampler)
+            self._between_steps.append(sampler.between_steps)
+
+    def start(self) -> StepCounter:
+        counter = StepCounter(self.shapes, self._workload, self._writer.id, self._writer.add)
+        counter.between_steps = self._between_steps
+        counter.every_tick = lambda now: self._tick(counter.steps, now)
+        counter.start()
+        return counter
+
+    def save_routing(self, now: float, *, only_if_due: bool = False) -> None:
+        """A band is saved as soon as it has enough steps to be used, and then every period."""
+        with self._saving:
+            for sampler in self._samplers:
+                if now // DAY_S != self._saved_at // DAY_S and self._saved_at:
+                    sampler.sums.clear()  # a record holds one day; this drops a period at most
+                sampler.add_up()
+            sums = {(s.shape, band): each for s in self._samplers for band, each in s.sums.items()}
+            changed = {key: each for key, each in sums.items() if each[0] != self._saved[key]}
+            usable = any(self._saved[k] < MIN_STEPS <= each[0] for k, each in changed.items())
+            new_day = now // DAY_S != self._saved_at // DAY_S
+            if only_if_due and not (usable or new_day or now - self._saved_at >= PERIOD_S):
+                return
+            self._saved_at, owner = now, (self._workload, self._writer.id, int(now // DAY_S))
+            for (shape, band), each in changed.items():
+                self._saved[shape, band] = int(each[0])
+                self._writer.add([Routing(shape, *owner, band, tuple(each.tolist()), now)])
+
+    def _tick(self, read_steps: Callable[[], Mapping[int, int]], now: float) -> None:
+        try:
+            self.save_routing(now, only_if_due=True)
+            if abs(now - self._computed_at) < self._pause_s:
+                return
+            steps = read_steps()
+            self._computed_at, self._pause_s = now, min(len(steps) / _COUNTS_PER_S, PERIOD_S)
+            if (samples := list(self._samples(steps))) != self._published:
+                metrics.publish(samples)
+                self._published = samples
+        except Exception as error:  # noqa: BLE001 - this thread must live on, to save the counts
+            log.warn_once(f"cannot report routing or metrics: {describe(error)}")
+
+    def _samples(self, steps: Mapping[int, int]) -> Iterator[metrics.Sample]:
+        yield "tuning_seconds", {}, self.tuning_s
+        for shape, summary in list(self._served.items()):
+            layer = {"layer": str(shape)}
+            if summary.digest:
+                yield "table_info", {**layer, "digest": summary.digest}, 1
+            yield "buckets_tuned", layer, len({d.tokens for d in summary.winners.values()})
+            yield "ranks_differing", layer, summary.ranks_differing
+            if steps:
+                tuned_steps = sum(n for tokens, n in steps.items() if tokens in summary.winners)
+                yield "tuned_step_ratio", layer, tuned_steps / sum(steps.values())
+                if not summary.environment.interpreted:
+                    yield "layer_gain_ratio", layer, weighted_gain(shape, steps, summary.winners)

@@ -1,0 +1,57 @@
+"""The outcome of a start. The log, the metrics and the `tune` command all render it."""
+
+from dataclasses import dataclass, field
+
+from moe_autotune.records import Decision, Environment, LayerShape
+from moe_autotune.settings import Mode
+
+
+@dataclass
+class Summary:
+    """What one start did for one layer group. Buckets are named by their token counts."""
+
+    environment: Environment
+    shape: LayerShape
+    mode: Mode
+    why_untuned: str
+    """If this is not empty, the group runs on a backend that is only counted and measured."""
+    max_tokens: int
+    decisions: dict[int, Decision]
+    """By bucket, from this start's races and from the cache."""
+    planned: list[int] = field(default_factory=list)
+    """The buckets that this server needs, the most urgent first."""
+    wanted: set[int] = field(default_factory=set)
+    """The planned buckets that this start set out to race."""
+    raced: set[int] = field(default_factory=set)
+    """The buckets that got a new decision."""
+    unstable: set[int] = field(default_factory=set)
+    """The buckets whose latest result was dropped, because stock's own timings disagreed."""
+    winners: dict[int, Decision] = field(default_factory=dict)
+    """By every token count at which a winner is installed. All other counts are on stock."""
+    digest: str = ""
+    """It identifies the configs that are served at all token counts."""
+    ranks_differing: int = 0
+    """The other ranks that have this group, or may have it, and serve other configs."""
+    timings: int = 0
+    """The timings that this rank took in its races."""
+    rows_wanted: int = 0
+    rows_measured: int = 0
+    seconds: float = 0
+    failure: str = ""
+    """If this is not empty, it says why the engine could not run the group's layers."""
+
+    @property
+    def decided(self) -> list[int]:
+        return [tokens for tokens in self.planned if tokens in self.decisions]
+
+    @property
+    def unfinished(self) -> int:
+        """The buckets and latency rows that this start set out to do, and left for the next."""
+        final = {tokens for tokens, decision in self.decisions.items() if decision.final}
+        return len(self.wanted - final) + self.rows_wanted - self.rows_measured
+
+    @property
+    def not_installed(self) -> list[int]:
+        """The buckets that have a winner, and yet are served by stock."""
+        won = (t for t, d in self.decisions.items() if not d.stock_won and t <= self.max_tokens)
+        return sorted(tokens for tokens in won if tokens not in self.winners)

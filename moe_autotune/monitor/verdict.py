@@ -1,0 +1,97 @@
+"""The verdict: the one message in a server's log that says how a layer group will be served."""
+
+from moe_autotune import log
+from moe_autotune.kernels import label
+from moe_autotune.monitor.summary import Summary
+from moe_autotune.records import INTERPRETER_NOTE, Decision
+from moe_autotune.settings import Mode
+from moe_autotune.store.codec import short_id
+
+_WHY_NOTHING = {
+    Mode.TUNE: "no race finished; see any warning above, or raise MOE_AUTOTUNE_BUDGET",
+    Mode.USE: (
+        "the cache has no decision for this layer on this engine and device; "
+        "start once with MOE_AUTOTUNE_MODE=tune and a cache that can be written"
+    ),
+}
+
+
+def log_verdict(summary: Summary, *, leads: bool) -> None:
+    """The leading rank gives the verdict. Another rank logs only what it could not install."""
+    if summary.failure and not summary.winners:  # The failure has had its own warning.
+        return
+    if leads:
+        log.info(_verdict(summary))
+    elif summary.not_installed:
+        log.warn_once(f"this rank did not install the winners at {summary.not_installed} tokens")
+
+
+def gain_text(decision: Decision) -> str:
+    """An interpreter's timings are never shown as a speed-up."""
+    return "n/a" if decision.environment.interpreted else f"{decision.gain:.2f}x"
+
+
+def _verdict(summary: Summary) -> str:
+    shape, decisions = summary.shape, summary.decisions
+    cost = f"{summary.timings} timings and {summary.rows_measured} latency rows"
+    cost += f" in {summary.seconds:.1f} s"
+    if summary.why_untuned:
+        return f"not tuned [{shape}]: {summary.why_untuned} ({cost})"
+    if summary.mode is Mode.OBSERVE:
+        return f"not tuned [{shape}]: mode observe only counts and measures ({cost})"
+    if not decisions:
+        return "\n".join([f"not tuned [{shape}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
+    serving = sum(summary.winners.get(tokens) == d for tokens, d in decisions.items())
+    headline = (
+        f"{'tuned' if summary.raced else 'cached'} [{shape}]: "
+        f"{len(summary.decided)} of {len(summary.planned)} planned token counts are decided, and "
+        f"{serving} of {len({*decisions, *summary.planned})} buckets serve a winner; "
+        f"{cost}; table {summary.digest}"
+    )
+    return "\n".join([headline, _table(summary), *_left(summary)])
+
+
+def _left(summary: Summary) -> list[str]:
+    """A line for each reason why some token counts are not done, with what to do about it."""
+    decisions, wanted = summary.decisions, summary.wanted
+    undecided = {*summary.planned} - {*decisions, *summary.unstable}
+    unfinished = {
+        t for t in wanted & decisions.keys() if t not in summary.raced or not decisions[t].final
+    }
+    more_time = "restart, or raise MOE_AUTOTUNE_BUDGET"
+    why_not_raced = (
+        "a start in mode tune would race them"
+        if summary.mode is Mode.USE
+        else "they are raced once their traffic calls for it and no other replica is tuning"
+    )
+    reasons = {
+        f"not decided at {{}} tokens; {more_time}": undecided & wanted,
+        f"not decided at {{}} tokens; {why_not_raced}": undecided - wanted,
+        "stock's timings were unstable at {} tokens, so those results were dropped": (
+            summary.unstable
+        ),
+        f"a winner is not installed at {{}} tokens; see any warning above, {more_time}": (
+            summary.not_installed
+        ),
+        f"a longer search may find more at {{}} tokens; {more_time}": unfinished,
+    }
+    return [
+        line.format(", ".join(map(str, sorted(counts))))
+        for line, counts in reasons.items()
+        if counts
+    ]
+
+
+def _table(summary: Summary) -> str:
+    rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
+    for tokens, d in sorted(summary.decisions.items()):
+        winner = "stock" if d.stock_won else f"{short_id(d.winner)} {label(d.winner)}"
+        if not d.stock_won and summary.winners.get(tokens) != d:
+            winner += " (not installed)"
+        source = "race" if tokens in summary.raced else "cache"
+        times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
+        rows.append((str(tokens), *times, gain_text(d), source, winner))
+    lines = ["{:>6} {:>10} {:>10} {:>6}  {:<5}  {}".format(*row) for row in rows]
+    on_gpu = not summary.environment.interpreted
+    note = "gains are of the MoE layer, not of the server" if on_gpu else INTERPRETER_NOTE
+    return "\n".join([*lines, f"({note})"])

@@ -1,0 +1,1 @@
+"""Builds an engine's MoE layers without a server, for `tune` and `doctor`."""

@@ -1,0 +1,95 @@
+"""One rank of a deployment, with no other ranks and no checkpoint.
+
+The engine builds the model itself, so that its layers have every detail that a server's have:
+fused shared experts, padding, the layers left out of quantization, the backend.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.errors import UnsupportedError
+
+_LARGE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    """As the engine takes it: a folder, or a Hugging Face id."""
+    tp: int
+    ep: int
+    max_tokens: int
+    device: torch.device
+    quantization: str | None = None
+    moe_backend: str = "auto"
+    trust_remote_code: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.ep
+
+
+class Built(NamedTuple):
+    groups: list[LayerGroup]
+    capture_sizes: Sequence[int]
+    inference_mode: bool
+
+
+@contextlib.contextmanager
+def as_first_rank(ranks: int, coordinator: type[Any]) -> Iterator[None]:
+    """Groups made in this block have their true sizes, and communicate nothing.
+
+    `coordinator` is the engine's class of groups, each of whose `use_*` arguments opens a channel.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise UnsupportedError("building a model needs a process of its own, with no engine in it")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    new_group, construct = dist.new_group, coordinator.__init__
+    signature = inspect.signature(construct)
+    channels = {name: False for name in signature.parameters if name.startswith("use_")}
+
+    def silent_group(ranks: Sequence[int] | None = None, *args: Any, **options: Any) -> Any:
+        return new_group(ranks, backend="fake")
+
+    @functools.wraps(construct)
+    def without_channels(*args: Any, **kwargs: Any) -> None:
+        construct(**signature.bind(*args, **kwargs).arguments | channels)
+
+    with (
+        mock.patch.object(dist, "new_group", silent_group),
+        mock.patch.object(coordinator, "__init__", without_channels),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_weights(moe_class: type, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Modules made in this block give back the memory of each large weight as they register it."""
+
+    def hollow(module: torch.nn.Module, name: str, weight: Any) -> Any:
+        if weight is None or weight.is_meta or weight.numel() < _LARGE:
+            return None
+        if not isinstance(module, moe_class):
+            return torch.nn.Parameter(weight.data.to("meta"), requires_grad=False)
+        # The same object, since the engine notes on it how it is to be processed.
+        weight.data = weight.data.new_empty(()).expand(weight.shape)
+        return None
+
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.nn.modules.module.register_module_parameter_registration_hook(hollow), device:
+            yield
+    finally:
+        torch.set_default_dtype(usual)

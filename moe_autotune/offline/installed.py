@@ -1,0 +1,134 @@
+"""The installed engine, brought up in a command's own process."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from moe_autotune import log
+from moe_autotune.engine.description import EngineDescription, known_engines
+from moe_autotune.errors import AutotuneError, InputError, UnsupportedError
+from moe_autotune.formats.model_config import Model
+from moe_autotune.records import LayerShape
+
+if TYPE_CHECKING:
+    import torch
+
+    from moe_autotune.offline.first_rank import Built
+
+_EMULATED_BYTES = 16 << 20
+
+
+class Target(NamedTuple):
+    """A model, and those of its server's options that decide its MoE layers."""
+
+    model: str
+    tp: int
+    ep: int
+    quantization: str
+    moe_backend: str
+    trust_remote_code: bool
+
+
+def installed_engines() -> list[EngineDescription]:
+    return [engine for engine in known_engines().values() if engine.installed_at()]
+
+
+def choose_engine(asked: str = "") -> EngineDescription:
+    known, asked = known_engines(), asked.lower()
+    if asked and asked not in known:
+        raise InputError(f"{asked!r} is no engine; use {' or '.join(known)}")
+    fitting = [engine for engine in installed_engines() if asked in ("", engine.name)]
+    if not fitting:
+        titles = " nor ".join(engine.title for engine in known.values())
+        raise UnsupportedError(
+            f"{f'{asked} is not' if asked else f'neither {titles} is'} installed here; "
+            "install moe-autotune into the engine's environment, and run it there"
+        )
+    if len(fitting) > 1:
+        raise InputError("both engines are installed; choose one with --engine")
+    return fitting[0]
+
+
+def find_device() -> "torch.device":
+    """Under torchrun, that of this process. The CPU if there is none."""
+    import torch
+
+    kind = next((k for k in ("cuda", "xpu") if torch.get_device_module(k).is_available()), None)
+    if kind is None:
+        return torch.device("cpu")
+    module, index = torch.get_device_module(kind), int(os.environ.get("LOCAL_RANK", 0))
+    if index >= module.device_count():
+        raise InputError(
+            f"this host has {module.device_count()} GPUs; give torchrun no more --nproc-per-node"
+        )
+    module.set_device(index)
+    return torch.device(kind, index)
+
+
+def can_run(shape: LayerShape, device: "torch.device") -> bool:
+    """The interpreter takes only a tiny layer."""
+    return device.type != "cpu" or shape.expert_bytes * shape.local_experts <= _EMULATED_BYTES
+
+
+def prepare(engine: EngineDescription, device: "torch.device") -> None:
+    """Must come before the engine is imported. On a CPU, the engine is emulated."""
+    for name, value in engine.offline_variables.items():
+        os.environ.setdefault(name, value)
+    if device.type == "cpu" and engine.name not in sys.modules:
+        engine.module("emulation").enter()
+
+
+@contextlib.contextmanager
+def _folder(model: Model, *, trust_remote_code: bool) -> Iterator[str]:
+    """What the engine can load. Its config is on this disk by now, under whatever name."""
+    path = model.config_file
+    if path.name == "config.json":
+        # Only by its id does the engine get a model's own code from the hub.
+        yield (
+            model.name if trust_remote_code and not Path(model.name).exists() else str(path.parent)
+        )
+        return
+    with tempfile.TemporaryDirectory(prefix="moe-autotune-") as folder:
+        shutil.copyfile(path, Path(folder, "config.json"))
+        if model.quantization_file:
+            shutil.copyfile(model.quantization_file, Path(folder, "hf_quant_config.json"))
+        yield folder
+
+
+@contextlib.contextmanager
+def building(
+    engine: EngineDescription, model: Model, target: Target, device: "torch.device", max_tokens: int
+) -> Iterator["Built"]:
+    from moe_autotune.offline.first_rank import Deployment
+
+    _, tp, ep, quantization, backend, trust = target
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_folder(model, trust_remote_code=trust))
+        options = quantization or None, backend, trust
+        deployment = Deployment(folder, tp, ep, max_tokens, device, *options)
+        try:
+            built: Built = stack.enter_context(engine.module("offline").build(deployment))
+        except AutotuneError:
+            raise
+        except Exception as error:
+            log.debug("the engine's failure in full:", exc_info=True)
+            raise UnsupportedError(
+                f"{engine.name} cannot build this model ({_cause(error)}); give --tp, --ep, "
+                "--quantization, --moe-backend and --trust-remote-code as its server needs them"
+            ) from error
+        if not built.groups:
+            raise UnsupportedError(f"{engine.name} does not run this model on its fused MoE layer")
+        yield built
+
+
+def _cause(error: Exception) -> str:
+    """On one line. The first of a pydantic error's lines only counts the others."""
+    errors = getattr(error, "errors", None)
+    text = errors()[0]["msg"] if callable(errors) else f"{type(error).__name__}: {error}"
+    return textwrap.shorten(text, 300)

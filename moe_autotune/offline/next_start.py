@@ -1,0 +1,60 @@
+"""What the next start would serve, told from the cache alone, with no engine and no GPU."""
+
+import dataclasses
+import re
+import time
+from pathlib import Path
+
+from moe_autotune.engine.description import known_engines
+from moe_autotune.kernels import Features, family_of, marlin
+from moe_autotune.kernels.base import H100
+from moe_autotune.policy.buckets import distance
+from moe_autotune.policy.served import Rules, Served, rejected_in, what_is_served
+from moe_autotune.records import UNTUNED, Candidate, Decision, Environment, LayerShape, StockRange
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.journal import Journal
+
+_PLATFORMS = {"hip": r"AMD|Radeon|Instinct|\bMI\d", "xpu": r"Intel"}
+"""Patterns of device names. Any other device is taken to run CUDA."""
+_MARLIN_PADDING = 256
+
+
+def served_next(
+    cache: Cache, path: Path, environment: Environment, shape: LayerShape, workload: str
+) -> Served:
+    """Apply the server's rules, with stock as the last start recorded it.
+
+    The cache does not record a device's limits, so those of an H100 stand in for them.
+    """
+    known, ranges = cache.read(Decision, environment, shape), last_stock(cache, environment, shape)
+
+    def stock(tokens: int) -> Candidate:
+        if ranges:
+            return next((r for r in ranges if tokens <= r.high), ranges[-1]).stock
+        # Marlin has no config file, so its stock is on record only where it was raced.
+        return min(known, key=lambda d: (distance(tokens, d.tokens), -d.at)).stock
+
+    barred = rejected_in(cache, environment, shape)
+    barred |= Journal(path, environment, shape).suspects(time.time()).barred
+    name = stock(1).family if known else UNTUNED
+    found = (p for p, names in _PLATFORMS.items() if re.search(names, environment.device, re.I))
+    limits = dataclasses.replace(H100, platform=next(found, "cuda"))
+    engine = known_engines().get(environment.engine)
+    held = _padded(shape) if name == marlin.NAME else shape
+    family = family_of(name, held, limits, engine.features if engine else Features())
+    return what_is_served(known, Rules(stock, family, barred), workload)
+
+
+def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> list[StockRange]:
+    """The ranges that the last start recorded, in rising order."""
+    ranges = cache.read(StockRange, environment, shape)
+    latest = max((each.at for each in ranges), default=0)
+    return sorted((each for each in ranges if each.at == latest), key=lambda each: each.low)
+
+
+def _padded(shape: LayerShape) -> LayerShape:
+    """The engines may pad Marlin's weights to whole tiles, and the cache does not say how far."""
+    hidden, inner = (
+        size + -size % _MARLIN_PADDING for size in (shape.hidden_size, shape.sharded_intermediate)
+    )
+    return dataclasses.replace(shape, hidden_size=hidden, inter_size=inner * shape.tp_size)

@@ -1,0 +1,130 @@
+"""Which token counts to race at, and which counts a result then holds for."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from moe_autotune.policy.traffic import Load, step_cost
+from moe_autotune.records import Bucket, Candidate, LayerShape
+
+Stock = Callable[[int], Candidate]
+
+TOKEN_GRID = (
+    *(1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768),
+    *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
+)
+"""The token counts at which the common schema has rows."""
+MAX_BUCKETS = 24
+SIGNIFICANT_SHARE = 0.05
+"""A token count that holds this much of the MoE time is raced exactly."""
+_REACH = math.sqrt(2)
+"""How far a winner is trusted. Powers of two just cover every count."""
+_NEAR = 1.25
+"""Counts this close to a bucket need none of their own."""
+_NEGLIGIBLE_SHARE = 0.001
+_LEAST_BATCH = 2048
+"""The smallest that either engine takes for its largest batch by default."""
+
+
+def token_range(tokens: int) -> tuple[int, int]:
+    return math.ceil(tokens / _REACH), math.floor(tokens * _REACH)
+
+
+def token_ladder(max_tokens: int) -> list[int]:
+    """The powers of two up to `max_tokens`."""
+    return [1 << power for power in range(max_tokens.bit_length())]
+
+
+def distance(tokens: float, other: float) -> float:
+    """As a ratio of at least 1."""
+    return max(tokens, other) / min(tokens, other)
+
+
+def plan_buckets(
+    shape: LayerShape,
+    traffic: Mapping[int, Load],
+    capture_sizes: Sequence[int],
+    max_tokens: int,
+    stock: Stock,
+    decided: Iterable[int] = (),
+    *,
+    settled: bool = False,
+) -> list[Bucket]:
+    """Observed counts, most MoE time first; then graph capture sizes; then powers of two.
+
+    An observed count near one that is `decided` uses that bucket, so that steady traffic gives the
+    same plan at every start.
+    """
+    traffic = {tokens: load for tokens, load in traffic.items() if tokens <= max_tokens}
+    costs = {
+        t: load.steps * step_cost(shape, round(load.real_tokens)) for t, load in traffic.items()
+    }
+    total_cost = sum(costs.values())
+    shares = {tokens: cost / total_cost for tokens, cost in costs.items()}
+    decided = [tokens for tokens in decided if tokens <= max_tokens]
+    # Once settled it takes more, or a share that hovers at the limit would reopen the search.
+    gathered = _gather(shares, decided, stock, SIGNIFICANT_SHARE * (2 if settled else 1))
+    observed = sorted(gathered, key=lambda tokens: -gathered[tokens])
+    standard = [t for t in _standard_counts(capture_sizes, max_tokens, stock) if t not in observed]
+    counts = [*observed, *standard][:MAX_BUCKETS]
+    return [
+        Bucket(
+            tokens,
+            min(tokens, round(traffic[tokens].real_tokens)) if tokens in traffic else tokens,
+            gathered.get(tokens, 0.0) if traffic else 1 / len(counts),
+        )
+        for tokens in counts
+    ]
+
+
+def plan_ahead(
+    shape: LayerShape,
+    traffic: Mapping[int, Load],
+    capture_sizes: Sequence[int],
+    max_tokens: int,
+    stock: Stock,
+    decided: Collection[int] = (),
+) -> list[Bucket]:
+    """What any server plans whose largest batch and largest graph are these or powers of two."""
+    powers = token_ladder(max_tokens)
+    buckets: dict[int, Bucket] = {}
+    for batch in (max_tokens, *(tokens for tokens in powers if tokens >= _LEAST_BATCH)):
+        for largest_graph in (max_tokens, *powers):
+            captured = [size for size in capture_sizes if size <= largest_graph]
+            for bucket in plan_buckets(shape, traffic, captured, batch, stock, decided):
+                buckets.setdefault(bucket.tokens, bucket)
+    return list(buckets.values())
+
+
+def _gather(
+    shares: Mapping[int, float], decided: list[int], stock: Stock, exact: float
+) -> dict[int, float]:
+    """Give each observed count's share to a bucket, from the heaviest count down."""
+    gathered: dict[int, float] = defaultdict(float)
+    for tokens in sorted(shares, key=lambda tokens: -shares[tokens]):
+        near = _nearest(tokens, [*gathered, *decided], stock)
+        if near is None or shares[tokens] >= exact:
+            near = tokens
+        gathered[near] += shares[tokens]
+    return {tokens: share for tokens, share in gathered.items() if share >= _NEGLIGIBLE_SHARE}
+
+
+def _standard_counts(capture_sizes: Sequence[int], max_tokens: int, stock: Stock) -> list[int]:
+    """Does not depend on traffic, so that new traffic never shifts these buckets."""
+    ladder = token_ladder(max_tokens)
+    if _nearest(max_tokens, ladder, stock) is None:
+        ladder.append(max_tokens)
+    captured = {size for size in capture_sizes if size <= max_tokens}
+    between: list[int] = []
+    # The roundest first: 24, 48 and 96 before 40, 56 and 72.
+    for size in sorted(captured, key=lambda size: (size // (size & -size), size)):
+        if _nearest(size, ladder + between, stock) is None:
+            between.append(size)
+    # The ladder keeps its places under the cap: it alone covers the counts that run without graphs.
+    counts = (ladder + between)[:MAX_BUCKETS]
+    return sorted(counts, key=lambda tokens: tokens not in captured)
+
+
+def _nearest(tokens: int, buckets: Iterable[int], stock: Stock) -> int | None:
+    near = (b for b in buckets if distance(tokens, b) <= _NEAR and stock(b) == stock(tokens))
+    return min(near, key=lambda bucket: distance(tokens, bucket), default=None)

@@ -1,0 +1,99 @@
+"""Routing as a server saw it: counts of one rank's expert loads, and draws that reproduce them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_autotune.policy.buckets import distance
+from moe_autotune.policy.traffic import fade
+from moe_autotune.records import LayerShape, Routing
+
+OBSERVED = "observed"
+PLACES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+"""Where a step's loads are read off, from the busiest of its active experts to the idlest."""
+MIN_STEPS = 8
+_REACH = 1.5
+
+Ints = NDArray[np.int64]
+
+
+def band_of(tokens: int) -> int:
+    """Steps are summed in bands of half a doubling."""
+    return 1 + round(2 * math.log2(tokens))
+
+
+def step_sums(tokens: int, loads: Ints) -> Ints:
+    """One step's share of `Routing.sums`."""
+    busy = np.sort(loads[loads > 0])[::-1]
+    places = np.rint(np.multiply(PLACES, len(busy) - 1)).astype(int)
+    curve = busy[places] if len(busy) else np.zeros(len(PLACES), np.int64)
+    return np.array([1, tokens, len(busy), loads.sum(), *curve], dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Skew:
+    """An average step, on the rank that looked."""
+
+    active: float
+    pairs: float
+    """Of a token and one of this rank's experts."""
+    loads: tuple[float, ...]
+    """At `PLACES`."""
+
+
+class Observed:
+    def __init__(self, shape: LayerShape, records: Iterable[Routing] = (), now: float = 0) -> None:
+        self._shape = shape
+        bands: dict[int, NDArray[np.float64]] = defaultdict(lambda: np.zeros(4 + len(PLACES)))
+        for record in records:
+            if len(record.sums) == 4 + len(PLACES):
+                bands[record.band] += np.multiply(record.sums, fade(record.at, now))
+        # Rounded, so that steps which have only just begun to fade still count in full.
+        self._means = [s[1:] / s[0] for s in bands.values() if round(s[0]) >= MIN_STEPS and s[1]]
+
+    def at(self, tokens: int) -> Skew | None:
+        """From the nearest band, scaled to this count. None if no band is near."""
+        mean = min(self._means, key=lambda mean: distance(tokens, mean[0]), default=None)
+        if mean is None or distance(tokens, mean[0]) > _REACH:
+            return None
+        seen, active, pairs, *loads = mean.tolist()
+        spread = self._shape.active_experts(tokens) / self._shape.active_experts(seen)
+        scale = tokens / seen
+        return Skew(active * spread, pairs * scale, tuple(load * scale for load in loads))
+
+    def counts(self, tokens: int, rng: np.random.Generator) -> Ints:
+        """One draw of tokens per expert, this rank's first."""
+        skew, shape = self.at(tokens), self._shape
+        assert skew is not None
+        local, total = shape.local_experts, tokens * shape.topk
+        remote = shape.num_experts - local
+
+        def whole(value: float, low: int, high: int) -> int:
+            return min(max(int(value + rng.random()), low), high)
+
+        pairs = whole(skew.pairs, max(0, total - remote * tokens), min(total, local * tokens))
+        counts = np.zeros(shape.num_experts, np.int64)
+        if pairs:
+            active = whole(skew.active, -(-pairs // tokens), min(local, pairs))
+            busiest = whole(skew.loads[0], -(-pairs // active), min(tokens, pairs - active + 1))
+            curve = np.interp(np.linspace(0, 1, active), PLACES, skew.loads)
+            counts[0] = busiest
+            counts[1:active] = _share_out(pairs - busiest, curve[1:], 1, busiest)
+        counts[local:] = _share_out(total - pairs, np.ones(remote), 0, tokens)
+        return counts
+
+
+def _share_out(total: int, weights: NDArray[np.float64], least: int, most: int) -> Ints:
+    """Whole numbers within the bounds that add up to `total`, as near `weights` as may be."""
+    wanted = total * (weights + 1e-9) / (weights + 1e-9).sum()
+    counts: Ints = np.clip(wanted.astype(np.int64), least, most)
+    while missing := total - int(counts.sum()):
+        step = 1 if missing > 0 else -1
+        movable = np.flatnonzero(counts < most if step > 0 else counts > least)
+        furthest = np.argsort(step * (counts - wanted)[movable], kind="stable")
+        counts[movable[furthest[: abs(missing)]]] += step
+    return counts

@@ -1,0 +1,84 @@
+"""The one answer to "what would be served". The server and every command get it from here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moe_autotune.policy.buckets import Stock, distance
+from moe_autotune.records import (
+    BANNED,
+    UNTUNED,
+    Candidate,
+    Decision,
+    Environment,
+    LayerShape,
+    Rejection,
+)
+from moe_autotune.store.cache import Cache
+
+if TYPE_CHECKING:
+    from moe_autotune.kernels.base import KernelFamily
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What decides whether a candidate may be launched on one layer group."""
+
+    stock: Stock
+    family: "KernelFamily"
+    barred: set[Candidate]
+    """The candidates that were rejected or banned, or that are suspected of a crash."""
+
+    def is_stock(self, candidate: Candidate, tokens: int) -> bool:
+        """Whether this is the engine's own config for a kernel that we tune.
+
+        Only those run without a crash journal entry. Our made-up inputs may fault other backends.
+        """
+        return candidate == self.stock(tokens) and candidate.family != UNTUNED
+
+    def may_run(self, candidate: Candidate, tokens: int) -> bool:
+        return self.is_stock(candidate, tokens) or (
+            candidate not in self.barred and self.family.is_valid(candidate)
+        )
+
+
+@dataclass(frozen=True)
+class Served:
+    """The decisions that a server would use for one layer group."""
+
+    decisions: dict[int, Decision]
+    """By the token count at which each was raced, in rising order."""
+    rules: Rules
+
+    def at(self, tokens: int) -> Decision | None:
+        """The nearest decision that covers this count and was raced against this count's stock.
+
+        A winner therefore replaces only the config that it beat. None means that stock is served.
+        """
+        covering = [d for d in self.decisions.values() if d.low <= tokens <= d.high]
+        fitting = (d for d in reversed(covering) if d.stock == self.rules.stock(tokens))
+        return min(fitting, key=lambda d: distance(tokens, d.tokens), default=None)
+
+    def winners(self, counts: Iterable[int]) -> dict[int, Decision]:
+        """Those of the counts at which something other than stock is served."""
+        return {tokens: d for tokens in counts if (d := self.at(tokens)) and not d.stock_won}
+
+
+def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -> Served:
+    """Keep the decisions that were raced against today's stock, and whose winner may run.
+
+    Of several at one token count, this workload's own is taken, and then the latest.
+    """
+    usable = {
+        d.tokens: d
+        for d in sorted(decisions, key=lambda d: (d.tokens, d.workload == workload, d.at))
+        if d.low <= d.tokens and d.stock == rules.stock(d.tokens)
+        if rules.may_run(d.winner, d.tokens)
+    }
+    return Served(usable, rules)
+
+
+def rejected_in(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
+    """A rejection holds in the environment where it was made, and a ban holds in all."""
+    rejections = cache.read(Rejection, shape=shape)
+    return {r.candidate for r in rejections if r.environment == environment or r.reason == BANNED}

@@ -1,0 +1,96 @@
+"""Saved step counts, summed over writers and faded by age."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moe_autotune.records import (
+    DAY_S,
+    RETENTION_S,
+    Decision,
+    ImportedTraffic,
+    LayerShape,
+    StepCount,
+    Traffic,
+)
+
+if TYPE_CHECKING:
+    from moe_autotune.store.cache import Cache
+
+HALF_LIFE_S = 7 * DAY_S
+EXACT_COUNTS = 256
+_ROWS_PER_WEIGHT_READ = 256
+"""About the rows that an expert multiplies in the time its weights take to read (A100 to H100)."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """The steps in which the kernel saw one token count."""
+
+    steps: float
+    real_tokens: float
+    """On average; the rest was padding."""
+
+
+def fade(at: float, now: float) -> float:
+    age_s = max(0.0, now - at)
+    return 0.5 ** (age_s / HALF_LIFE_S) if age_s <= RETENTION_S else 0
+
+
+def summarize(workloads: Iterable[Traffic | ImportedTraffic], now: float) -> dict[int, Load]:
+    steps: dict[int, float] = defaultdict(float)
+    real: dict[int, float] = defaultdict(float)
+    for workload in workloads:
+        if weight := fade(workload.at, now):
+            for count in workload.counts:
+                steps[count.padded_tokens] += weight * count.steps
+                real[count.padded_tokens] += weight * count.steps * count.real_tokens
+    return {tokens: Load(steps[tokens], real[tokens] / steps[tokens]) for tokens in sorted(steps)}
+
+
+def traffic_of(cache: "Cache", shape: LayerShape, workload: str, now: float) -> dict[int, Load]:
+    """By token count, the traffic that this workload's servers counted or that was imported."""
+    imported = [t for t in cache.read(ImportedTraffic) if t.name == workload and t.fits(shape)]
+    counted = [t for t in cache.read(Traffic, shape=shape) if t.name == workload]
+    return summarize([*counted, *imported], now)
+
+
+def step_cost(shape: LayerShape, tokens: int) -> float:
+    """A step's MoE time, roughly, in reads of one expert's weights. Only ratios are used."""
+    rows = tokens * shape.topk / shape.ep_size
+    return shape.active_experts(tokens) + rows / _ROWS_PER_WEIGHT_READ
+
+
+def roofline_cost(shape: LayerShape, tokens: int) -> float:
+    """As `step_cost`, for a kernel that hides either its reading or its arithmetic entirely."""
+    reading = shape.active_experts(tokens)
+    return max(reading, step_cost(shape, tokens) - reading)
+
+
+def weighted_gain(
+    shape: LayerShape, steps: Mapping[int, float], winners: Mapping[int, Decision]
+) -> float:
+    """Of the MoE layer. A count on stock was not timed, so all are weighted by a cost model."""
+    stock = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
+    ours = (cost / winners[t].gain if t in winners else cost for t, cost in stock.items())
+    return sum(stock.values()) / sum(ours)
+
+
+def compact(steps: Mapping[tuple[int, int], int]) -> tuple[StepCount, ...]:
+    """Keep the most frequent (real, padded) pairs exact, and round the rest down by under 1/8.
+
+    Prefill produces thousands of distinct counts, and a whole fleet writes to one file.
+    """
+    kept: Counter[tuple[int, int]] = Counter()
+    for rank, ((real, padded), count) in enumerate(Counter(steps).most_common()):
+        if rank >= EXACT_COUNTS:
+            padded = _round_down(padded) if real == padded else padded
+            real = _round_down(real)
+        kept[real, padded] += count
+    return tuple(StepCount(real, padded, count) for (real, padded), count in sorted(kept.items()))
+
+
+def _round_down(tokens: int) -> int:
+    low_bits = max(0, tokens.bit_length() - 4)
+    return tokens >> low_bits << low_bits

@@ -1,0 +1,99 @@
+"""One start: plan, race, install and profile.
+
+It runs after the engine has loaded its weights, and before the engine captures its graphs.
+"""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from moe_autotune import log
+from moe_autotune.measure.adapter import Adapter
+from moe_autotune.measure.pool import CompilerPool
+from moe_autotune.measure.resources import compiler_count
+from moe_autotune.monitor.summary import Summary
+from moe_autotune.monitor.verdict import log_verdict
+from moe_autotune.settings import Settings
+from moe_autotune.store.file import open_in_time
+from moe_autotune.store.writer import CacheWriter
+from moe_autotune.warmup.budget import Budget
+from moe_autotune.warmup.group import Context, GroupState
+from moe_autotune.warmup.install import install, stock_on_failure
+from moe_autotune.warmup.plan import plan
+from moe_autotune.warmup.profile import profile
+from moe_autotune.warmup.race import race
+from moe_autotune.warmup.ranks import Ranks, Team
+from moe_autotune.warmup.server import Server
+
+FindGroups = Callable[[], Sequence[Adapter]]
+
+
+def warm_up(
+    find: FindGroups,
+    server: Server,
+    settings: Settings,
+    ranks: Ranks,
+    writer: CacheWriter | None = None,
+    budget: Budget | None = None,
+) -> list[Summary]:
+    """Tune the layer groups that `find` returns. Every rank of the server must call this.
+
+    It returns a summary of each group that this rank leads, which are also the groups whose
+    traffic this rank must count. If it raises, every layer is left on stock or on winners that
+    passed all checks.
+    """
+    writer, budget = writer or CacheWriter(settings.cache), budget or Budget(settings.budget_s)
+    context = Context(server, settings, writer, budget)
+    with _prepared(find, context, ranks) as team:
+        with stock_on_failure(team):
+            with plan(team, context):
+                race(team, context)
+            install(team, context)
+        profile(team, context)
+        return _summarize(team, context)
+
+
+@contextlib.contextmanager
+def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team]:
+    """Find the groups, let the engine build what they need, and meet the other ranks.
+
+    When the block ends, the compiler processes and all scratch memory are released.
+    """
+    budget, settings = context.budget, context.settings
+    team, groups = Team(ranks, budget), []
+    with ranks.together(lambda: budget.end_of_grace) as folder, contextlib.ExitStack() as cleanup:
+        cleanup.callback(team.leave)
+        with budget.engine_may_build():
+            adapters = find()
+        if adapters:
+            no_gradients = torch.inference_mode if context.server.inference_mode else torch.no_grad
+            cleanup.enter_context(no_gradients())
+            cache = open_in_time(settings.cache, settings.budget_s)
+            cleanup.callback(context.writer.flush)
+            pool = CompilerPool(compiler_count(ranks.on_host), folder)
+            groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
+            for group in groups:
+                cleanup.callback(group.close)
+            cleanup.callback(gc.collect)
+            cleanup.callback(pool.close)
+        for group in groups:
+            group.make_first_use_builds(budget)
+        team.meet(groups)
+        # This comes first when the block ends, so that no other rank waits for the steps above.
+        cleanup.callback(team.leave)
+        if groups and budget.engine_builds_s:
+            log.info(
+                f"the engine took {budget.engine_builds_s:.1f} s to build and load the kernels "
+                "that it needs on first use, as it would without tuning; the budget starts now"
+            )
+        yield team
+
+
+def _summarize(team: Team, context: Context) -> list[Summary]:
+    team.compare_tables()
+    for group in team.groups:
+        group.summary.seconds, group.summary.failure = context.budget.spent_s, group.runner.failure
+        log_verdict(group.summary, leads=group.leads)
+    return [group.summary for group in team.led]

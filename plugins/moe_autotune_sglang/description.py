@@ -1,0 +1,46 @@
+"""What the commands know about SGLang. This module does not import it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from moe_autotune.engine.description import ConfigFiles, EngineDescription
+from moe_autotune.formats.engine_config import ConfigFile
+from moe_autotune.kernels import Features
+from moe_autotune.records import Candidate, LayerShape
+
+
+def _sizes_in_name(shape: LayerShape) -> list[tuple[int, int]]:
+    """SGLang counts a fused shared expert, and names int4 weights by their packed width."""
+    width = shape.sharded_intermediate // (2 if shape.quantization == "int4_wo" else 1)
+    return [(shape.local_experts + shared, width) for shared in (0, 1)]
+
+
+def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dict[Path, bytes]:
+    up = Path("configs", "triton_" + "_".join(re.findall(r"\d+", triton_version)[:3]), name)
+    return {
+        path: ConfigFile({t: getattr(row, gemm).to_dict() for t, row in rows.items()}).to_bytes()
+        for gemm, path in (("up", up), ("down", up.with_stem(f"{up.stem}_down")))
+    }
+
+
+DESCRIPTION = EngineDescription(
+    name="sglang",
+    title="SGLang",
+    entry_point_group="sglang.srt.plugins",
+    plugins_variable="SGLANG_PLUGINS",
+    empty_list_hides_plugins=False,
+    deterministic_variable="SGLANG_ENABLE_DETERMINISTIC_INFERENCE",
+    backend_flag="--moe-runner-backend",
+    offline_variables={"SGLANG_HOST_IP": "127.0.0.1"},
+    # TMA leaves unwritten rows between the GEMMs, which would spoil a scale for the whole tensor.
+    features=Features(tma_weights=("", "fp8_block")),
+    files=ConfigFiles(
+        bundled="srt/layers/moe/moe_runner/triton_utils/configs/triton_*",
+        variable="SGLANG_MOE_CONFIG_DIR",
+        sizes_in_name=_sizes_in_name,
+        write=_write,
+        has_down_config=True,
+        warning="that folder takes the place of SGLang's own, for every other model too",
+    ),
+)

@@ -1,0 +1,45 @@
+"""What the commands know about vLLM. This module does not import it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from moe_autotune.engine.description import ConfigFiles, EngineDescription
+from moe_autotune.formats.engine_config import ConfigFile
+from moe_autotune.kernels import Features
+from moe_autotune.records import Candidate, Knob
+
+
+def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dict[Path, bytes]:
+    configs = {tokens: _one_config(candidate) for tokens, candidate in rows.items()}
+    return {Path(name): ConfigFile(configs, triton_version).to_bytes()}
+
+
+def _one_config(candidate: Candidate) -> dict[str, Knob]:
+    """Stock's two configs can differ only in a tile that vLLM chooses if the file has none."""
+    shared = {knob: value for knob, value in candidate.up.items() if candidate.down[knob] == value}
+    return shared | {"SPLIT_K": 1}
+
+
+DESCRIPTION = EngineDescription(
+    name="vllm",
+    title="vLLM",
+    entry_point_group="vllm.general_plugins",
+    plugins_variable="VLLM_PLUGINS",
+    empty_list_hides_plugins=True,
+    deterministic_variable="VLLM_BATCH_INVARIANT",
+    backend_flag="--moe-backend",
+    offline_variables={
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+    },
+    features=Features(tma_weights=("fp8_block",), tma_by_default=True, marlin_tiles=True),
+    files=ConfigFiles(
+        bundled="model_executor/layers/fused_moe/configs",
+        variable="VLLM_TUNED_CONFIG_FOLDER",
+        sizes_in_name=lambda shape: [(shape.local_experts, shape.sharded_intermediate)],
+        write=_write,
+        has_down_config=False,
+    ),
+    is_default=True,
+)
