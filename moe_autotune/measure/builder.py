@@ -1,10 +1,12 @@
 """Finds which compiled variants of a kernel a call needs, has them built, and vets them.
 
-One config is several kernels: up and down differ, and Triton specializes on integer arguments
-being 1 or divisible by 16. We do not predict that. We make the call with launches turned off.
+One config compiles to several kernels, which we call variants: the up and the down GEMM differ,
+and Triton specializes on whether each integer argument is 1 or divisible by 16. We do not predict
+which variants a call needs. We make the call with launches turned off, and see what it asks for.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -21,15 +23,19 @@ Variants = frozenset[str]
 
 
 class Priority(IntEnum):
+    """The order in which variants are compiled: those for serving come first."""
+
     SERVING = 0
     RACE = 1
 
 
 @dataclass(frozen=True)
 class Flaw:
+    """A reason why a compiled variant must not be launched."""
+
     reason: str
     lasting: bool
-    """Whether another start would find the same. A compiler may only have run out of memory."""
+    """Whether another start would find the same flaw. A compiler's failure may be a passing one."""
 
 
 class _NoKernel:
@@ -47,13 +53,16 @@ class _NoKernels:
         self._described = described
 
     def get(self, key: str, default: None = None) -> _NoKernel | None:
-        """After a miss Triton describes the variant for its hook, which doubles a call's time."""
+        """A known variant must hit, as describing a missed one doubles the call's time."""
         self.asked_for.add(key)
         return _NoKernel() if key in self._described else default
 
 
 class Builder:
-    """Without a kernel, or under the interpreter, nothing is compiled: a call needs no variants."""
+    """Has one Triton kernel's variants compiled by the pool, and loads them into this process.
+
+    Without a kernel, or under the interpreter, nothing is compiled and a call needs no variants.
+    """
 
     def __init__(self, kernel: Any, limits: DeviceLimits, pool: CompilerPool) -> None:
         self._kernel, self._limits, self._pool = kernel, limits, pool
@@ -64,6 +73,9 @@ class Builder:
             self._job = {
                 "kernel": describe_kernel(kernel),
                 "source_hash": kernel.cache_key,
+                # With the rest of the job, these two say whether an earlier build still holds.
+                "triton": triton.__version__,
+                "variables": sorted(item for item in os.environ.items() if "TRITON" in item[0]),
                 "target": vars(triton.runtime.driver.active.get_current_target()),
             }
 
@@ -84,7 +96,7 @@ class Builder:
         return all(key in self._pool.builds for key in self._missing(variants))
 
     def flaw(self, variants: Variants, *, is_stock: bool) -> Flaw | None:
-        """Why these must not be launched, as far as they are built."""
+        """Returns the first flaw among those of the variants that are built, or None."""
         limits = self._limits
         for build in filter(None, map(self._pool.builds.get, sorted(variants))):
             if build.error:

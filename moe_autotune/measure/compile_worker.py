@@ -71,6 +71,7 @@ def _build(job: dict[str, Any], kernels: dict[str, Any]) -> dict[str, Any]:
     return {
         "shared_bytes": compiled.metadata.shared,
         "stack_bytes": _stack_bytes(compiled),
+        "files": list(compiled.metadata_group.values()),
         "compiled": not any(cache_hits),
     }
 

@@ -14,23 +14,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import describe
+from moe_autotune.measure.builds import Build, note_of, recall, remember
 
 JOB_TIMEOUT_S = 60.0
 _HIDE_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
-
-
-@dataclass(frozen=True)
-class Build:
-    shared_bytes: int = 0
-    stack_bytes: int = 0
-    compiled: bool = False
-    """False if it was found in Triton's cache or came from another rank."""
-    error: str = ""
 
 
 class CompilerPool:
@@ -40,7 +31,7 @@ class CompilerPool:
         """`exchange` is a folder through which the ranks of one host share what they compile."""
         self.builds: dict[str, Build] = {}
         self._workers, self._exchange = workers, exchange
-        self._queue: list[tuple[int, int, str, str, str]] = []
+        self._queue: list[tuple[int, int, str, str, str, Path]] = []
         self._priorities: dict[str, int] = {}
         self._taken: set[str] = set()
         self._order = itertools.count()
@@ -54,9 +45,14 @@ class CompilerPool:
         with self._changed:
             if self._priorities.get(key, priority + 1) <= priority:
                 return
-            self._priorities[key] = priority
+            self._priorities[key], note = priority, note_of(json.dumps(job), triton_cache)
+            if build := recall(note):
+                self.builds[key] = build
+                return
             line = json.dumps({**job, "exchange": self._exchange and str(self._exchange)})
-            heapq.heappush(self._queue, (priority, next(self._order), key, line, triton_cache))
+            heapq.heappush(
+                self._queue, (priority, next(self._order), key, line, triton_cache, note)
+            )
             if len(self._threads) < self._workers:
                 self._threads.append(threading.Thread(target=self._serve, daemon=True))
                 self._threads[-1].start()
@@ -87,10 +83,10 @@ class CompilerPool:
     def _serve(self) -> None:
         child: subprocess.Popen[str] | None = None
         while job := self._take():
-            key, line, triton_cache = job
+            key, line, triton_cache, note = job
             try:
                 child = child or self._spawn(triton_cache)
-                build = _ask(child, line)
+                remember(note, build := _ask(child, line))
             except (OSError, ValueError) as error:
                 build = Build(error=f"the compiler process failed: {describe(error)}")
                 child = self._reap(child)
@@ -99,16 +95,16 @@ class CompilerPool:
                 self._changed.notify_all()
         self._reap(child)
 
-    def _take(self) -> tuple[str, str, str] | None:
+    def _take(self) -> tuple[str, str, str, Path] | None:
         with self._changed:
             while True:
                 self._changed.wait_for(lambda: self._closed or self._queue)
                 if self._closed:
                     return None
-                _, _, key, line, triton_cache = heapq.heappop(self._queue)
+                _, _, key, line, triton_cache, note = heapq.heappop(self._queue)
                 if key not in self._taken:
                     self._taken.add(key)
-                    return key, line, triton_cache
+                    return key, line, triton_cache, note
 
     def _spawn(self, triton_cache: str) -> subprocess.Popen[str]:
         paths = {"TRITON_CACHE_DIR": triton_cache, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -35,13 +35,16 @@ from moe_autotune.store.journal import Journal
 T = TypeVar("T")
 
 _CHECK_LAYERS = 3
-"""Made-up inputs may overflow one layer of a real model."""
+"""The output check tries up to this many layers, as made-up inputs may overflow one of them."""
 _LEAST_FAILED_BUILD_S = 2.0
 """A call that launches no GEMM takes milliseconds, unless the engine builds something for it."""
 
 
 class Runner:
-    """Nothing is launched before it is built, vetted and on record in the crash journal."""
+    """The only way in which a candidate is launched on a layer group.
+
+    It launches nothing before it is built, vetted and on record in the crash journal.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Runner:
             self._contain(stock, tokens, functools.partial(self._run_blank, stock, tokens))
 
     def prepare(self, candidate: Candidate, tokens: int, priority: Priority) -> Variants | None:
-        """Start building what a call at `tokens` needs. None if that call cannot be made."""
+        """Start building what a call at `tokens` needs. Returns None if it cannot be made."""
         variants = self._find_variants(candidate, tokens)
         if variants is not None:
             self.builder.request(variants, priority)
@@ -91,7 +94,10 @@ class Runner:
     def attempt(
         self, candidate: Candidate, tokens: int, work: Callable[[], T], *, first: bool = True
     ) -> T | None:
-        """Do `work`, which launches a ready candidate. None if it is not ready or if it fails."""
+        """Do `work`, which launches the candidate. Returns None if that is not ready or fails.
+
+        Only the `first` launch of a candidate on given inputs is recorded in the crash journal.
+        """
         if self.state(candidate, tokens) is not State.READY:
             return None
 
@@ -113,7 +119,7 @@ class Runner:
             raise DeviceLostError(f"{error}, while running {running}") from error
 
     def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
-        """Whether its output is stock's. Both must be ready."""
+        """Whether the candidate's output matches stock's. Both must have been built."""
         layers = self.adapter.num_layers
         for layer in range(tokens, tokens + min(layers, _CHECK_LAYERS)):
             match = self._compare(candidate, layer % layers, tokens, real_tokens)
@@ -172,9 +178,10 @@ class Runner:
     def _contain(
         self, candidate: Candidate, tokens: int, work: Callable[[], T], quick_s: float = math.inf
     ) -> T | None:
-        """A failure of stock, or one that takes over `quick_s`, is taken for a failed build.
+        """Do `work`, and return None if it fails. Most failures reject only the candidate.
 
-        The engine would make that build again at every call, so no further call is made.
+        A failure of stock, or one that took over `quick_s`, is taken for a failed build. The engine
+        would repeat that build at every call, so no further call is made.
         """
         slow = Deadline.after(quick_s)
         try:
@@ -184,7 +191,7 @@ class Runner:
         except torch.OutOfMemoryError:
             log.warn_once(f"out of memory at {tokens} tokens, which therefore stay on stock")
         except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
-            self.timer.synchronize()  # raises if the failure was a fault of the device
+            self.timer.synchronize()  # This raises if the device itself has faulted.
             if self.rules.is_stock(candidate, tokens) or slow.passed:
                 self.failure = f"the engine could not build or run the layer ({describe(error)})"
                 log.warn_once(f"not tuned, serving on stock [{self.adapter.shape}]: {self.failure}")

@@ -87,7 +87,7 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
 
 
-def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
+def probe_counts(counts: Sequence[int], num_experts: int, platform: str) -> list[int]:
     """A few of the sorted `counts`, which together reach every variant that all of them do.
 
     An engine changes its launch only while tokens are fewer than the tile's rows or the experts.
@@ -96,7 +96,7 @@ def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
     small = max(_EXHAUSTIVE_TOKENS, num_experts)
     probes = [tokens for tokens in counts if tokens <= small]
     large = counts[len(probes) :]
-    for order in (large, large[::-1]):
+    for order in (large[::-1], large if platform == "hip" else large[-1:]):
         probes += {tokens % _PERIOD: tokens for tokens in order}.values()
     return sorted(set(probes))
 
@@ -109,7 +109,8 @@ def request_variants(
     Returns a token count for each set of variants, or None if the candidate cannot be served.
     """
     reached: dict[Variants, int] = {}
-    for tokens in probe_counts(counts, runner.adapter.shape.num_experts):
+    adapter = runner.adapter
+    for tokens in probe_counts(counts, adapter.shape.num_experts, adapter.limits.platform):
         variants = None if deadline.passed else runner.prepare(candidate, tokens, Priority.SERVING)
         if variants is None:
             return None

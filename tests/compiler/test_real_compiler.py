@@ -1,6 +1,7 @@
 """The GPU path with Triton's real compiler for sm_90, an empty Triton cache and no GPU."""
 
 import os
+import shutil
 import signal
 import time
 from types import SimpleNamespace
@@ -180,6 +181,22 @@ def test_ranks_with_their_own_triton_caches_compile_a_kernel_once(
     ]
     ranks[1].builder.load(frozenset(ranks[1].pool.builds))
     assert gpu.cache_hits == [True, True]
+
+
+def test_a_kernel_in_tritons_cache_needs_no_compiler_process_until_it_is_removed(
+    gpu, runners, tmp_path
+):
+    first, second, third = runners(), runners(), runners()
+    flawed = candidate(128, 256, 32, warps=2, stages=2)
+    for runner in (first, second):
+        assert build(runner, candidate(n=32), 64) and not build(runner, flawed, 64)
+    assert first.pool._threads and not second.pool._threads
+
+    for binary in (tmp_path / "triton").rglob("*.cubin"):
+        shutil.rmtree(binary.parent)
+    assert build(third, candidate(n=32), 64)
+    third.builder.load(frozenset(third.pool.builds))
+    assert gpu.cache_hits == [True, True], "the parent compiled a kernel itself"
 
 
 def test_closing_the_pool_ends_its_processes(gpu, runners):

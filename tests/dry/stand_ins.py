@@ -57,7 +57,7 @@ def _time_triton(kernel: Any) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
         given = _TRITON_DEFAULTS | dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         config = {knob: given[knob] for knob in (*_TRITON_KNOBS, *_TRITON_DEFAULTS)}
-        with _as_gemm(config, given["num_valid_tokens"], is_down=given["MUL_ROUTED_WEIGHT"]):
+        with _as_gemm(config, given["num_valid_tokens"], is_down=bool(given["MUL_ROUTED_WEIGHT"])):
             return launch(*args, **kwargs)
 
     kernel.run = run
