@@ -59,7 +59,8 @@ _TYPES = {
     "Tuned": "commands.tune",
 }
 
-if not TYPE_CHECKING:  # so that a type checker still refuses a name that is not here
+# A type checker must not see this, or it would accept any name as an attribute.
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

@@ -35,7 +35,7 @@ def plan(
     workload: str = "",
     cache: AnyPath | None = None,
 ) -> Plan:
-    """What would be tuned for a `config.json`, a folder or a Hugging Face id."""
+    """Returns what would be tuned for a `config.json`, a folder or a Hugging Face id."""
     from moe_autotune.commands import plan as command
 
     return command.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _pool(workload))
@@ -57,9 +57,9 @@ def tune(
     cache: AnyPath | None = None,
     progress: Callable[[str, float, int], None] = unwatched,
 ) -> list[Tuned]:
-    """Fill the cache ahead of a server. The engine takes over the process, so call it once.
+    """Fill the cache ahead of a server. The engine takes over the process, so call this once.
 
-    `progress` is given a stage's name, how much of it is done, and its whole.
+    `progress` is given a stage's name, the amount done, and the total amount.
     """
     from moe_autotune.commands import tune as command
     from moe_autotune.offline.installed import Target
@@ -80,7 +80,10 @@ def doctor(
     trust_remote_code: bool = False,
     cache: AnyPath | None = None,
 ) -> Diagnosis:
-    """Whether a server would be tuned here. With a model, it takes over the process as `tune`."""
+    """Check whether a server would be tuned here.
+
+    If a model is given, the engine takes over the process, as it does in `tune`.
+    """
     from moe_autotune.commands import doctor as command
     from moe_autotune.offline.installed import Target
 
@@ -89,14 +92,17 @@ def doctor(
 
 
 def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html") -> None:
-    """Of caches and latency tables; by default, of the cache. None is standard output."""
+    """Write an HTML report on caches and latency tables, by default on the cache.
+
+    If `output` is None, the report goes to standard output.
+    """
     from moe_autotune.commands.report import write_report
 
     write_report(_paths(files) or [existing_cache(None)[0]], _optional(output))
 
 
 def show(file: AnyPath | None = None) -> dict[str, Any]:
-    """What `show --json` prints, of any known file; by default, of the cache."""
+    """Returns what `show --json` prints for any known file, by default for the cache."""
     from moe_autotune.commands import show as command
     from moe_autotune.commands import show_files
     from moe_autotune.commands.documents import read_document
@@ -109,14 +115,17 @@ def show(file: AnyPath | None = None) -> dict[str, Any]:
 
 
 def convert(source: AnyPath, target: AnyPath | None) -> None:
-    """To the clean form, or to CSV or parquet by the extension. None is standard output."""
+    """Write a file in its clean form, or as CSV or parquet by the target's extension.
+
+    If `target` is None, the result goes to standard output.
+    """
     from moe_autotune.commands import convert as command
 
     command.convert(expanded(source), _optional(target))
 
 
 def compare(a: AnyPath, b: AnyPath, *, only_a: str = "", only_b: str = "") -> Comparison:
-    """Two files of one kind, row by row. Ratios are B over A."""
+    """Compare two files of one kind, row by row. Ratios are B over A."""
     from moe_autotune.commands import compare as command
 
     return command.compare(expanded(a), expanded(b), only_a, only_b)
@@ -130,7 +139,7 @@ def import_files(
     skip_bad: bool = False,
     cache: AnyPath | None = None,
 ) -> Imported:
-    """Shape logs and tactic caches as workload, and engines' config files as candidates."""
+    """Import shape logs and tactic caches as traffic, and engines' config files as candidates."""
     from moe_autotune.commands import import_files as command
     from moe_autotune.formats.model_config import read_model
 
@@ -154,7 +163,10 @@ def export(
     system: str = "",
     cache: AnyPath | None = None,
 ) -> list[str]:
-    """None is standard output. Returns the lines that the command prints."""
+    """Write the cache's contents in another format, and return the lines that the command prints.
+
+    If `output` is None, text goes to standard output.
+    """
     from moe_autotune.commands import export as command
     from moe_autotune.commands.export_filters import Filters
 
@@ -179,5 +191,5 @@ def _optional(path: AnyPath | None) -> Path | None:
 
 
 def _paths(files: Sequence[AnyPath]) -> list[Path]:
-    """A string is a sequence too, but not of files."""
+    """Returns the files as paths. A single string is one file, and not a sequence of them."""
     return [expanded(file) for file in ([files] if isinstance(files, str) else files)]

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Deadline:
+    """A point in time on the monotonic clock."""
+
     monotonic_s: float
 
     @classmethod

@@ -2,11 +2,11 @@
 
 
 class AutotuneError(Exception):
-    """Its message is one line that names the cause."""
+    """The base of our errors. Its message is one line that names the cause."""
 
 
 class SettingError(AutotuneError, ValueError):
-    """A bad setting. Stops the start."""
+    """A setting has a bad value. This stops the server's start."""
 
 
 class CacheError(AutotuneError):
@@ -18,23 +18,23 @@ class DamagedCacheError(CacheError):
 
 
 class InputError(AutotuneError):
-    """A file that cannot be read as what it should be."""
+    """A file or an argument is not what the command needs."""
 
 
 class UnsupportedError(AutotuneError):
-    """An engine, device or layer that stays on stock."""
+    """An engine, device or layer cannot be tuned, and stays on stock."""
 
 
 class CaptureError(AutotuneError):
-    """A graph capture failed. Ends all tuning in this process."""
+    """A graph capture failed, so nothing more can be timed in this start."""
 
 
 class DeviceLostError(AutotuneError):
-    """The device faulted or hangs. Stops the start, as this process can no longer serve."""
+    """The device faulted or hangs. This stops the start, as the process can no longer serve."""
 
 
 def describe(error: BaseException) -> str:
-    """The cause of an error, on one line."""
+    """Returns the cause of an error, on one line."""
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, AutotuneError):
         return first_line

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 
 class Scheme(NamedTuple):
+    """The element sizes of one kind of weights, and the tolerance of its output check."""
+
     weight_bytes: float
     activation_bytes: int
     epsilons: float = 2
     """How far a row of output may be from stock's, in machine epsilons of the output's type."""
     relative: float = 0
-    """The same as a plain ratio. The larger of the two holds."""
+    """The same tolerance as a plain ratio. The larger of the two applies."""
 
     @property
     def weights_only(self) -> bool:
@@ -17,7 +19,8 @@ class Scheme(NamedTuple):
 
 
 # Activations are quantized again between the GEMMs. A difference d there moves a share d/q of them
-# by a whole step q, so the error grows to sqrt(d q): 2% for bfloat16's d and fp8's q.
+# by a whole quantization step q, so the error grows to sqrt(d q). That is 2% for bfloat16's d and
+# fp8's q.
 _FP8, _INT8 = Scheme(1, 1, relative=0.04), Scheme(1, 1, relative=0.03)
 # Marlin may add up its partial sums in 16 bits.
 _BYTES, _NIBBLES = Scheme(1, 2, epsilons=4), Scheme(0.5, 2, epsilons=4)
@@ -34,7 +37,7 @@ _SCHEMES = {
     "w4a16_mxfp4": _NIBBLES,
     "w4a16_nvfp4": _NIBBLES,
 }
-"""By `LayerShape.quantization`."""
+"""The kinds of weights that can be tuned, by `LayerShape.quantization`."""
 
 
 def is_tunable(quantization: str) -> bool:
@@ -42,9 +45,10 @@ def is_tunable(quantization: str) -> bool:
 
 
 def scheme_of(quantization: str) -> Scheme:
-    """Layers of any other kind are only counted and measured, for which the sizes are a guess."""
+    """Returns the scheme, or a guess for weights that are only counted and measured."""
     return _SCHEMES.get(quantization, Scheme(1, 1))
 
 
 def w8a8(number_type: str, block: int) -> str:
+    """Returns the name of a quantization in which weights and activations have 8 bits."""
     return f"{number_type}_block" if block else number_type

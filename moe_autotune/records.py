@@ -26,7 +26,7 @@ BANNED = "an operator banned it"
 
 
 class Config(Mapping[str, Knob]):
-    """The launch settings of one kernel. Immutable, so that it can be a key."""
+    """The launch settings of one GEMM. It is immutable, so that it can be a key."""
 
     __slots__ = ("_hash", "_knobs")
 
@@ -50,7 +50,8 @@ class Config(Mapping[str, Knob]):
         return isinstance(other, Config) and self._knobs == other._knobs
 
     def __reduce__(self) -> tuple[type[Config], tuple[dict[str, Knob]]]:
-        return Config, (self._knobs,)  # a string's hash differs from one process to the next
+        # The hash is not pickled, because a string's hash differs from one process to the next.
+        return Config, (self._knobs,)
 
     def __repr__(self) -> str:
         return f"Config({self._knobs})"
@@ -73,7 +74,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Environment:
-    """What a timing depends on besides the layer. A winner holds in its own environment only."""
+    """What a timing depends on besides the shape. A winner holds in its own environment only."""
 
     engine: str
     engine_version: str
@@ -88,7 +89,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class LayerShape:
-    """A MoE layer in global sizes, and how it is split over ranks."""
+    """A layer's global sizes, its kind of weights, and how it is split over ranks."""
 
     num_experts: int
     topk: int
@@ -99,19 +100,19 @@ class LayerShape:
     gated: bool = True
     bias: bool = False
     quantization: str = ""
-    """Empty for 16-bit weights, else the common schema's `moe_dtype`."""
+    """It is empty for 16-bit weights, and otherwise the common schema's `moe_dtype`."""
     quant_block: int = 0
-    """The weights along K that share a scale, or 0 if they all do."""
+    """The number of weights along K that share a scale, or 0 if they all do."""
     tp_size: int = 1
     ep_size: int = 1
     quant_detail: str = ""
     """What else changes the kernel, such as scales per channel or zero points."""
     fused_shared: int = 0
-    """Shared experts that run in the same kernel. `num_experts` and `topk` leave them out."""
+    """The shared experts that run in the same kernel. `num_experts` and `topk` leave them out."""
 
     @property
     def local_experts(self) -> int:
-        """On the rank that holds the most."""
+        """The number of experts on the rank that holds the most."""
         return -(-self.num_experts // self.ep_size)
 
     @property
@@ -128,11 +129,11 @@ class LayerShape:
 
     @property
     def expert_bytes(self) -> float:
-        """One expert's weights on one rank."""
+        """The size of one expert's weights on one rank."""
         return (self.up_columns + self.sharded_intermediate) * self.hidden_size * self.weight_bytes
 
     def active_experts(self, tokens: float) -> float:
-        """Local experts that receive a token, on average, under uniform routing."""
+        """Returns how many local experts receive a token, on average, under uniform routing."""
         return float(self.local_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
 
     def __str__(self) -> str:
@@ -147,13 +148,13 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class Bucket:
-    """A token count to race at."""
+    """A token count that is raced. Its result also serves the counts around it."""
 
     tokens: int
     real_tokens: int
-    """The rest of `tokens` is graph padding, which goes to no expert."""
+    """How many of `tokens` are real. The rest are graph padding, which goes to no expert."""
     share: float = 1.0
-    """Of the MoE time, as far as it is known."""
+    """The bucket's share of the MoE time, as far as it is known."""
 
 
 @dataclass(frozen=True)
@@ -168,20 +169,20 @@ class Decision:
     high: int
     stock: Candidate
     winner: Candidate
-    """Equal to `stock` if nothing beat it."""
+    """It equals `stock` if nothing beat stock."""
     stock_ms: float
     winner_ms: float
     routing: str
     final: bool
-    """False if the budget ended the search of this bucket early."""
+    """It is False if the budget ended the search of this bucket early."""
     at: float
     active_experts: float = 0
     busiest_load: float = 0
-    """Both of the routing that it was raced on, on average. 0 if that is not known."""
+    """This and `active_experts` are means over the routing of the race, or 0 if not known."""
     workload: str = "default"
-    """The pool whose traffic it was raced on. Another pool uses it until it has its own."""
+    """The workload whose traffic it was raced on. Others use it until they have their own."""
     unsplit: Candidate | None = None
-    """If the winner's two configs differ: the best that beat stock with one config for both."""
+    """If the winner's two configs differ, the best that beat stock with one config for both."""
 
     @property
     def stock_won(self) -> bool:
@@ -194,7 +195,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Rejection:
-    """A candidate that must not be tried again on this layer, at any token count."""
+    """A candidate that must not be tried again on this layer group, at any token count."""
 
     environment: Environment
     shape: LayerShape
@@ -210,7 +211,7 @@ class Measurement:
     environment: Environment
     shape: LayerShape
     tuned: bool
-    """True for a server that applies winners, also at the counts where stock won."""
+    """Whether the server applies winners. If so, it is True even at counts where stock won."""
     tokens: int
     distribution: str
     candidate: Candidate
@@ -221,6 +222,8 @@ class Measurement:
 
 
 class StepCount(NamedTuple):
+    """How many steps had one pair of a real and a padded token count."""
+
     real_tokens: int
     padded_tokens: int
     steps: int
@@ -228,10 +231,14 @@ class StepCount(NamedTuple):
 
 @dataclass(frozen=True)
 class Traffic:
-    """All that one process counted in one day. Saving it again replaces it, and never adds."""
+    """The steps that one process counted in one day.
+
+    Saving it again replaces the earlier record.
+    """
 
     shape: LayerShape
     name: str
+    """The workload."""
     writer: str
     day: int
     counts: tuple[StepCount, ...]
@@ -244,11 +251,12 @@ class Routing:
 
     shape: LayerShape
     name: str
+    """The workload."""
     writer: str
     day: int
     band: int
     sums: tuple[int, ...]
-    """Steps, tokens, active experts, their pairs with tokens, and their loads at fixed places."""
+    """Sums of steps, tokens, active experts, token-expert pairs, and loads at fixed places."""
     at: float
 
 
@@ -265,7 +273,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Start:
-    """A server start that was free to race this layer. Enough of them settle it."""
+    """A server start that was free to race this layer group. Enough of them settle the group."""
 
     environment: Environment
     shape: LayerShape
@@ -284,12 +292,12 @@ class ModelName:
 
 @dataclass(frozen=True)
 class StockRange:
-    """What the engine launches without us. The ranges of one start have the same `at`."""
+    """Stock over one range of token counts. The ranges of one start have the same `at`."""
 
     environment: Environment
     shape: LayerShape
     file_name: str
-    """Of the config file that the engine looks for."""
+    """The name of the config file that the engine looks for."""
     low: int
     high: int
     stock: Candidate
@@ -298,7 +306,7 @@ class StockRange:
 
 @dataclass(frozen=True)
 class ImportedConfig:
-    """An entry of an engine's config file, which says little about its layer."""
+    """An entry of an engine's config file, with what the file's name says of the shape."""
 
     device: str
     quantization: str
@@ -311,9 +319,10 @@ class ImportedConfig:
 
 @dataclass(frozen=True)
 class ImportedTraffic:
-    """Token counts from another tool, for the layers that have these sizes on a rank. 0 is any."""
+    """Traffic from another tool, for shapes with these sizes on a rank. A 0 fits any size."""
 
     name: str
+    """The workload."""
     source: str
     """A digest of the counts and the sizes, so that importing them twice adds nothing."""
     counts: tuple[StepCount, ...]
@@ -356,4 +365,4 @@ class LatencyRow(NamedTuple):
     moe_ep_size: int
     distribution: str
     latency: float
-    """In milliseconds."""
+    """The latency in milliseconds."""

@@ -21,6 +21,8 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Mode(StrEnum):
+    """What a start does: race and serve winners, serve cached ones, only measure, or nothing."""
+
     TUNE = "tune"
     USE = "use"
     OBSERVE = "observe"
@@ -29,6 +31,8 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of an enabled plugin."""
+
     cache: Path
     budget_s: float = 60.0
     mode: Mode = Mode.TUNE
@@ -41,14 +45,14 @@ def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
 
 
 def named_workload(environ: Mapping[str, str] = os.environ) -> str:
-    """Empty unless the variable names one."""
+    """Returns the workload that `MOE_AUTOTUNE_WORKLOAD` names, or "" if it is not set."""
     return _Sources(environ, {}).get("workload", _text) or ""
 
 
 def load_settings(
     flag: object = None, *, listed: bool = False, environ: Mapping[str, str] = os.environ
 ) -> Settings | None:
-    """The settings of an enabled plugin, or None.
+    """Returns the settings, or None if the plugin is not enabled.
 
     `flag` is the value of `moe_autotune` in the engine's own config, and `listed` says whether the
     engine's plugin list names us. `MOE_AUTOTUNE=0` overrides both.
@@ -83,6 +87,8 @@ def is_switched_off(environ: Mapping[str, str] = os.environ) -> bool:
 
 @dataclass(frozen=True)
 class _Sources:
+    """The two places that a setting can come from. The engine's flag wins over the environment."""
+
     environ: Mapping[str, str]
     options: Mapping[str, object]
 
@@ -115,7 +121,8 @@ def _flag_options(flag: object) -> dict[str, object]:
 
 
 def _warn_of_unknown_variables(environ: Mapping[str, str]) -> None:
-    # Not an error: Kubernetes sets MOE_AUTOTUNE_PORT and others for a service of this name.
+    # This is no error, because Kubernetes sets MOE_AUTOTUNE_PORT and others for a service of this
+    # name.
     known = [f"{SWITCH}_{name.upper()}" for name in NAMES]
     if unknown := sorted(
         key for key in environ if key.startswith(f"{SWITCH}_") and key not in known

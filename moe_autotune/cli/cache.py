@@ -1,4 +1,4 @@
-"""Upkeep. Each command is safe while servers use the file."""
+"""The `cache` commands. Each is safe to run while servers use the file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,8 @@ def merge(files: list[Path], cache: CacheOption = None) -> None:
     path, changes = cache_path(cache), Cache()
     for file in files:
         changes.merge(existing_cache(file)[1])
-    read_cache(path)  # a server would set a damaged file aside; here it is an error
+    # A server would set a damaged cache aside. Reading it first makes that an error here.
+    read_cache(path)
     typer.echo(f"{path} now holds {update_cache(path, changes).size()} records")
 
 

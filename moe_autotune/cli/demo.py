@@ -1,3 +1,5 @@
+"""The arguments of `demo`."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,8 @@ _DEFAULT_ENGINE = next(iter(Engine))
 
 
 class Model(StrEnum):
+    """The tiny models that the demo can serve."""
+
     MIXTRAL = "mixtral"
     DEEPSEEK = "deepseek"
 

@@ -37,7 +37,8 @@ def doctor(
     if as_json:
         say_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
     else:
-        # The hooks that hold are many, and would bury the rest.
+        # The many hooks that are fine are printed first, so that they do not bury the other
+        # findings.
         for found in sorted(
             diagnosis.findings, key=lambda f: (f.topic, f.status) != ("hook", "ok")
         ):

@@ -1,3 +1,5 @@
+"""The arguments and the output of `export`."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated

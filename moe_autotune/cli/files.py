@@ -1,4 +1,4 @@
-"""Commands on other tools' files."""
+"""The arguments and the output of `convert`, `import` and `compare`."""
 
 from collections import defaultdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the commands have in common."""
+"""The options and helpers that several commands share."""
 
 import contextlib
 import sys
@@ -37,12 +37,12 @@ TrustOption = Annotated[
 
 
 def output_path(path: Path | None) -> Path | None:
-    """None for standard output."""
+    """Returns the expanded path, or None for standard output."""
     return None if path is None or path == Path("-") else expanded(path)
 
 
 @contextlib.contextmanager
 def engine_output_aside() -> Iterator[None]:
-    """Engines log to standard output, and warn of much that they import and never use."""
+    """Send an engine's log to standard error, and hide its warnings about unused imports."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         yield

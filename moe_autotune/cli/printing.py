@@ -13,14 +13,14 @@ def say(*lines: str, err: bool = False) -> None:
 
 
 def printable(text: str) -> str:
-    """Names in files come from other people, and must not steer the terminal."""
+    """Escape control characters, so that a name from a foreign file cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Leaves out empty columns. Rich would take seconds for the thousands of rows of a table."""
+    """Print a table without its empty columns. Rich would take seconds for thousands of rows."""
     columns = []
     for heading, cells in zip(headings, zip(*rows, strict=True), strict=False):
         texts = [_cell(cell) for cell in cells]

@@ -1,3 +1,5 @@
+"""The arguments and the output of `show`."""
+
 import dataclasses
 import time
 from collections import Counter

@@ -1,3 +1,5 @@
+"""The arguments and the progress bar of `tune`."""
+
 import contextlib
 import logging
 import os
@@ -36,7 +38,8 @@ def tune(
 ) -> None:
     """Fill the cache ahead of a server, on random weights and one GPU, or many under torchrun."""
     path, counts = cache_path(cache), _counts(tokens or [])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a build job is stopped
+    # A build job is stopped with SIGTERM, which should end it as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with options.engine_output_aside(), _progress_bar() as progress:
             tuned = api.tune(
@@ -76,7 +79,7 @@ def _counts(given: list[str]) -> list[int]:
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Progress]:
-    """With the warmup's log above it. Under torchrun, only the first rank has a bar."""
+    """Show a bar with the start's log above it. Under torchrun, only the first rank has a bar."""
     from rich import progress
     from rich.console import Console
 
@@ -84,6 +87,8 @@ def _progress_bar() -> Iterator[Progress]:
     leads = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
 
     class Above(logging.Handler):
+        """A log handler that prints above the progress bar."""
+
         def emit(self, record: logging.LogRecord) -> None:
             console.print(*map(printable, record.getMessage().splitlines()), sep="\n")
 
@@ -99,7 +104,8 @@ def _progress_bar() -> Iterator[Progress]:
 
     log.logger.addHandler(handler)
     log.logger.setLevel(logging.INFO)
-    log.logger.propagate = False  # an engine may give the root logger a handler too
+    # An engine may give the root logger a handler too, which would print every line twice.
+    log.logger.propagate = False
     try:
         yield update
     finally:

@@ -31,10 +31,10 @@ def prune(cache: Cache, versions: int) -> int:
 
 
 def bans(cache: Cache, winner_id: str) -> list[Rejection]:
-    """One for each layer on which the winner with this id, or this start of one, has won."""
+    """Returns a ban for each layer group where this winner has won. A prefix of its id will do."""
     wanted = winner_id.strip().lower()
     wins = [(d.environment, d.shape, d.winner) for d in cache.read(Decision) if not d.stock_won]
-    # A server may still run a winner that a later race has replaced. Its table names it.
+    # A server may still run a winner that a later race has replaced. Only its table names it then.
     named = [candidate for candidate in cache.candidates() if id_of(candidate).startswith(wanted)]
     for table in cache.read(Table):
         tuned = "\n".join(line for line in table.text.splitlines() if not line.endswith("(stock)"))

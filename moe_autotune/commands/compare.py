@@ -1,4 +1,4 @@
-"""Two files of one kind, joined by shape, token count and distribution."""
+"""The `compare` command: joins two files of one kind by shape, token count and distribution."""
 
 import math
 import statistics
@@ -20,18 +20,22 @@ from moe_autotune.store.cache import Cache
 
 
 class Pair(NamedTuple):
+    """What the two files say at one shape, token count and distribution."""
+
     shape: str
     tokens: int
     distribution: str
     a: float | str | None
     b: float | str | None
-    """Latencies in milliseconds, counts of calls, tactics or configs."""
+    """`a` and `b` are latencies in milliseconds, counts of calls, tactics or configs."""
     ratio: float | None
     """B's latency or count over A's."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The rows that two files share, the keys that only one has, and notes for the reader."""
+
     rows: list[Pair]
     only_a: list[Key]
     only_b: list[Key]
@@ -39,7 +43,7 @@ class Comparison:
 
     @property
     def geometric_mean(self) -> float | None:
-        """Of B over A."""
+        """The geometric mean of B over A, or None if no row has a ratio."""
         ratios = [row.ratio for row in self.rows if row.ratio]
         return statistics.geometric_mean(ratios) if ratios else None
 
@@ -48,7 +52,7 @@ class Comparison:
         return sum(row.a != row.b for row in self.rows)
 
     def worst(self, count: int = 10) -> list[Pair]:
-        """The rows whose ratio is furthest from 1, either way."""
+        """Returns the rows whose ratio is furthest from 1, either way."""
         rated = [row for row in self.rows if row.ratio and row.ratio != 1]
         return sorted(rated, key=lambda row: -abs(math.log(row.ratio or 1)))[:count]
 

@@ -1,4 +1,4 @@
-"""Any file as points that can be joined with another's."""
+"""Turns any known file into points, which `compare` joins with those of another file."""
 
 import json
 from collections import defaultdict
@@ -23,6 +23,8 @@ from moe_autotune.store.cache import Cache
 
 
 class Key(NamedTuple):
+    """What two points must have in common to be compared."""
+
     shape: str
     tokens: int
     distribution: str = ""
@@ -30,6 +32,8 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Point:
+    """One value of a file, with its key and where it was measured."""
+
     key: Key
     number: float | None = None
     """A latency in milliseconds, or a count of calls."""
@@ -40,7 +44,7 @@ class Point:
 
 
 def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Iterator[Point]:
-    """`only`: words that a row's engine, version, device, kernel and `kind` must have."""
+    """Yields the rows whose engine, version, device, kernel or `kind` has every word of `only`."""
     about = {c: f"{source_text(c)} {c.kernel_source} {kind}" for c in set(map(curve_of, rows))}
     wanted = {*about.values()}.intersection(*(named(w, about.values()) for w in only.split()))
     described = {c: (layer_text(c), source_text(c)) for c in about if about[c] in wanted}
@@ -52,10 +56,10 @@ def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Itera
 
 
 def of_cache(cache: Cache, only: str) -> Iterator[Point]:
-    """As `export` chooses, unless `only` asks for `stock` or `tuned`."""
+    """Yields the rows that `export` would choose, unless `only` asks for `stock` or `tuned`."""
     kind = next((word for word in only.casefold().split() if word in ("stock", "tuned")), "")
     chosen = [m for m in cache.read(Measurement) if not kind or m.tuned == (kind == "tuned")]
-    # Tuned curves first, so that they stand where two kernels were measured on one layer.
+    # Tuned curves come first, so that they win where two backends were measured on one shape.
     tuned = set(latency_rows(m for m in chosen if m.tuned))
     return of_rows(sorted(latency_rows(chosen), key=lambda row: row not in tuned), only, kind)
 
@@ -69,7 +73,7 @@ def of_log(log: ShapeLog) -> Iterator[Point]:
 
 
 def of_tactics(cache: TacticCache, *, with_variants: bool) -> Iterator[Point]:
-    """A point has the tactics of all ranks, and the time of the slowest."""
+    """Yields a point for each op and size, with all ranks' tactics and the slowest rank's time."""
     groups: dict[Key, list[Tactic]] = defaultdict(list)
     for tactic in cache.tactics:
         tokens, sizes = tactic.decoded() or (0, tactic.shapes)
@@ -81,7 +85,7 @@ def of_tactics(cache: TacticCache, *, with_variants: bool) -> Iterator[Point]:
 
 
 def of_configs(file: ConfigFile, counts: Iterable[int]) -> Iterator[Point]:
-    """What the engine would take at each of `counts`."""
+    """Yields the config that the engine would take at each of `counts`."""
     return (Point(Key("config", tokens), choice=config_text(file.at(tokens))) for tokens in counts)
 
 

@@ -1,4 +1,4 @@
-"""A file to its clean form, or to another dialect by the output's extension."""
+"""The `convert` command: writes a file in its clean form, or in the format of an extension."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from moe_autotune.store.cache import Cache
 
 
 def convert(source: Path, target: Path | None) -> None:
-    """None is standard output. Of a cache, the latency rows are taken."""
+    """Write to standard output if `target` is None. Of a cache, only the latency rows are taken."""
     document = read_document(source)
     if isinstance(document, Cache):
         if target and target.suffix.lower() == ".msgpack":

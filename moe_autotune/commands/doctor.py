@@ -24,6 +24,8 @@ _PLUGIN = "moe_autotune"
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with the way to fix it if it needs one."""
+
     topic: str
     status: Literal["ok", "note", "fail"]
     """One `fail` means that nothing would be tuned."""
@@ -33,6 +35,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All the findings of `doctor`."""
+
     findings: list[Finding]
 
     @property
@@ -44,7 +48,8 @@ def diagnose(asked: str, target: installed.Target, cache: Path | None) -> Diagno
     mode, findings = _settings()
     try:
         path = cache or default_cache()
-    except SettingError:  # which is among the findings
+    except SettingError:
+        # `_settings` has already made a finding of this error.
         path = None
     findings += [_cache(path, mode)] if path else []
     try:

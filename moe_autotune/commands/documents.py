@@ -29,9 +29,11 @@ _PACKED = {
 
 
 def is_cache(path: Path) -> bool:
+    """Whether the file is named as a cache, or begins as one."""
     if not path.is_file():
         return False
-    with path.open("rb") as file:  # a msgpack map, which no text begins with
+    # A cache begins with a msgpack map, whose first byte begins no text.
+    with path.open("rb") as file:
         return path.suffix == ".msgpack" or b"\x80" <= file.read(1) <= b"\x8f"
 
 
@@ -66,11 +68,12 @@ def write_file(target: Path | None, data: bytes) -> None:
 
 
 def write_output(path: Path | None, data: bytes) -> None:
-    """None is standard output."""
+    """Replace the file atomically, or write to standard output if `path` is None."""
     if path is None:
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
-    elif path.exists() and not path.is_file():  # such as a pipe
+    elif path.exists() and not path.is_file():
+        # A special file, such as a pipe, cannot be replaced.
         path.write_bytes(data)
     else:
         path.resolve().parent.mkdir(parents=True, exist_ok=True)

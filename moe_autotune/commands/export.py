@@ -1,4 +1,4 @@
-"""What a cache holds, in other tools' formats."""
+"""The `export` command: writes what a cache holds in other tools' formats."""
 
 import time
 from collections import Counter
@@ -18,11 +18,11 @@ _OPS = {
     False: "flag_gems.ops.fused_moe.fused_moe",
     True: "flag_gems.ops.fused_marlin_moe.fused_marlin_moe",
 }
-"""By whether the layer runs on Marlin."""
+"""FlagGems' name for the op, by whether the layer runs on Marlin."""
 
 
 def export_formats() -> list[str]:
-    """An engine's name stands for its own config files."""
+    """Returns the formats' names. An engine's name stands for its own config files."""
     return ["csv", "parquet", "aiconfigurator", *known_engines(), "shapes"]
 
 
@@ -74,7 +74,8 @@ def _measurements(path: Path, selection: Selection) -> list[Measurement]:
 
 def _shape_log(path: Path, selection: Selection) -> ShapeLog:
     cache, filters, now = selection.cache, selection.filters, time.time()
-    # Traffic has no environment, so those filters choose among the layers that were timed in one.
+    # Traffic has no environment, so an environment's filters choose the shapes that were timed in
+    # it.
     timed = [(m.environment, m.shape, m.kernel_source) for m in cache.read(Measurement)]
     timed += [(d.environment, d.shape, d.winner.family) for d in cache.read(Decision)]
     kernels = {shape: kernel for where, shape, kernel in timed if selection.has(where, shape)}

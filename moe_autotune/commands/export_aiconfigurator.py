@@ -37,7 +37,7 @@ def export_root(
     installed: Path | None,
     system: str,
 ) -> list[str]:
-    """`installed` is where AIConfigurator is. Returns what to tell the user."""
+    """Write the root, and return what to tell the user. `installed` is where AIConfigurator is."""
     measurements = _of_one_environment(measurements)
     environment, root = measurements[0].environment, root.absolute()
     engine, version = environment.engine, environment.engine_version
@@ -49,7 +49,7 @@ def export_root(
     system = _choose_system(systems, environment.device, system)
     if not any((systems / "data" / system).glob(f"gemm/{engine}")):
         raise AutotuneError(f"AIConfigurator has no data of {engine} on {system} to add ours to")
-    # It takes the first of two rows that differ only in their kernel.
+    # AIConfigurator takes the first of two rows that differ only in their kernel, so we choose one.
     rows = latency_rows(measurements, lambda row: curve_of(row)._replace(kernel_source=""))
 
     _clear(root, systems)
@@ -88,7 +88,7 @@ def _of_one_environment(measurements: Sequence[Measurement]) -> list[Measurement
 
 
 def _find_systems(installed: Path | None) -> Path:
-    """It pins its own dependencies, so it is usually in another environment than ours."""
+    """Find AIConfigurator's data. It pins its dependencies, so it is usually in another venv."""
     places = [installed] if installed else []
     if not installed and (spec := importlib.util.find_spec(_PACKAGE)) and spec.origin:
         places.append(Path(spec.origin).parent)
@@ -106,7 +106,7 @@ def _find_systems(installed: Path | None) -> Path:
 
 
 def _choose_system(systems: Path, device: str, asked: str) -> str:
-    """The one whose tables NVIDIA measured on a device of this name."""
+    """Returns the system that was asked for, or the one that NVIDIA measured on this device."""
     devices = {
         table.parents[3].name: pq.read_table(table, columns=["device"])["device"][0].as_py()
         for table in {
@@ -123,7 +123,7 @@ def _choose_system(systems: Path, device: str, asked: str) -> str:
 
 
 def _clear(root: Path, systems: Path) -> None:
-    """Only an earlier export is replaced, and nothing is written through a link."""
+    """Empty the root of an earlier export. Refuse any other folder, and follow no link."""
     if systems.resolve().is_relative_to(root.resolve()):
         raise AutotuneError(f"{root} holds AIConfigurator's own data; choose another -o")
     root.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,8 @@ def _add_table(root: Path, system: str, engine: str, version: str, rows: list[La
     folder = root / "data" / system / "moe" / engine / version
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "moe_perf.parquet").write_bytes(parquet_bytes(LatencyTable(rows)))
-    # JSON is YAML. Without a slot of its own, only NVIDIA's versions and the very newest are read.
+    # JSON is valid YAML. Our version needs a slot, because AIConfigurator otherwise reads only
+    # NVIDIA's versions and the very newest.
     meta = {"schema_version": 1, "tables": {"moe_perf": {"status": "complete"}}}
     slots = {"schema_version": 1, "overrides": {system: {engine: {"current": version}}}}
     (folder / "collection_meta.yaml").write_text(json.dumps(meta))
@@ -161,7 +162,8 @@ def _gaps(curve: Sequence[LatencyRow]) -> Iterator[str]:
 
 
 def _command(root: Path, system: str, layer: LatencyRow, model: str) -> str:
-    if model.endswith(".json"):  # `tune` takes a file, and AIConfigurator only a folder or an id
+    # `tune` takes a file, but AIConfigurator takes only a folder or an id.
+    if model.endswith(".json"):
         model = str(Path(model).parent) if Path(model).name == "config.json" else ""
     options = {
         "model-path": model or "MODEL",

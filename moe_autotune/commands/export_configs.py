@@ -19,7 +19,7 @@ from moe_autotune.settings import Settings
 def export_configs(
     selection: Selection, cache: Path, engine: EngineDescription, folder: Path
 ) -> list[str]:
-    """Returns what to tell the user."""
+    """Write a file for each layer group, and return what to tell the user."""
     files, notes = dict[Path, bytes](), list[str]()
     pools = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
     pools |= {w.name for w in selection.cache.read(Traffic)}
@@ -54,7 +54,8 @@ def export_configs(
             "`show` lists what it holds"
         )
     for path, data in files.items():
-        # The first file of a name may be the operator's own. Any later one is an export.
+        # The first file of a name may be the operator's own, so it is kept. Any later one is an
+        # export.
         kept = path.with_suffix(".orig")
         if path.is_file() and not kept.exists() and (before := path.read_bytes()) != data:
             write_output(kept, before)
@@ -65,7 +66,7 @@ def export_configs(
 
 
 def _stock_by_group(selection: Selection, engine: str) -> list[list[StockRange]]:
-    """Each layer group's stock as of its last start. The group that started last comes first."""
+    """Returns each layer group's stock as of its last start, the latest group first."""
     latest_first = sorted(selection.cache.read(StockRange), key=lambda each: -each.at)
     scopes = dict.fromkeys((each.environment, each.shape) for each in latest_first)
     chosen = (scope for scope in scopes if scope[0].engine == engine and selection.has(*scope))
@@ -73,7 +74,10 @@ def _stock_by_group(selection: Selection, engine: str) -> list[list[StockRange]]
 
 
 def _plain_name(stock: StockRange) -> str:
-    """The name comes from a cache that others write to, and must not lead out of the folder."""
+    """Returns the file's name, after checking that it cannot lead out of the folder.
+
+    The name comes from a cache that others write to.
+    """
     name = stock.file_name
     if not NAME.fullmatch(name) or re.search(r"[/\\]", name) or not name.isprintable():
         raise CacheError(f"the cache names a config file {name!r}, which is no plain file name")
@@ -83,7 +87,7 @@ def _plain_name(stock: StockRange) -> str:
 def _winners(
     served: Served, max_tokens: int, has_down_config: bool
 ) -> tuple[dict[int, Candidate], list[int]]:
-    """The winners by token count, and the buckets whose winner the file's format cannot hold."""
+    """Returns the winners by token count, and the buckets whose winner the format cannot hold."""
     winners, split = {}, set()
     reach = max((decision.high for decision in served.decisions.values()), default=0)
     for tokens, decision in served.winners(range(1, min(reach, max_tokens) + 1)).items():
@@ -97,7 +101,10 @@ def _winners(
 
 
 def _rows(stock: Sequence[StockRange], winners: Mapping[int, Candidate]) -> dict[int, Candidate]:
-    """The nearest key wins, so a key on each side of every change gives each count its own."""
+    """Returns the file's entries, with a key on each side of every change of config.
+
+    The engine takes the nearest key, so every token count then gets its own config.
+    """
 
     def served() -> Iterator[tuple[int, Candidate]]:
         for each in stock:

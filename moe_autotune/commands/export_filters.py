@@ -17,16 +17,20 @@ from moe_autotune.store.cache import Cache
 
 @dataclass(frozen=True)
 class Filters:
+    """The options by which `export` narrows what it writes. An empty one lets everything pass."""
+
     engine: str = ""
     version: str = ""
     device: str = ""
     model: str = ""
-    """This and `device` are parts of a name, in any letter case."""
+    """`model` and `device` are parts of a name, in any letter case."""
     stock: bool = False
     workload: str = ""
 
 
 class Selection:
+    """A cache, seen through a set of filters."""
+
     def __init__(self, cache: Cache, filters: Filters) -> None:
         self.cache, self.filters = cache, filters
         models = cache.read(ModelName)
@@ -66,6 +70,6 @@ class Selection:
         ]
 
     def model_of(self, shape: LayerShape) -> str:
-        """The latest to have this layer. Empty if none is known."""
+        """Returns the latest model that has this shape, or "" if none is known."""
         models = sorted((m for m in self._models if m.shape == shape), key=lambda m: m.at)
         return models[-1].name if models else ""

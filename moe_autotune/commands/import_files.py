@@ -1,4 +1,4 @@
-"""Shape logs and tactic caches become workload, and engines' config files become candidates."""
+"""The `import` command: logs and tactic caches become traffic, and config files candidates."""
 
 import hashlib
 import math
@@ -22,14 +22,16 @@ from moe_autotune.store.file import read_cache, update_cache
 
 Counts = dict[Sizes, Counter[int]]
 _UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
-"""For files that leave it out, as some of vLLM's for XPU do."""
+"""The group size for files that leave it out, as some of vLLM's for XPU do."""
 
 
 @dataclass(frozen=True)
 class Imported:
+    """The files that were imported, and those that were refused."""
+
     taken: list[str]
     refused: list[str]
-    """Each is a line that names a file."""
+    """Each entry of both lists is a line that names a file."""
 
 
 def import_files(
@@ -49,7 +51,8 @@ def import_files(
         others = f" (and {len(imported.refused) - 1} more)" * (len(imported.refused) > 1)
         hint = "; nothing was imported, and --skip-bad takes the rest" * bool(imported.taken)
         raise InputError(imported.refused[0] + others + hint)
-    read_cache(cache)  # a server would set a damaged file aside; here it is an error
+    # A server would set a damaged cache aside. Reading it first makes that an error here.
+    read_cache(cache)
     update_cache(cache, changes)
     return imported
 
@@ -83,10 +86,11 @@ def _records(
 
 
 def _counts(document: ShapeLog | TacticCache) -> tuple[Counts, int]:
-    """By layer, and the number of entries that are not of a MoE layer."""
+    """Returns the calls by layer sizes, and the number of entries that are of other ops."""
     if isinstance(document, ShapeLog):
         entries = [(call.decoded(), count) for call, count in document.counts.items()]
-    else:  # which does not say how often a count came
+    else:
+        # A tactic cache does not say how often a token count came, so each counts once.
         decoded = [tactic.decoded() for tactic in document.tactics]
         entries = [(each, 1) for each in decoded if not each]
         entries += [(each, 1) for each in dict.fromkeys(decoded) if each]
@@ -98,7 +102,7 @@ def _counts(document: ShapeLog | TacticCache) -> tuple[Counts, int]:
 
 
 def _of_model(path: Path, layers: Counts, model: Model) -> Counts:
-    """The layers that are this model's in some layout, with the sizes that only it can tell."""
+    """Keep the sizes that fit this model in some layout, and fill in its hidden size and top-k."""
     shape, fitting = model.shape, dict[Sizes, Counter[int]]()
     for sizes, counts in layers.items():
         if (
@@ -115,14 +119,15 @@ def _of_model(path: Path, layers: Counts, model: Model) -> Counts:
 
 
 def _workload(name: str, sizes: Sizes, calls: Counter[int], now: float) -> ImportedTraffic:
-    layers = math.gcd(*calls.values())  # a log counts each layer's call, and we count steps
+    # A log counts each layer's call, and we count steps.
+    layers = math.gcd(*calls.values())
     counts = tuple(StepCount(t, t, calls[t] // layers) for t in sorted(calls))
     source = hashlib.sha256(repr((tuple(sizes), sorted(calls.items()))).encode()).hexdigest()[:16]
     return ImportedTraffic(name, source, counts, now, *sizes)
 
 
 def _as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConfig]:
-    """With the down GEMM's configs from the `_down` twin, if one lies beside the file."""
+    """Returns the file's entries, with the down GEMM's configs from a `_down` file beside it."""
     name = NAME.fullmatch(path.name)
     if name is None:
         raise InputError(

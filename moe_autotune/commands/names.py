@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 def named(part: str, names: Iterable[str]) -> set[str]:
-    """Those that contain `part`, in any case. Whole words win, so that L4 can be told from L40S."""
+    """Returns the names that contain `part`, in any letter case.
+
+    Matches of a whole word win, so that L4 can be told from L40S.
+    """
     part = part.strip().casefold()
     containing = {name for name in names if part in name.casefold()}
     whole = re.compile(rf"(?<![^\s/]){re.escape(part)}(?![^\s/])")

@@ -30,38 +30,40 @@ from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
-"""vLLM's default. SGLang's differ only in counts that are near these."""
+"""vLLM's default graph sizes. SGLang's differ only in counts that are near these."""
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """What the cache holds for the layer in one environment."""
+    """What the cache holds for the model's layer group in one environment."""
 
     engine: str
     engine_version: str
     triton_version: str
     device: str
     shape: LayerShape
-    """As the engine built it."""
+    """The shape as the engine built it."""
     decided: list[int]
     missing: list[int]
-    """Buckets that a start in this environment would race."""
+    """The buckets that a start in this environment would race."""
     latency_rows: int
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What would be tuned for a model, and what the cache and the engines already have for it."""
+
     model: str
     shape: LayerShape
     tunable: bool
     """Whether weights of this kind can run on a kernel that is tuned."""
     buckets: list[int]
-    """Token counts, in the order of the race."""
+    """The buckets' token counts, in the order in which they would be raced."""
     observed: list[int]
-    """Those of them that traffic calls for."""
+    """The buckets that observed traffic calls for."""
     cached: list[Coverage]
     bundled: dict[str, list[Path]]
-    """By installed engine and version: its own config files for this layer, on any device."""
+    """Each installed engine's own config files for this shape, on any device."""
 
 
 def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workload: str) -> Plan:
@@ -72,7 +74,7 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
     served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
 
     def is_alike(live: LayerShape) -> bool:
-        """But for what only an engine's own layer can tell."""
+        """Whether the shapes are equal, apart from what only an engine's own layer can tell."""
         details = ["dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared"]
         # A flag may quantize it, and a GPU without fp4 arithmetic runs fp4 weights on Marlin.
         on_marlin = _fallback(shape.quantization) == live.quantization
@@ -102,7 +104,7 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
 
 
 def _fallback(kind: str) -> str:
-    """The same weights with 16-bit activations, if they are fp4."""
+    """Returns the kind that fp4 weights have with 16-bit activations. Other kinds are unchanged."""
     return next((f"w4a16_{fp4}" for fp4 in ("nvfp4", "mxfp4") if fp4 in kind), kind)
 
 

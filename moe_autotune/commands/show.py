@@ -54,7 +54,7 @@ def as_json(cache: Cache) -> dict[str, Any]:
 def decisions_of(
     cache: Cache, path: Path, environment: Environment, shape: LayerShape
 ) -> dict[Decision, bool]:
-    """Each decision of one layer group, and whether its workload's next start would use it."""
+    """Returns a group's decisions, each with whether its workload's next start would use it."""
     from moe_autotune.offline.next_start import served_next
 
     served = functools.cache(functools.partial(served_next, cache, path, environment, shape))

@@ -15,10 +15,12 @@ Foreign = LatencyTable | ShapeLog | TacticCache | ConfigFile
 
 
 class Listing(NamedTuple):
+    """A file's contents as a titled table in sections."""
+
     title: str
     headings: tuple[str, ...]
     sections: dict[str, list[tuple[object, ...]]]
-    """Rows, under what they have in common."""
+    """The rows, under headings that say what they have in common."""
 
 
 def as_listing(document: Foreign) -> Listing:

@@ -1,4 +1,4 @@
-"""A server's warmup, ahead of the server."""
+"""The `tune` command: makes a server's start ahead of the server."""
 
 import math
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ _SAVE_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class Tuned:
-    """One kind of layer of the model."""
+    """The outcome of tuning one layer group of the model."""
 
     shape: LayerShape
     device: str
     unfinished: int
-    """Token counts and latency rows that are left. Tuning again goes on with them."""
+    """The number of buckets and latency rows that are left. Tuning again goes on with them."""
 
 
 def tune(
@@ -38,7 +38,7 @@ def tune(
     max_tokens: int | None,
     progress: Progress,
 ) -> list[Tuned]:
-    """Under torchrun, a process returns the layers that it led: rank 0 all, on equal GPUs."""
+    """Returns the groups that this process led. Under torchrun on equal GPUs, rank 0 leads all."""
     found = read_model(target.model)
     shape, engine = found.sharded(target.tp, target.ep), installed.choose_engine(asked)
     _check_limits(settings.budget_s, tokens, max_tokens)
@@ -82,7 +82,7 @@ def tune(
 
 
 def _advice(engine: EngineDescription, why_untuned: str) -> str:
-    """The reason that a server would log, with this command's name for the engine's flag."""
+    """Returns the reason that a server would log, with our name for the engine's flag."""
     flag = engine.backend_flag
     aside = "" if flag == "--moe-backend" else f" (its `{flag}`)"
     return why_untuned.replace(f"`{flag} triton`", f"`--moe-backend triton`{aside}")

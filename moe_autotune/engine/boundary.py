@@ -9,12 +9,13 @@ from moe_autotune.errors import DeviceLostError, describe
 
 @contextlib.contextmanager
 def falling_back_to_stock() -> Iterator[None]:
+    """Log an error in the block and let the engine go on, unless the device is lost."""
     try:
         yield
     except DeviceLostError as error:
-        # Nothing can be served on this device now. Failing gets the server restarted.
+        # Nothing can be served on this device any more, and failing gets the server restarted.
         log.warn_once(f"{describe(error)}; the next start will skip that candidate")
         raise
-    except Exception as error:  # noqa: BLE001 - the one catch-all
+    except Exception as error:  # noqa: BLE001 - this is the one catch-all
         log.warn_once(f"not tuned, serving on stock: {describe(error)}")
         log.debug("the failure in full:", exc_info=True)

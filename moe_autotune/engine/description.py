@@ -27,7 +27,7 @@ class ConfigFiles:
     sizes_in_name: Callable[[LayerShape], list[tuple[int, int]]]
     """The pairs of an expert count and a width that a file for this shape may have in its name."""
     write: Callable[[str, str, Mapping[int, Candidate]], dict[Path, bytes]]
-    """From a file's name, a Triton version and candidates by token count, to the files to write."""
+    """A function that returns the files for a name, a Triton version and candidates by count."""
     has_down_config: bool
     """Whether the files can give the down GEMM a config of its own."""
     warning: str = ""
@@ -48,7 +48,7 @@ class EngineDescription:
     deterministic_variable: str
     backend_flag: str
     offline_variables: Mapping[str, str]
-    """These stop the engine from looking up its own address or reporting its use."""
+    """The variables that stop the engine from looking up its own address or reporting its use."""
     features: Features
     files: ConfigFiles
     is_default: bool = False
@@ -69,7 +69,7 @@ class EngineDescription:
 
 @functools.cache
 def known_engines() -> dict[str, EngineDescription]:
-    """Every engine that has a plugin here, whether or not it is installed. The default is first."""
+    """Returns every engine that has a plugin, installed or not. The default engine is first."""
     files = (file for top in sys.path for file in Path(top).glob("moe_autotune_*/description.py"))
     packages = sorted({file.parent.name for file in files})
     found = [importlib.import_module(f"{name}.description").DESCRIPTION for name in packages]

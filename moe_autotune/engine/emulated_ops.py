@@ -1,4 +1,4 @@
-"""What both engines' compiled ops do, in torch. For their emulations only."""
+"""Plain torch versions of compiled ops that both engines have, for the CPU emulations."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def align_to_blocks(
     block_experts: Tensor,
     padded_total: Tensor,
 ) -> None:
-    """Group the (token, slot) pairs by expert, less those of -1, and pad each to whole blocks."""
+    """Group the (token, slot) pairs by expert, without expert -1, and pad each to whole blocks."""
     pairs = torch.argsort(experts, stable=True)[int((experts < 0).sum()) :]
     sizes = torch.bincount(experts[pairs], minlength=num_experts)
     blocks = (sizes + block_size - 1) // block_size
@@ -26,7 +26,7 @@ def align_to_blocks(
 
 
 def quantize_groups(values: Tensor, output: Tensor, scales: Tensor) -> None:
-    """To fp8 or int8, with one scale for each run of values: a group, a row or all of them."""
+    """Quantize to fp8 or int8, with a scale for each run of values: a group, a row or all."""
     largest = FP8_MAX if output.is_floating_point() else torch.iinfo(output.dtype).max
     groups = values.float().reshape(scales.numel(), -1)
     scales.copy_((groups.abs().amax(dim=1).clamp(min=1e-10) / largest).view(scales.shape))

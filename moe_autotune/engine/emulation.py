@@ -15,21 +15,24 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFL
 
 
 def interpreted(base: Mapping[str, str], site: Path) -> Variables:
+    """Returns `base` with Triton's interpreter switched on, and `site` on Python's path."""
     variables = {
         **base,
         "PYTHONPATH": os.pathsep.join(filter(None, (str(site), base.get("PYTHONPATH")))),
         "TRITON_INTERPRET": "1",
-        "CUDA_VISIBLE_DEVICES": "",  # if unset, vLLM swaps Triton for a placeholder
+        # If this variable is unset, vLLM swaps Triton for a placeholder.
+        "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
     }
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # it costs 20 s per import of an engine
+    # Without cached bytecode, each import of an engine costs 20 s.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables
 
 
 def enter(engine: str, variables: Variables, site: Path, *, interpret: bool) -> None:
-    """Emulate in this process.
+    """Switch this process to emulation.
 
-    Without `interpret`, kernels are left to the real compiler, and the caller brings a driver.
+    Without `interpret`, kernels go to the real compiler, and the caller must provide a driver.
     """
     if {engine, "triton"} & sys.modules.keys():
         raise RuntimeError("emulation must begin before the engine and Triton are imported")
@@ -39,11 +42,11 @@ def enter(engine: str, variables: Variables, site: Path, *, interpret: bool) -> 
 
 
 def run_command(package: str, environment: Callable[[Mapping[str, str]], Variables]) -> None:
-    """Become the command that this process's arguments give."""
+    """Replace this process with the command in its arguments, under the emulation's variables."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(f"usage: python -m {package} COMMAND [ARGUMENT...]")
     variables = environment(os.environ)
-    # So that the engine and `python` are this environment's, whether or not it is activated.
+    # The engine and `python` must be this environment's, whether or not it is activated.
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     try:
         os.execvpe(sys.argv[1], sys.argv[1:], variables)

@@ -1,4 +1,4 @@
-"""Equal layers as one `Adapter`: they are raced together and serve the same winners."""
+"""Layer groups: equal layers are raced together, and serve the same winners."""
 
 import functools
 from collections import defaultdict
@@ -29,6 +29,8 @@ def group_layers(
 
 
 class LayerGroup:
+    """A set of equal layers, which implements `Adapter` for the core."""
+
     def __init__(self, engine: str, version: str, layers: Sequence[Layer], max_tokens: int) -> None:
         first, backend = layers[0], layers[0].backend
         self.layers, self.num_layers, self.max_tokens = layers, len(layers), max_tokens
@@ -36,7 +38,8 @@ class LayerGroup:
         self.local_expert_ids, self.skips_padding = first.local_expert_ids, first.skips_padding
         self.kernel, self.why_untuned = backend.kernel, backend.why_untuned
         self.runs_alone = backend.runs_alone
-        # The schema's method leaves shared experts out, which a fused layer cannot.
+        # The common schema's method leaves shared experts out. A layer that fuses them cannot, so
+        # its rows are marked.
         self.kernel_source = backend.kernel_source + WITH_SHARED * bool(self.shape.fused_shared)
         self.environment = describe_environment(
             engine, version, self.kernel or backend.kernel_source, self.device

@@ -12,8 +12,10 @@ from moe_autotune.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Name:
+    """One function, class or module of an engine that a plugin relies on."""
+
     path: str
-    """As `module:attribute`."""
+    """Where it is, as `module:attribute`."""
     takes: Mapping[str, int] = field(default_factory=dict)
     """The positions of the arguments that we rely on."""
     formerly: str = ""
@@ -23,12 +25,14 @@ class Name:
 
 
 class HookPoints:
+    """Resolves a plugin's `Name`s in the installed engine, and checks that they fit."""
+
     def __init__(self, engine: str, oldest: tuple[int, ...], names: Mapping[str, Name]) -> None:
-        """`names` must have a `version`."""
+        """`names` must include one called `version`, which gives the engine's version."""
         self._engine, self._oldest, self._names = engine, oldest, names
 
     def get(self, name: str) -> Any:
-        """Fit to be a module's `__getattr__`."""
+        """Returns the engine's object of this name. It can serve as a module's `__getattr__`."""
         if name not in self._names:
             raise AttributeError(name)
         entry = self._names[name]
@@ -48,7 +52,8 @@ class HookPoints:
 
     def verify(self, names: Iterable[str]) -> None:
         """Raises UnsupportedError, naming a version that is too old or what a newer one lacks."""
-        # A build from source without its tags calls itself 0.0 or 0.1. Its hook points decide.
+        # A build from source without its tags calls itself 0.0 or 0.1, so only its hook points can
+        # tell whether it fits.
         if (0, 2) <= self.release < self._oldest:
             raise UnsupportedError(
                 f"{self._engine} {self.get('version')} is older than "

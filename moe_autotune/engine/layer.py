@@ -21,12 +21,12 @@ class Slot:
 
 @dataclass(frozen=True)
 class Backend:
-    """The kernel that runs a layer's GEMMs."""
+    """The engine's implementation of one layer, and what we can do with it."""
 
     kernel_source: str
-    """For the common schema's column of that name."""
+    """The backend's name in the `kernel_source` column of latency rows."""
     stock: Callable[[int], Candidate]
-    """Its candidates also name the kernel family."""
+    """A function that returns stock for a token count. Stock also names the kernel family."""
     held_shape: LayerShape | None = None
     """The shape with the padding that the weights have, if the backend is tuned."""
     features: Features = field(default_factory=Features)
@@ -48,6 +48,7 @@ class Backend:
 
 
 def not_triton(backend: str, flag: str) -> str:
+    """Returns the reason to log for a backend that is not tuned, with the flag that changes it."""
     return (
         f"the MoE layers run on {backend}, not on Triton. `{flag}` selects the kernel that can be "
         "tuned, but it may be slower than the engine's choice, even when tuned: compare the two "
@@ -56,8 +57,10 @@ def not_triton(backend: str, flag: str) -> str:
 
 
 class Layer(Protocol):
+    """One MoE layer of the engine's model, as a plugin presents it."""
+
     shape: LayerShape
-    """The model's own sizes."""
+    """The model's own sizes, without any padding."""
     padded_hidden_size: int
     device: torch.device
     backend: Backend
@@ -67,12 +70,12 @@ class Layer(Protocol):
     ids_are_local: bool
     """Whether the kernel gets ids that count this rank's experts only, with -1 for the others."""
     signature: Hashable
-    """What picks a kernel's variant, besides the shape."""
+    """Whatever else decides a kernel's variant. The layers of one group have equal signatures."""
 
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """As `Adapter.select`."""
+        """Returns top-k weights and ids, as `Adapter.select` describes."""
 
     def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """The local experts, with what `slot` holds. Leaves `hidden` as it is."""
+        """Run the local experts with the winners in `slot`, and leave `hidden` unchanged."""

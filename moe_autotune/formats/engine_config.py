@@ -32,17 +32,19 @@ TOKENS = re.compile(r"\s*[1-9]\d{0,8}\s*", re.ASCII)
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """The contents of one config file: a config for each of some token counts."""
+
     configs: dict[int, dict[str, Knob]]
     triton_version: str = ""
-    """vLLM's note of what it was tuned on."""
+    """The Triton version that the file was tuned on, which vLLM notes in its files."""
 
     def at(self, tokens: int) -> dict[str, Knob]:
-        """As the engines choose."""
+        """Returns the config of the nearest token count, which is how the engines choose."""
         return self.configs[min(self.configs, key=lambda key: abs(key - tokens))]
 
     def to_bytes(self) -> bytes:
         note = {"triton_version": self.triton_version} if self.triton_version else {}
-        # In the order given: of two keys that are equally near, the engines take the first.
+        # The order is kept, because of two keys that are equally near, the engines take the first.
         entries = {str(tokens): knobs for tokens, knobs in self.configs.items()}
         return f"{json.dumps(note | entries, indent=4)}\n".encode()
 
@@ -77,7 +79,8 @@ def _knobs(config: object) -> dict[str, Knob]:
         raise ValueError(f"{quoted(config)} is not a config")
     knobs: dict[str, Knob] = {}
     for name, value in config.items():
-        if whole := _WHOLE.fullmatch(str(value)):  # also "16" and 16.0
+        # A whole number may also be written as "16" or 16.0.
+        if whole := _WHOLE.fullmatch(str(value)):
             knobs[name] = value if name == _TEXT_KNOB else int(whole[1])
         elif isinstance(value, bool | str) and not _WHOLE_KNOBS.fullmatch(name):
             knobs[name] = value
@@ -87,7 +90,7 @@ def _knobs(config: object) -> dict[str, Knob]:
 
 
 def layer_of(name: re.Match[str]) -> tuple[str, str, int, int]:
-    """The device, the kind of weights, and the experts and their width on one rank."""
+    """Returns what a file's name says: device, kind of weights, and a rank's experts and width."""
     blocks = "block_shape" in (name["rest"] or "").lower()
     quantization = _quantization((name["dtype"] or "").lower(), blocks)
     return name["device"], quantization, int(name["experts"]), int(name["width"])

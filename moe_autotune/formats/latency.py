@@ -9,13 +9,15 @@ from moe_autotune.records import LatencyRow, Measurement
 
 FRAMEWORKS = {"vllm": "VLLM", "sglang": "SGLang", "trtllm": "TRTLLM"}
 SIXTEEN_BITS = "float16"
-"""The text dialect's word, for bfloat16 too. Tables in memory use it."""
+"""The name of both 16-bit types in CSV files and in memory. Parquet files say bfloat16."""
 WITH_SHARED = "_with_shared"
-"""Ends a row's `kernel_source` if its latency includes fused shared experts."""
+"""The suffix of a row's `kernel_source` if its latency includes fused shared experts."""
 
 
 @dataclass(frozen=True)
 class LatencyTable:
+    """Latency rows, with any further columns that their file had."""
+
     rows: list[LatencyRow]
     extra: dict[str, list[Any]] = field(default_factory=dict)
     """Columns outside the schema, by name. None is an empty cell."""
@@ -26,14 +28,14 @@ class LatencyTable:
 
 
 def curve_of(row: LatencyRow) -> LatencyRow:
-    """What the rows of one layer have in common."""
+    """Returns the row without its token count, distribution and latency, as a key for its curve."""
     return LatencyRow(*row[:6], 0, *row[7:13], "", 0)
 
 
 def latency_rows(
     measurements: Iterable[Measurement], identity: Callable[[LatencyRow], Hashable] = curve_of
 ) -> list[LatencyRow]:
-    """One curve per layer and device, so that a file has no duplicates and mixes nothing.
+    """Returns one curve per shape and device, so that a file has no duplicates and mixes nothing.
 
     The schema cannot tell tuned from stock, or one Triton version or 16-bit type from another.
     Where the cache holds several curves of one `identity`, a tuned one is taken, then the latest.

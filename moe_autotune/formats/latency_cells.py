@@ -1,4 +1,4 @@
-"""What the columns of a latency table may hold, in either dialect."""
+"""What the columns of a latency table may hold, in CSV and in parquet."""
 
 import functools
 import math
@@ -20,11 +20,11 @@ POWER = ("power", "power_limit")
 _LARGEST = 2**31
 
 Place = Callable[[int, str], str]
-"""From a row's index and a column's name to where that cell is."""
+"""A function that says where a cell is, given its row's index and its column's name."""
 
 
 def column_name(heading: str) -> str:
-    """The schema's name for a heading, or else the heading itself."""
+    """Returns the schema's name for a heading, or else the heading itself."""
     name = re.sub(r"[\s_-]+", "_", heading.strip().casefold())
     return name if name in LatencyRow._fields or name in POWER else heading.strip()
 
@@ -41,7 +41,7 @@ def check_names(where: str | Path, names: Sequence[str]) -> None:
 def build_table(
     columns: Mapping[str, Sequence[Any]], place: Place, number: Callable[[Any], float]
 ) -> LatencyTable:
-    """`number` reads a cell, or raises ValueError with the reason."""
+    """Check and convert every cell. `number` reads one, or raises ValueError with the reason."""
 
     def whole(cell: Any) -> int:
         if not 0 < (value := number(cell)) < _LARGEST or value != int(value):

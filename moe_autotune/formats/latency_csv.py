@@ -1,4 +1,4 @@
-"""A latency table's text dialect, read as people save it."""
+"""Latency tables as CSV, read in the many forms in which spreadsheets save them."""
 
 import csv
 import io
@@ -21,12 +21,12 @@ _LEAST_KNOWN_NAMES = 3
 # A name that itself begins with apostrophes gets one more, so that reading can take one off.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SIGNED = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
-"""A number in an extra column that is held as text, for the sake of its digits."""
+"""A signed number that an extra column holds as text. It is no formula, and is not escaped."""
 _PLAIN_WHOLE, _PLAIN_FRACTION = re.compile(r"0|-?[1-9]\d{0,14}"), re.compile(r"-?\d+\.\d+(e.\d+)?")
 
 
 def find_header(text: str) -> tuple[int, str] | None:
-    """The number of lines above it, and the separator."""
+    """Returns the number of lines above the header and the separator, or None without a header."""
     lines = text[: 1 << 16].split("\n")[:_HEADER_WITHIN_LINES]
     known = {
         (above, separator): len({*_names(line, separator)} & {*LatencyRow._fields})
@@ -44,9 +44,11 @@ def read_csv(path: Path, text: str, above: int, separator: str) -> LatencyTable:
     cells.check_names(f"{path}, line {header_line}", names)
     lines: list[int] = []
     by_position: list[list[str]] = [[] for _ in names]
-    seen: dict[str, str] = {}  # most cells repeat, and are held once
+    # Most cells repeat, so each distinct text is held only once.
+    seen: dict[str, str] = {}
     for line, row in rows:
-        if row == header:  # of files that were joined
+        # Files that were joined repeat their header.
+        if row == header:
             continue
         if any(row[len(names) :]):
             raise InputError(
@@ -86,7 +88,7 @@ def _names(line: str, separator: str) -> list[str]:
 
 
 def _rows(path: Path, text: str, above: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the line on which it begins."""
+    """Yields the rows that are not empty, each with the line on which it begins."""
     lines = (line[0] for line in re.finditer(r".*\n|.+", text))
     reader = csv.reader(
         itertools.islice(lines, above, None), delimiter=separator, skipinitialspace=True
@@ -105,7 +107,7 @@ def _rows(path: Path, text: str, above: int, separator: str) -> Iterator[tuple[i
 
 
 def _holds_a_row(row: list[str], separator: str) -> bool:
-    """A cell may have several lines, but none of them with all of a row's separators."""
+    """Whether a cell of several lines has swallowed a row, as one does after an open quote."""
     later = (line for cell in row for line in cell.split("\n")[1:])
     return any(line.count(separator) >= len(LatencyRow._fields) - 1 for line in later)
 
@@ -119,7 +121,7 @@ def _decimal_mark(columns: dict[str, list[str]], separator: str) -> str | None:
 
 
 def _typed(column: Sequence[str], mark: str | None) -> list[Any]:
-    """An extra column holds numbers only if that changes no cell, as it would `007` or `1.10`."""
+    """Returns an extra column as numbers, unless that would alter a cell such as `007`."""
     values: dict[str, Any] = {"": None}
     for cell in set(column) - {""}:
         dotted = cell.replace(mark or ".", ".")
@@ -133,7 +135,7 @@ def _typed(column: Sequence[str], mark: str | None) -> list[Any]:
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet must not take a name for a formula."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 

@@ -1,4 +1,4 @@
-"""A latency table's parquet dialect."""
+"""Latency tables as parquet files."""
 
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,8 @@ def parquet_bytes(table: LatencyTable) -> bytes:
     columns["moe_dtype"] = ["bfloat16" if d == SIXTEEN_BITS else d for d in columns["moe_dtype"]]
     arrays = {name: pa.array(values, _TYPES.get(name)) for name, values in columns.items()}
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(arrays), sink, compression="snappy")  # AIConfigurator reads no gzip
+    # AIConfigurator cannot read gzip, so the file uses snappy.
+    pq.write_table(pa.table(arrays), sink, compression="snappy")
     return bytes(sink.getvalue())
 
 

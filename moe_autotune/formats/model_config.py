@@ -1,4 +1,4 @@
-"""A model's MoE layer, from its Hugging Face `config.json`."""
+"""Reads the shape of a model's MoE layers from its Hugging Face `config.json`."""
 
 import dataclasses
 import os
@@ -34,14 +34,16 @@ _QUANTIZATION_FILE = "hf_quant_config.json"
 
 @dataclass(frozen=True)
 class Model:
+    """A model's name, its config files and the shape of its MoE layers."""
+
     name: str
     config_file: Path
     shape: LayerShape
-    """On one rank. An engine may differ in the details that only its own layer can tell."""
+    """The shape on a single rank. It may differ in details from what an engine builds."""
     quantization_file: Path | None = None
 
     def sharded(self, tp: int, ep: int) -> LayerShape:
-        """`tp` and `ep` are the MoE layer's own, so there are tp x ep ranks."""
+        """Returns the shape over tp x ep ranks. `tp` and `ep` are those of the MoE layers."""
         shape = self.shape
         for flag, ranks, size, what in (
             ("--tp", tp, shape.inter_size, "an expert's intermediate size"),
@@ -59,7 +61,7 @@ def read_model(model: str) -> Model:
     levels = list(_levels(_read(path)))
 
     def setting(*names: str) -> Any:
-        """The innermost config speaks first."""
+        """Returns the first of these settings that is set, innermost config first."""
         found = (level.get(name) for level in levels[::-1] for name in names)
         return next((value for value in found if value is not None), None)
 
@@ -108,15 +110,16 @@ def _size(path: Path, names: tuple[str, ...], value: Any) -> int:
     if value is None:
         raise InputError(f"{path} has no {name}, under any name; add it")
     if isinstance(value, list) and value and value.count(value[0]) == len(value):
-        value = value[0]  # given for each layer
+        # Some models give the same size once for each layer.
+        value = value[0]
     if type(value) is not int or not 0 < value < 2**31:
         raise InputError(f"{path} gives {quoted(value)} for {name}; make it a whole number above 0")
     return value
 
 
 def _locate(model: str) -> tuple[Path, Path | None]:
-    """The config, and ModelOpt's quantization file if there is one."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - which never raises
+    """Returns the paths of the config, and of ModelOpt's quantization file if there is one."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - unlike Path's, it never raises
     if path.is_dir():
         path /= "config.json"
     elif not path.exists() and _HUB_ID.fullmatch(model) and not model.endswith(".json"):

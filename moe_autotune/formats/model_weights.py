@@ -19,13 +19,14 @@ _MODELOPT = {
 
 
 def weights_of(config: Json | None, expert_dtype: str | None) -> tuple[str, int]:
-    """The common schema's `moe_dtype`, empty for 16 bits, and the weights that share a scale."""
+    """Returns the schema's `moe_dtype`, empty for 16 bits, and how many weights share a scale."""
     if not config:
         return "", 0
     method = str(config.get("quant_method", "")).lower()
     if algorithm := _modelopt_algorithm(config):
         return _MODELOPT.get(algorithm, (algorithm.lower(), 0))
-    if expert_dtype == "fp4":  # in a checkpoint whose other weights are fp8
+    # Such a checkpoint has fp4 experts, although its other weights are fp8.
+    if expert_dtype == "fp4":
         return "w4a8_mxfp4_mxfp8", 32
     if method == "mxfp4":
         return "w4a16_mxfp4", 32
@@ -34,7 +35,8 @@ def weights_of(config: Json | None, expert_dtype: str | None) -> tuple[str, int]
         return w8a8("int8" if "int8" in method else "fp8", block), int(block)
     if "config_groups" in config:
         return _compressed_tensors(list(config["config_groups"].values()))
-    if bits := config.get("bits") or config.get("w_bit"):  # AWQ, GPTQ and their kin
+    # AWQ, GPTQ and similar methods give a number of bits.
+    if bits := config.get("bits") or config.get("w_bit"):
         return f"int{int(bits)}_wo", max(0, config.get("group_size") or 0)
     return method or "unknown", 0
 

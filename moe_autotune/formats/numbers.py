@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 _SPACES = re.compile("(?<=\\d)[ \xa0\u202f'\u2019](?=\\d{3}(?!\\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-"""Such as 1.234, which is a fraction in one country and over a thousand in another."""
+"""Matches a number such as 1.234: a fraction in one country, and over a thousand in another."""
 _OTHER = {".": ",", ",": "."}
 _NUMBER = {
     mark: re.compile(
@@ -17,7 +17,7 @@ _NUMBER = {
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """That of the first cell which can be read in one way only."""
+    """Returns the mark of the first cell that can be read in only one way, or None if none can."""
     for cell in cells:
         marks = [mark for mark in _NUMBER if _NUMBER[mark].fullmatch(_SPACES.sub("", cell))]
         if len(marks) == 1:
@@ -26,7 +26,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def parse_number(cell: str, mark: str | None) -> float:
-    """Raises ValueError, with what is wrong."""
+    """Raises ValueError, saying what is wrong with the cell."""
     cell = _SPACES.sub("", cell)
     if mark is None and _EITHER.fullmatch(cell):
         raise ValueError(

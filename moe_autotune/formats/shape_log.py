@@ -29,6 +29,8 @@ _PARTS = [
 
 
 class Call(NamedTuple):
+    """A call in a shape log: the op, the sizes of its inputs, and their names if they are given."""
+
     op: str
     sizes: tuple[int | None, ...]
     legend: tuple[str, ...] = ()
@@ -39,9 +41,10 @@ class Call(NamedTuple):
         return f"[{sizes}]" + (f"({', '.join(self.legend)})" if self.legend else "")
 
     def decoded(self) -> tuple[int, Sizes] | None:
-        """The tokens and the layer, if this is a call of a MoE layer."""
+        """Returns the token count and the layer's sizes, or None if this is not a MoE call."""
         legend = [name.lower() for name in self.legend]
-        if sorted(legend) != sorted(MOE_LEGEND):  # only the order can tell
+        # Without our legend, a MoE op's sizes are taken to be in the usual order.
+        if sorted(legend) != sorted(MOE_LEGEND):
             legend = list(MOE_LEGEND) * ("moe" in self.op.rpartition(".")[2].lower())
         if not len(legend) == len(self.sizes) == len(MOE_LEGEND):
             return None
@@ -51,6 +54,8 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class ShapeLog:
+    """The contents of a shape log: how often each call was made."""
+
     counts: Counter[Call]
 
     def ordered(self) -> list[tuple[Call, int]]:

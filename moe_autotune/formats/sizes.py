@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Sizes(NamedTuple):
-    """As one rank holds them. 0 is not known."""
+    """A layer's sizes as one rank holds them. A size that is not known is 0."""
 
     num_experts: int = 0
     hidden_size: int = 0

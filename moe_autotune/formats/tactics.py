@@ -20,6 +20,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Dialect(StrEnum):
+    """The file formats in which tactic caches come."""
+
     LEGACY = "legacy FlashInfer"
     FLASHINFER = "FlashInfer JSON"
     TRTLLM = "TensorRT-LLM JSON"
@@ -27,35 +29,42 @@ class Dialect(StrEnum):
 
 @dataclass(frozen=True)
 class Tactic:
+    """One entry of a tactic cache: the kernel that was chosen for an op at some input shapes."""
+
     op: str
     runner: str
     shapes: Shapes
     tactic: str
     variant: str = ""
-    """What else is in its key: FlashInfer's extras, or TensorRT-LLM's id of the runner."""
+    """The rest of the entry's key: FlashInfer's extras, or TensorRT-LLM's id of the runner."""
     section: str = ""
     latency_ms: float | None = None
 
     def decoded(self) -> tuple[int, Sizes] | None:
-        """The tokens and the layer, if this is a MoE op whose inputs are known."""
+        """Returns the token count and the layer's sizes, or None unless this is a known MoE op."""
         shapes, ranks = self.shapes, [len(shape) for shape in self.shapes]
         if self.op.startswith("trtllm::fused_moe::gemm") and ranks[:2] + ranks[3:4] == [2, 3, 3]:
-            # x, w1, its bias, w2. Both weights pack their last size alike, and w2's rows are whole.
+            # The inputs are x, w1, its bias and w2. Both weights pack their last size alike, and
+            # w2's rows are not packed.
             (tokens, _), (_, _, packed_hidden), _, (experts, hidden, packed_inter) = shapes[:4]
             whole = min(packed_hidden, packed_inter, hidden) > 0 and hidden % packed_hidden == 0
             sizes = Sizes(experts, hidden, packed_inter * hidden // packed_hidden if whole else 0)
         elif re.fullmatch(r"flashinfer::trtllm_\w+_moe", self.op) and ranks[:1] == [2]:
-            # The output, then the router's logits and its top-k ids, either of which may be absent.
+            # The inputs are the output buffer, then the router's logits and its top-k ids, either
+            # of which may be absent.
             widths = [s[1] if len(s) == 2 else 0 for s in (*shapes[1:3], (), ())]
             tokens, sizes = shapes[0][0], Sizes(widths[0], shapes[0][1], 0, widths[1])
         else:
             return None
-        sizes = Sizes(*(max(0, size) for size in sizes))  # -1 is any
+        # A size of -1 stands for any size, which for us is 0.
+        sizes = Sizes(*(max(0, size) for size in sizes))
         return (tokens, sizes) if tokens > 0 and any(sizes) else None
 
 
 @dataclass(frozen=True)
 class TacticCache:
+    """The contents of a tactic cache file."""
+
     dialect: Dialect
     tactics: list[Tactic]
     metadata: dict[str, Any]
@@ -86,9 +95,9 @@ def read_json(path: Path, text: str, content: dict[str, Any], dialect: Dialect) 
 
 
 def read_legacy(path: Path, text: str, assignment: re.Match[str]) -> TacticCache:
-    """What is above the assignment is taken for a title."""
+    """Parse the dict that is assigned to `best_configs`. Any text above it is taken for a title."""
     check_nesting(path, text)
-    # Padded, so that an error has its line.
+    # The source is padded with empty lines, so that an error has its line number in the file.
     source = "\n" * text.count("\n", 0, assignment.end()) + text[assignment.end() :].rstrip()
     try:
         tree = ast.parse(source, mode="eval").body
@@ -142,7 +151,7 @@ def _parse_key(key: str, dialect: Dialect) -> tuple[str, str, Shapes, str]:
         at = 3 if dialect is Dialect.TRTLLM else 2
         op, runner, shapes = (ast.literal_eval(parts[i]) for i in (0, 1, at))
         shapes = tuple(tuple(shape) for shape in shapes)
-        # The extras hold such things as torch.bfloat16, and so stay text.
+        # The extras hold such things as torch.bfloat16, which are no literals, so they stay text.
         variant = ", ".join(ast.unparse(part) for part in parts[2:at] + parts[at + 1 :])
         if all(type(size) is int and size < 2**37 for shape in shapes for size in shape):
             return str(op), str(runner), shapes, variant
@@ -152,5 +161,5 @@ def _parse_key(key: str, dialect: Dialect) -> tuple[str, str, Shapes, str]:
 
 
 def _plain(tactic: Any) -> str:
-    """The dialects write one tactic as a tuple, a list or text."""
+    """Returns one spelling for a tactic, which the dialects write as a tuple, a list or text."""
     return str(tactic).replace("(", "[").replace(")", "]").replace(",]", "]")

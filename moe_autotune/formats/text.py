@@ -1,4 +1,4 @@
-"""Reading other people's files within limits, and writing ours whole or not at all."""
+"""Reads text and JSON from other people's files, within limits of size and depth."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from moe_autotune.errors import InputError
 
 MAX_BYTES = 256 << 20
 MAX_NESTED_BYTES = 8 << 20
-"""Of JSON and Python literals, which take up to a hundred times their size to parse."""
+"""The limit for JSON and Python literals, which take up to 100 times their size to parse."""
 MAX_DEPTH = 32
 
 
@@ -24,10 +24,11 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
 
 
 def decode(path: Path, data: bytes) -> str:
-    """With `\\n` for every kind of line end."""
+    """Returns the text, with `\\n` for every kind of line end."""
     try:
         text = data.decode(json.detect_encoding(data))
-        text.encode()  # the decoders let half a surrogate pair through
+        # The decoders let half a surrogate pair through, and encoding it again catches that.
+        text.encode()
     except UnicodeError:
         raise InputError(f"{path} is not Unicode text; save it as UTF-8") from None
     # Files that were joined have a byte-order mark each.
@@ -65,7 +66,7 @@ def unique(path: Path, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def place_of(path: Path, text: str, key: str) -> str:
-    """Where a key of a JSON object or a Python dict is, for a message."""
+    """Returns where a key of a JSON object or a Python dict is, for an error message."""
     found = re.search(f"[\"']{re.escape(key)}[\"']", text)
     if found is None:
         return f"{path}, at {quoted(key)}"
@@ -79,7 +80,7 @@ def quoted(value: object) -> str:
 
 
 def plain(value: object) -> Any:
-    """In the containers of JSON, which has no NaN."""
+    """Returns the value in JSON's containers, with None for NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

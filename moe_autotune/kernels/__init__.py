@@ -27,7 +27,7 @@ class Features:
 def family_of(
     name: str, shape: LayerShape, limits: "DeviceLimits", features: Features
 ) -> "KernelFamily":
-    """`shape` has the sizes of the weights as the engine holds them, padding included."""
+    """Returns the named family. `shape` must have the weights' sizes with the engine's padding."""
     from moe_autotune.kernels import marlin, triton, untuned
 
     if name == triton.NAME:
@@ -39,7 +39,7 @@ def family_of(
 
 
 def label(candidate: Candidate) -> str:
-    """A short description of a candidate of any family, for logs and tables."""
+    """Returns a short description of a candidate of any family, for logs and tables."""
     if candidate.family == triton_knobs.NAME:
         return triton_knobs.label(candidate)
     from moe_autotune.kernels import marlin, untuned

@@ -14,12 +14,12 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """Read from the device, never looked up by its name."""
+    """A device's resources. They are read from the device, and never looked up by its name."""
 
     platform: str
-    """Triton's name for it: cuda, hip or xpu."""
+    """Triton's name for the platform: cuda, hip or xpu."""
     capability: int
-    """CUDA's compute capability, such as 90; 0 on other platforms."""
+    """CUDA's compute capability, such as 90. It is 0 on other platforms."""
     processors: int
     shared_bytes: int
     l2_bytes: int
@@ -28,29 +28,31 @@ class DeviceLimits:
 
 
 H100 = DeviceLimits("cuda", 90, processors=132, shared_bytes=232_448, l2_bytes=50 << 20)
-"""Stands in where there is no device to ask: under the interpreter and in replays."""
+"""The limits that are assumed where there is no device to ask, as under the interpreter."""
 
 
 class KernelFamily(Protocol):
+    """The config space of one kind of kernel, for one shape on one device."""
+
     name: str
 
     def is_valid(self, candidate: Candidate) -> bool:
-        """Whether it may be handed to the kernel. The cache is not trusted on this."""
+        """Whether the candidate may be handed to the kernel. The cache is not trusted on this."""
 
     def adapt(self, config: Config) -> Config | None:
-        """Another device's or layer's config as a valid one here, if it can be one."""
+        """Returns another device's or shape's config as a valid one here, or else None."""
 
     def space(self, known: Iterable[Config]) -> list[Config]:
-        """The configs to choose from: a grid, and the adapted `known` ones."""
+        """Returns the configs to choose from: a grid, and the adapted `known` ones."""
 
     def worth_compiling(self, configs: Sequence[Config], tokens: int) -> NDArray[np.bool_]:
-        """False for those that cannot fit the device or cannot win at this size."""
+        """Returns False for each config that cannot fit the device or cannot win at this size."""
 
     def coordinates(self, configs: Sequence[Config]) -> Floats:
-        """A point per config. One step of a knob that matters is a city-block distance near 1."""
+        """Returns a point per config. A step of a knob that matters is about 1 in L1 distance."""
 
     def estimate(self, configs: Sequence[Config], tokens: int) -> tuple[Floats, Floats]:
-        """Relative times of the up and the down GEMM, from first principles."""
+        """Returns the relative times of the up and the down GEMM, from first principles."""
 
     def neighbours(self, config: Config) -> list[Config]:
-        """Valid configs one small move away."""
+        """Returns the valid configs that are one small move away."""

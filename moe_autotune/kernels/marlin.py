@@ -12,11 +12,12 @@ from moe_autotune.records import Candidate, Config, LayerShape
 NAME = "marlin"
 BLOCK_M = "block_size_m"
 TILE_KNOBS = ("thread_k", "thread_n", "blocks_per_sm")
-"""A config has all three or none. With none, the op chooses."""
+"""A config has all three of these knobs or none. With none, the op chooses its own tile."""
 BLOCK_SIZES = (8, 16, 32, 48, 64)
 
-# A block waits for its neighbours' sums, so all must be resident at once. The op reads a kernel's
-# registers to know how many are; we cannot, and allow what fits at 255 registers a thread.
+# A block waits for its neighbours' sums, so all blocks must be resident at once. The op reads a
+# kernel's register count to know how many can be. We cannot, so we allow only what fits at 255
+# registers a thread.
 _NARROW_TILES = ((64, 128, 1), (64, 128, 2), (128, 64, 1), (128, 64, 2))
 _STAGES = 4
 _RESERVED_BYTES = 1024
@@ -24,7 +25,7 @@ _ROWS_PER_WEIGHT_READ = 48
 
 
 def usual(rows_per_expert: float) -> Candidate:
-    """The engines' rule of thumb: the smallest block that an average expert fills under 90%."""
+    """Returns the engines' choice: the smallest block that an average expert fills under 90%."""
     return of_size(next((m for m in BLOCK_SIZES if rows_per_expert / m < 0.9), BLOCK_SIZES[-1]))
 
 
@@ -33,7 +34,7 @@ def of_size(size: int) -> Candidate:
 
 
 def label(candidate: Candidate) -> str:
-    """Such as `m16 k64 n128 b2`: the block's rows, the thread tile and the blocks per SM."""
+    """Returns text such as `m16 k64 n128 b2`: block rows, thread tile and blocks per SM."""
     letters = dict(zip((BLOCK_M, *TILE_KNOBS), "mknb", strict=True))
     return " / ".join(
         " ".join(f"{letter}{config[knob]}" for knob, letter in letters.items() if knob in config)
@@ -42,10 +43,12 @@ def label(candidate: Candidate) -> str:
 
 
 class MarlinFamily:
+    """Marlin's block sizes and thread tiles that fit one shape and device."""
+
     name = NAME
 
     def __init__(self, shape: LayerShape, limits: DeviceLimits, *, has_tiles: bool) -> None:
-        """`has_tiles`: whether the engine's op takes a thread tile."""
+        """`has_tiles` says whether the engine's op takes a thread tile."""
         self._shape, self._limits = shape, limits
         configs = [Config({BLOCK_M: m}) for m in BLOCK_SIZES]
         if has_tiles:
@@ -62,7 +65,8 @@ class MarlinFamily:
             and all(type(value) is int for value in (*up.values(), *down.values()))
             and up in self._up
             and down in self._down
-            and up[BLOCK_M] == down[BLOCK_M]  # both GEMMs read one alignment of tokens to blocks
+            # Both GEMMs read one alignment of tokens to blocks.
+            and up[BLOCK_M] == down[BLOCK_M]
         )
 
     def adapt(self, config: Config) -> Config | None:
@@ -72,7 +76,7 @@ class MarlinFamily:
         return list(self._space)
 
     def worth_compiling(self, configs: Sequence[Config], tokens: int) -> NDArray[np.bool_]:
-        """No expert gets more rows than there are tokens."""
+        """Rule out blocks that are far too tall, since no expert gets more rows than tokens."""
         return _block_sizes(configs) <= max(16, 2 * tokens)
 
     def coordinates(self, configs: Sequence[Config]) -> Floats:
@@ -81,7 +85,7 @@ class MarlinFamily:
         return np.column_stack([2 * np.log2(_block_sizes(configs)), tiles])
 
     def estimate(self, configs: Sequence[Config], tokens: int) -> tuple[Floats, Floats]:
-        """Each block reads its expert's weights, and multiplies its padding too."""
+        """Assume that each block reads its expert's weights, and multiplies its padding too."""
         shape, m = self._shape, _block_sizes(configs)
         rows = tokens * shape.topk / shape.ep_size / shape.active_experts(tokens)
         blocks = np.maximum(1, np.minimum(rows / m + 0.5, np.ceil(tokens / m)))
@@ -89,7 +93,7 @@ class MarlinFamily:
         return time * shape.up_columns, time * shape.sharded_intermediate
 
     def neighbours(self, config: Config) -> list[Config]:
-        """Every other tile at this block size, and this tile at the next sizes."""
+        """Returns every other tile at this block size, and this tile at the adjacent sizes."""
         at = BLOCK_SIZES.index(int(config[BLOCK_M]))
         resized = [config.replace({BLOCK_M: m}) for m in BLOCK_SIZES[max(0, at - 1) : at + 2]]
         near = (c for c in self._space if c[BLOCK_M] == config[BLOCK_M] or c in resized)
@@ -98,7 +102,8 @@ class MarlinFamily:
     def _fits_shared_memory(self, config: Config) -> bool:
         k, n, blocks = (int(config[knob]) for knob in TILE_KNOBS)
         m = max(16, int(config[BLOCK_M]))
-        scales = -(-k // (self._shape.quant_block or k)) * n * 3  # with their zero points
+        # The three bytes are for a scale and its zero point.
+        scales = -(-k // (self._shape.quant_block or k)) * n * 3
         weights = max(_STAGES * k * n * self._shape.weight_bytes, 2 * m * (n + 8)) + 2 * n
         needed = _STAGES * (2 * m * k + scales) + weights + 16 * m
         return needed <= self._limits.shared_bytes // blocks - _RESERVED_BYTES * (blocks > 1)

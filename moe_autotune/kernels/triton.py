@@ -43,17 +43,20 @@ _GRID: dict[str, tuple[Knob, ...]] = {
 
 
 class TritonFamily:
+    """The Triton kernel's tiles and launch settings that are valid for one shape and device."""
+
     name = NAME
 
     def __init__(self, shape: LayerShape, limits: DeviceLimits, *, tma: bool | None = None) -> None:
-        """`tma`: what `USE_TMA` is unless set, or None if the engine ignores it for this layer."""
+        """`tma` is the default of `USE_TMA`, or None if the engine ignores that knob here."""
         self._shape, self._limits, self._tma = shape, limits, tma
         self._allowed = REQUIRED | _PLATFORM_KNOBS.get(limits.platform, {})
         if tma is not None:
             self._allowed[USE_TMA] = (False, True)
         if shape.quant_block:
-            # The kernel for grouped weights reads past their end, unless its tile divides K.
-            # In the other one, a K tile that spans two blocks would use one block's scale for both.
+            # The kernel for grouped weights reads past their end, unless its K tile divides K. In
+            # the ordinary kernel, a K tile that spans two blocks would use one block's scale for
+            # both.
             grouped = scheme_of(shape.quantization).weights_only
             depths = math.gcd(shape.hidden_size, shape.sharded_intermediate)
             whole = depths if grouped else shape.quant_block
@@ -91,7 +94,7 @@ class TritonFamily:
         return list(dict.fromkeys([*known, *filter(self._is_valid, grid)]))
 
     def overflows(self, configs: Sequence[Config]) -> NDArray[np.bool_]:
-        """True where the kernel is certain to need more shared memory than the device has."""
+        """Returns True where the kernel surely needs more shared memory than the device has."""
         needed = triton_model.shared_bytes(self._as_tiles(configs), self._shape, self._limits)
         return needed > self._limits.shared_bytes
 

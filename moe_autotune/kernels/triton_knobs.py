@@ -1,4 +1,4 @@
-"""What a config of the Triton kernel is, whatever the layer. Commands need this without numpy."""
+"""The knobs of the Triton kernel, for any shape. Commands import this, so it avoids numpy."""
 
 from collections.abc import Mapping
 
@@ -19,19 +19,19 @@ REQUIRED: dict[str, tuple[Knob, ...]] = {
 
 
 def as_launched(knobs: Mapping[str, Knob], platform: str = "cuda") -> Config:
-    """An engine's config, with Triton's defaults for what it leaves out."""
+    """Returns an engine's config, with Triton's defaults for the knobs that it leaves out."""
     defaults = {WARPS: 4, STAGES: 3 if platform == "cuda" else 2}
     # vLLM's SPLIT_K is always 1, so it is no part of a config.
     return Config(defaults | {knob: value for knob, value in knobs.items() if knob != "SPLIT_K"})
 
 
 def is_complete(config: Config) -> bool:
-    """Whether it has every knob that a launch needs, whatever the layer."""
+    """Whether the config has every knob that a launch needs, whatever the shape."""
     return all(type(value := config.get(knob)) is int and value > 0 for knob in REQUIRED)
 
 
 def label(candidate: Candidate) -> str:
-    """Such as `16x64x128 g1 w4 s3`: the M, N and K tile, group size, warps and stages."""
+    """Returns text such as `16x64x128 g1 w4 s3`: the M, N and K tile, group, warps and stages."""
     return " / ".join(_label(config) for config in dict.fromkeys((candidate.up, candidate.down)))
 
 

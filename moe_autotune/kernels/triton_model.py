@@ -13,7 +13,8 @@ from moe_autotune.kernels.base import DeviceLimits, Floats
 from moe_autotune.quantization import scheme_of
 from moe_autotune.records import LayerShape
 
-# Per processor and clock cycle. In these units the data-centre GPUs since the A100 are alike.
+# Rates are per processor and clock cycle. In these units, data-centre GPUs since the A100 are
+# alike.
 _MEMORY_BYTES = 14
 _L2_BYTES = 36
 _SHARED_BYTES = 128
@@ -24,7 +25,7 @@ _REGISTERS_PER_THREAD = 255
 
 
 class Tiles(NamedTuple):
-    """One array per knob, one element per config."""
+    """Many configs at once, as an array for each knob with an element for each config."""
 
     m: Floats
     n: Floats
@@ -35,12 +36,14 @@ class Tiles(NamedTuple):
 
 
 def shared_bytes(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) -> Floats:
-    """A lower bound on the compiled kernel's shared memory."""
+    """Returns a lower bound on the compiled kernel's shared memory."""
     scheme = scheme_of(shape.quantization)
-    if scheme.weights_only:  # weights pass through registers, to be converted
+    # These weights pass through registers to be converted, so only activations are buffered.
+    if scheme.weights_only:
         return tiles.m * tiles.k * scheme.activation_bytes * (limits.platform == "cuda")
     operands = (tiles.m + tiles.n) * tiles.k * shape.weight_bytes
-    if limits.platform != "cuda" or shape.hidden_size % 16:  # unaligned loads are not pipelined
+    # Unaligned loads are not pipelined.
+    if limits.platform != "cuda" or shape.hidden_size % 16:
         return operands * (limits.platform == "hip") * (tiles.stages > 1)
     # An asynchronous multiply reads its buffer while the next ones load, so it needs one more.
     buffers = tiles.stages - 1 + _multiplies_asynchronously(tiles, shape, limits)
@@ -48,15 +51,16 @@ def shared_bytes(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) -> Float
 
 
 def fits_registers(tiles: Tiles, limits: DeviceLimits) -> NDArray[np.bool_]:
-    """False where the accumulator alone takes every register that a thread can have."""
+    """Returns False where the accumulator alone takes every register that a thread can have."""
     threads = tiles.warps * limits.warp_size
-    if limits.platform != "cuda" or limits.capability >= 100:  # other files, or tensor memory
+    # These devices keep the accumulator in other register files, or in tensor memory.
+    if limits.platform != "cuda" or limits.capability >= 100:
         return np.asarray(threads <= 1024)
     return np.asarray(tiles.m * tiles.n / threads < np.minimum(256, _REGISTERS / threads))
 
 
 def fits_problem(tiles: Tiles, shape: LayerShape, tokens: int) -> NDArray[np.bool_]:
-    """False where half of a tile would hold nothing, in both GEMMs."""
+    """Returns False where half of a tile would hold nothing, in both GEMMs."""
     return np.asarray(
         (tiles.m <= max(64, 2 * tokens))
         & (tiles.n < 2 * max(shape.up_columns, shape.hidden_size))
@@ -117,11 +121,14 @@ def _resident_programs(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) ->
 def _multiplies_asynchronously(
     tiles: Tiles, shape: LayerShape, limits: DeviceLimits
 ) -> NDArray[np.bool_]:
-    """Hopper's warp-group multiply takes 64 rows. For fp8 the engines swap operands to reach it."""
+    """Whether each tile uses Hopper's warp-group multiply, which takes 64 rows.
+
+    For fp8, the engines swap the operands to reach that size.
+    """
     rows = np.maximum(tiles.m, tiles.n) if shape.quantization.startswith("fp8") else tiles.m
     return np.asarray((limits.capability // 10 in (9, 10)) & (rows >= 64) & (tiles.warps >= 4))
 
 
 def _slowest(*times: Floats) -> Floats:
-    """A soft maximum: work that overlaps never does so perfectly."""
+    """Returns a soft maximum, because work that overlaps never does so perfectly."""
     return np.asarray(sum(time**3 for time in times) ** (1 / 3))

@@ -13,6 +13,8 @@ LABEL = "the engine's own kernel"
 
 
 class UntunedFamily:
+    """A kernel family with nothing to choose from."""
+
     name = UNTUNED
 
     def is_valid(self, candidate: Candidate) -> bool:

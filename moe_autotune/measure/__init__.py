@@ -1,1 +1,1 @@
-"""The live bench: inputs, timers, compilation and the output check."""
+"""Measuring on live layers: inputs, timers, compiler processes and the output check."""

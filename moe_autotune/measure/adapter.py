@@ -10,6 +10,8 @@ from moe_autotune.records import Candidate, Environment, LayerShape
 
 
 class Adapter(Protocol):
+    """A layer group, as the core sees it. `engine/group.py` implements it."""
+
     environment: Environment
     shape: LayerShape
     family: KernelFamily
@@ -20,26 +22,26 @@ class Adapter(Protocol):
     """The engine's largest batch. Running above it would grow the engine's workspace for good."""
     local_expert_ids: Sequence[int]
     skips_padding: bool
-    """Whether the kernel takes expert -1 for a padded row. If not, that id would fault it."""
+    """Whether the kernel accepts expert -1 for a padded row. If not, that id would fault it."""
     kernel: Any
-    """The engine's Triton kernel that a candidate configures. None if nothing is compiled."""
+    """The engine's Triton kernel that a candidate configures, or None if nothing is compiled."""
     why_untuned: str
-    """If not empty, the layers are only counted and measured."""
+    """Why the group is only counted and measured. It is empty if the group can be tuned."""
     runs_alone: bool
-    """If False, they are only counted: they cannot run without the other ranks."""
+    """Whether the layers can run without the other ranks. If not, they are only counted."""
     kernel_source: str
-    """For the common schema's column of that name."""
+    """The backend's name in the `kernel_source` column of latency rows."""
 
     def stock(self, tokens: int) -> Candidate:
-        """What the engine would launch without us, the operator's own config files included."""
+        """Returns what the engine would launch without us, the operator's config files included."""
 
     def config_file(self) -> str:
-        """The name of the file in which the engine looks up stock. Empty if it has none."""
+        """Returns the name of the file in which the engine looks up stock, or "" if it has none."""
 
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Top-k weights and ids by the engine's kernel, in the types that serving passes on.
+        """Returns top-k weights and ids from the engine's kernel, in the types that serving uses.
 
         A backend that routes by itself gets the logits back, in place of the weights.
         """
@@ -52,7 +54,7 @@ class Adapter(Protocol):
         weights: torch.Tensor,
         ids: torch.Tensor,
     ) -> torch.Tensor:
-        """One layer's local experts, through the lookup that serving uses. No communication."""
+        """Run one layer's local experts through serving's own lookup, on this rank alone."""
 
     def install(self, winners: Mapping[int, Candidate]) -> None:
-        """Serve these, by token count, from now on. Every other count gets stock."""
+        """Serve these winners from now on, by token count. Every other count gets stock."""

@@ -10,6 +10,8 @@ _CHUNK_ROWS = 512
 
 
 class Match(Enum):
+    """The outcome of comparing a candidate's output with stock's."""
+
     SAME = auto()
     DIFFERENT = auto()
     UNKNOWN = auto()
@@ -17,7 +19,7 @@ class Match(Enum):
 
 
 def compare_outputs(ours: torch.Tensor, stock: torch.Tensor, quantization: str = "") -> Match:
-    """Row by row, so that one skipped tile shows in a batch of any size."""
+    """Compare row by row, so that one skipped tile shows in a batch of any size."""
     if ours.shape != stock.shape or ours.dtype != stock.dtype:
         return Match.DIFFERENT
     limits, scheme = torch.finfo(stock.dtype), scheme_of(quantization)
@@ -25,15 +27,17 @@ def compare_outputs(ours: torch.Tensor, stock: torch.Tensor, quantization: str =
     largest = float(torch.linalg.vector_norm(stock, torch.inf))
     if not limits.tiny / limits.eps**0.5 < largest < torch.inf:
         return Match.UNKNOWN
-    # In chunks: beside a full KV cache there may be no room for float32 copies.
+    # We work in chunks, because beside a full KV cache there may be no room for float32 copies.
     for row in range(0, len(stock), _CHUNK_ROWS):
         expected = stock[row : row + _CHUNK_ROWS].float()
         error = ours[row : row + _CHUNK_ROWS].float() - expected
-        # Relative to a row's norm, and twice that of its largest element.
+        # The error is bounded relative to a row's norm, and twice as loosely for its largest
+        # element.
         for order, tolerance in ((2, allowed), (torch.inf, 2 * allowed)):
             # Below the smallest normal number, rounding errors stop shrinking.
             scale = torch.linalg.vector_norm(expected.abs() + limits.tiny, order, dim=1)
             within = torch.linalg.vector_norm(error, order, dim=1) <= tolerance * scale
-            if not within.all():  # NaN is not within
+            # A NaN compares as false, so it fails here too.
+            if not within.all():
                 return Match.DIFFERENT
     return Match.SAME

@@ -43,8 +43,9 @@ class OfflineDriver:
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Triton and ptxas print
-    os.nice(10)  # the process that times kernels comes first
+    # Triton and ptxas print to standard output, which must carry only our answers.
+    os.dup2(2, 1)
+    os.nice(10)  # The process that times kernels must get the CPU first.
     kernels: dict[str, Any] = {}
     for line in sys.stdin:
         try:
@@ -78,7 +79,10 @@ def _build(job: dict[str, Any], kernels: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _once_per_host(job: dict[str, Any]) -> Iterator[list[Any]]:
-    """vLLM gives each rank a Triton cache of its own. Copy a kernel that another rank has built."""
+    """Copy the kernel from another rank that has built it, or else share it once it is built.
+
+    This is needed because vLLM gives each rank a Triton cache of its own.
+    """
     built: list[Any] = []
     if not job["exchange"] or not Path(job["exchange"]).is_dir():
         yield built
@@ -90,7 +94,8 @@ def _once_per_host(job: dict[str, Any]) -> Iterator[list[Any]]:
             _import_into_cache(folder)
         yield built
         if not any(shelf.glob("*.complete")):
-            with contextlib.suppress(OSError):  # the others then compile it themselves
+            # If the copy fails, the other ranks compile the kernel themselves.
+            with contextlib.suppress(OSError):
                 _export_from_cache(built[0], shelf)
 
 
@@ -111,7 +116,7 @@ def _import_into_cache(folder: Path) -> None:
 
 
 def _stack_bytes(compiled: Any) -> int:
-    """Per thread. It is where registers spill to."""
+    """Returns the kernel's stack size per thread. The stack is where registers spill to."""
     if "cubin" in compiled.asm:
         cubin = next(
             path for name, path in compiled.metadata_group.items() if name.endswith("cubin")
@@ -126,7 +131,7 @@ def _stack_bytes(compiled: Any) -> int:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """Triton wraps a front-end error in others whose first line is only a position."""
+    """Returns the innermost cause, as Triton wraps errors in others that begin with a position."""
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 

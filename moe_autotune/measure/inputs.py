@@ -1,4 +1,4 @@
-"""Made-up inputs for a layer. They never draw on the engine's random state."""
+"""Made-up inputs for a layer group. They never draw on the engine's random state."""
 
 from dataclasses import dataclass
 
@@ -10,16 +10,20 @@ from moe_autotune.measure.routing import draw_routing, ids_of
 from moe_autotune.policy.observed import OBSERVED, Ints, Observed
 
 _CHOSEN_LOGIT = 12.0
-"""Far enough above the others, which are noise around 0, that top-k picks the drawn experts."""
+"""A logit so far above the other experts' 0 that top-k picks the drawn experts."""
 
 
 @dataclass(frozen=True)
 class RoutingDraw:
+    """The top-k weights and expert ids for one call of a layer."""
+
     weights: torch.Tensor
     ids: torch.Tensor
 
 
 class Inputs:
+    """A seeded source of hidden states and routing for one layer group."""
+
     def __init__(self, adapter: Adapter, seed: int = 0, observed: Observed | None = None) -> None:
         self._adapter, self._seed, self._observed = adapter, seed, observed
         self._dtype: torch.dtype = getattr(torch, adapter.shape.dtype)
@@ -30,14 +34,14 @@ class Inputs:
         self._busiest_first = np.array(local + remote)
 
     def hidden(self, tokens: int) -> torch.Tensor:
-        """New values at every call, of the unit scale that an RMS norm gives."""
+        """Returns new hidden states at every call, of the unit scale that an RMS norm gives."""
         device = self._adapter.device
         self._generator = self._generator or torch.Generator(device).manual_seed(self._seed)
         size = (tokens, self._adapter.shape.hidden_size)
         return torch.randn(size, generator=self._generator, dtype=self._dtype, device=device)
 
     def draw(self, tokens: int, distribution: str) -> Ints:
-        """Expert ids, of which this rank's are the first."""
+        """Returns expert ids for each token, numbered so that this rank's experts come first."""
         if self._observed and distribution == OBSERVED:
             return ids_of(self._observed.counts(tokens, self._rng), tokens)
         return draw_routing(self._adapter.shape, tokens, distribution, self._rng)
@@ -45,7 +49,7 @@ class Inputs:
     def logits(
         self, tokens: int, distribution: str, real_tokens: int | None = None
     ) -> torch.Tensor:
-        """Router logits for one draw, in which this rank is the busiest."""
+        """Returns router logits for one draw, in which this rank is the busiest."""
         shape, real_tokens = self._adapter.shape, real_tokens or tokens
         ids = self._busiest_first[self.draw(real_tokens, distribution)]
         logits = np.zeros((tokens, shape.num_experts), dtype=np.float32)
@@ -54,8 +58,12 @@ class Inputs:
         return torch.from_numpy(logits).to(self._adapter.device)
 
     def routing(self, hidden: torch.Tensor, distribution: str, real_tokens: int) -> RoutingDraw:
-        """Rows past `real_tokens` are padding, and go to expert -1 as they do in serving."""
-        if not self._adapter.skips_padding:  # the traffic may have been counted by another engine
+        """Draw a routing.
+
+        Rows past `real_tokens` are padding and go to expert -1, as in serving.
+        """
+        # The traffic may have been counted by another engine, which does skip padding.
+        if not self._adapter.skips_padding:
             real_tokens = len(hidden)
         logits = self.logits(len(hidden), distribution, real_tokens)
         weights, ids = self._adapter.select(hidden, logits)
@@ -63,7 +71,7 @@ class Inputs:
         return RoutingDraw(weights, ids)
 
     def blank(self, tokens: int) -> tuple[torch.Tensor, RoutingDraw]:
-        """Inputs of the right sizes and types, for a run whose GEMMs are not launched."""
+        """Returns inputs of the right sizes and types, for a run whose output is not used."""
         shape, device = self._adapter.shape, self._adapter.device
         hidden = torch.empty((tokens, shape.hidden_size), dtype=self._dtype, device=device)
         logits = torch.zeros((tokens, shape.num_experts), device=device)

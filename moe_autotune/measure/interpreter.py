@@ -1,4 +1,4 @@
-"""Adjustments to Triton's interpreter. Used by the engines' emulations only."""
+"""Adjustments to Triton's interpreter, which only the engines' CPU emulations use."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ def adjust_interpreter() -> None:
 
 
 def _skip_needless_work() -> None:
-    """More than halves the time of a launch, and changes no result."""
+    """Turn off work that changes no result, which more than halves the time of a launch."""
     # Overflow checks feed device assertions, which are off outside debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -55,9 +55,10 @@ def _skip_needless_work() -> None:
 
 
 def _correct_narrow_floats() -> None:
-    """The interpreter keeps bfloat16 and fp8 as unsigned integers, and does arithmetic on those.
+    """Make the interpreter compute bfloat16 and fp8 in float32, and let torch narrow the result.
 
-    It also rounds wrongly when it narrows. So compute in float32, and let torch narrow the result.
+    By itself it keeps those types as unsigned integers and does arithmetic on the integers. It also
+    rounds wrongly when it narrows.
     """
     builder = InterpreterBuilder
     dot, binary_op = builder.create_dot, builder.binary_op

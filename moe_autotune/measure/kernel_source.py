@@ -19,7 +19,7 @@ Description = dict[str, Any]
 
 
 def describe_kernel(kernel: Any) -> Description:
-    """Plain JSON: where the kernel is, and what each global that it uses stands for."""
+    """Returns plain JSON that says where the kernel is, and what each of its globals stands for."""
     function = kernel.fn
     used = {
         node.id

@@ -21,8 +21,11 @@ def profile_latency_ms(
 
     def measure() -> float:
         inputs = Inputs(
-            adapter, tokens, runner.observed
-        )  # the same draws for tuned and for stock rows
+            adapter,
+            tokens,
+            runner.observed,
+            # The token count is the seed, so that tuned and stock rows get the same draws.
+        )
         hidden = inputs.hidden(tokens)
         draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 

@@ -24,11 +24,12 @@ _MAX_SPREAD, _INTERPRETER_SPREAD = 1.2, 3.0
 
 
 def race_routing(runner: Runner, bucket: Bucket) -> str:
+    """Returns the name of the routing to race on: the observed one if it is known here."""
     return OBSERVED if runner.observed.at(bucket.real_tokens) else RACE_ROUTING
 
 
 def race_skew(runner: Runner, bucket: Bucket) -> tuple[float, float]:
-    """This rank's active experts and busiest load, on average, in a race at this bucket."""
+    """Returns this rank's mean active experts and busiest load in a race at this bucket."""
     adapter, tokens = runner.adapter, bucket.real_tokens
     if skew := runner.observed.at(tokens):
         return skew.active, skew.loads[0]
@@ -39,7 +40,10 @@ def race_skew(runner: Runner, bucket: Bucket) -> tuple[float, float]:
 
 
 class LiveBench:
-    """Holds inputs and graphs for one bucket at a time, which bounds its memory."""
+    """The `Bench` that times candidates on a server's own layers.
+
+    It holds inputs and graphs for one bucket at a time, which bounds its memory.
+    """
 
     def __init__(self, runner: Runner, deadline: Deadline) -> None:
         self.samples = 0
@@ -69,7 +73,8 @@ class LiveBench:
             return self._stopwatches[candidate]() / self.calls(bucket)
 
         if not self.samples:
-            # Raises on dummy weights, before "stock won" is recorded for servers with real ones.
+            # This raises on dummy weights, before "stock won" is recorded for servers with real
+            # ones.
             self.check(bucket, self._runner.adapter.stock(bucket.tokens))
         self.samples += 1
         first = candidate not in self._stopwatches
@@ -109,7 +114,8 @@ class LiveBench:
     def _stopwatch(self, bucket: Bucket, candidate: Candidate) -> Stopwatch:
         runner, adapter = self._runner, self._runner.adapter
         if self._inputs is None:
-            # The same draws whenever the search returns here, so that its timings compare.
+            # The draws are the same whenever the search returns to this bucket, so that timings
+            # compare.
             inputs = Inputs(adapter, bucket.tokens, runner.observed)
             hidden = inputs.hidden(bucket.tokens)
             draws = [
@@ -124,11 +130,13 @@ class LiveBench:
                 adapter.run(candidate, i % adapter.num_layers, hidden, routing.weights, routing.ids)
 
         if not adapter.environment.interpreted:
-            run(calls=1)  # eagerly first: a capture cannot load a kernel, or survive its error
+            # One eager call comes first, because a capture cannot load a kernel or survive its
+            # error.
+            run(calls=1)
         return runner.timer.prepare(run)
 
     def calls(self, bucket: Bucket) -> int:
-        """Layers and routing draws per sample: enough to leave L2 as cold as serving does."""
+        """Returns the layer calls per timing: enough to leave L2 as cold as serving does."""
         adapter = self._runner.adapter
         if adapter.environment.interpreted:
             return 1

@@ -25,7 +25,10 @@ _HIDE_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
 
 class CompilerPool:
-    """Processes start with their first job, and are replaced if they die."""
+    """A queue of compile jobs, and the processes that work on it.
+
+    A process starts with its first job, and is replaced if it dies.
+    """
 
     def __init__(self, workers: int, exchange: Path | None = None) -> None:
         """`exchange` is a folder through which the ranks of one host share what they compile."""
@@ -41,7 +44,7 @@ class CompilerPool:
         self._changed = threading.Condition()
 
     def submit(self, key: str, job: Mapping[str, Any], triton_cache: str, priority: int) -> None:
-        """Lowest priority first. Submitting a key again can only move it forward."""
+        """Queue a job. Lower priorities run first, and resubmitting can only move a job forward."""
         with self._changed:
             if self._priorities.get(key, priority + 1) <= priority:
                 return
@@ -66,7 +69,7 @@ class CompilerPool:
                 del self._priorities[key]
 
     def wait(self, timeout_s: float) -> None:
-        """Until some job ends."""
+        """Wait until some job ends, or until the timeout."""
         with self._changed:
             done = len(self.builds)
             self._changed.wait_for(lambda: len(self.builds) > done, timeout_s)
@@ -115,7 +118,8 @@ class CompilerPool:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            start_new_session=True,  # so that a kill reaches its assembler too
+            # In a process group of its own, killing the compiler also kills its assembler.
+            start_new_session=True,
         )
         with self._changed:
             self._children.add(child)
@@ -129,7 +133,7 @@ class CompilerPool:
                 self._children.remove(child)
             _kill(child)
             with contextlib.suppress(OSError), child:
-                pass  # closes the pipes and waits
+                pass  # Leaving the block closes the pipes and waits for the process.
         return None
 
 

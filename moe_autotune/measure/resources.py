@@ -26,7 +26,8 @@ def _cpu_quotas(root: Path) -> list[float]:
 def _free_bytes(root: Path) -> list[int]:
     free = [kib * 1024 for kib in _numbers(root / "proc/meminfo", "MemAvailable:")]
     for group in _cgroups(root, "memory"):
-        # Anonymous and shared memory only: the page cache is full of weights, and can be dropped.
+        # Only anonymous and shared memory count. The page cache is full of weights, and can be
+        # dropped.
         for limit, counters in (
             ("memory.max", ("anon", "shmem")),
             ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
@@ -37,7 +38,7 @@ def _free_bytes(root: Path) -> list[int]:
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    """This process's group and those above it, in both versions' layouts."""
+    """Returns this process's cgroup and those above it, in the layouts of both cgroup versions."""
     mount = root / "sys/fs/cgroup"
     groups = [mount, mount / controller]
     for line in _read(root / "proc/self/cgroup").splitlines():
@@ -50,7 +51,7 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
 
 
 def _numbers(path: Path, key: str | None = None) -> list[int]:
-    """Words such as `max` and `-1`, which mean no limit, are left out."""
+    """Returns a file's numbers, without words such as `max` and `-1`, which mean no limit."""
     lines = (line.split() for line in _read(path).splitlines())
     return [int(w) for words in lines if key is None or key in words for w in words if w.isdigit()]
 

@@ -8,13 +8,13 @@ from moe_autotune.records import LayerShape
 POWER_LAWS = {"power_law_1.01": 1.01, "power_law_1.2": 1.2}
 BALANCED = "balanced"
 RACE_ROUTING = "power_law_1.01"
-"""Skewed, as trained routers are; the stock tuners race on near-uniform load."""
+"""Races use a skewed routing, as trained routers give. The engines' tuners use a uniform one."""
 
 
 def draw_routing(
     shape: LayerShape, tokens: int, distribution: str, rng: np.random.Generator
 ) -> NDArray[np.int64]:
-    """Expert ids, tokens by top-k. The first `shape.local_experts` ids are the busiest rank's."""
+    """Returns top-k expert ids for each token. The lowest ids are the busiest rank's experts."""
     if distribution == BALANCED:
         stride, token = -(-shape.num_experts // shape.topk), np.arange(tokens)
         first = token if tokens >= stride else token * stride // tokens
@@ -24,7 +24,7 @@ def draw_routing(
 
 
 def ids_of(counts: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
-    """A routing that gives each expert its count of tokens."""
+    """Returns a routing that gives each expert its count of tokens."""
     by_load = np.argsort(-counts, kind="stable")
     # No count exceeds `tokens`, so a token never gets one expert twice.
     return np.repeat(by_load, counts[by_load]).reshape(-1, tokens).T.copy()
@@ -41,7 +41,8 @@ def _power_law_counts(
     )
     wanted = np.rint(total * weights / weights.sum()).astype(np.int64)
     counts: NDArray[np.int64] = np.minimum(wanted, tokens)
-    ranks = np.array_split(counts, shape.ep_size)  # views of `counts`
+    # The parts are views, so adjusting them changes `counts`.
+    ranks = np.array_split(counts, shape.ep_size)
     _adjust(ranks, int(min(wanted.sum(), tokens * shape.num_experts) - counts.sum()), tokens)
     _adjust(ranks, total - int(counts.sum()), tokens)
     busiest = int(np.argmax([rank.sum() for rank in ranks]))

@@ -13,17 +13,19 @@ from moe_autotune.errors import CaptureError, DeviceLostError, describe
 
 Work = Callable[[], object]
 Stopwatch = Callable[[], float]
-"""Does the work once more, and returns the milliseconds that it took."""
+"""A function that does the work once more, and returns the milliseconds that it took."""
 
 HANG_S = 60.0
 _SPIN_S = 0.002
 _HOLD_CYCLES = (2_000_000, 8_000_000, 32_000_000)
-"""About 1, 4 and 16 ms. The last outlasts the 5 ms for which another thread may keep the GIL."""
+"""Holds of about 1, 4 and 16 ms. The last outlasts the 5 ms that a thread may keep the GIL."""
 
 
 class Timer(Protocol):
+    """A way to time work on one kind of device."""
+
     def prepare(self, work: Work) -> Stopwatch:
-        """The work must have run once already, so that it loads and allocates nothing lasting."""
+        """Returns a stopwatch for work that has run before, and so loads and keeps nothing new."""
 
     def synchronize(self) -> None:
         """Wait for the device. Raises DeviceLostError if it has faulted or hangs."""
@@ -39,9 +41,11 @@ def make_timer(device: torch.device, *, interpreted: bool) -> Timer:
 
 
 class ClockTimer:
+    """Times work on the CPU, such as a kernel under Triton's interpreter."""
+
     def prepare(self, work: Work) -> Stopwatch:
         def stopwatch() -> float:
-            # This thread's CPU time: the interpreter runs here, and other processes do not count.
+            # The interpreter runs in this thread, whose CPU time leaves out other processes.
             start = time.thread_time()
             work()
             return (time.thread_time() - start) * 1000
@@ -49,13 +53,15 @@ class ClockTimer:
         return stopwatch
 
     def synchronize(self) -> None:
-        """Work on the CPU is over when it returns."""
+        """Do nothing, since work on the CPU is over when it returns."""
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since this timer holds no memory."""
 
 
 class EventTimer:
+    """Times eager launches between two device events."""
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
 
@@ -83,7 +89,7 @@ class EventTimer:
 
 
 class GraphTimer(EventTimer):
-    """Replays a graph as serving does, so that no launch overhead is in the timing."""
+    """Times the replay of a graph, as serving runs it, so that launch overhead is left out."""
 
     def __init__(self) -> None:
         cuda: Any = torch.cuda
@@ -95,12 +101,14 @@ class GraphTimer(EventTimer):
     def prepare(self, work: Work) -> Stopwatch:
         if self._anchor is None:
             self._stream, self._pool = self._backend.Stream(), self._backend.graph_pool_handle()
-            # What a kernel keeps per stream, as Marlin does its locks, must not lie in a graph.
+            # The work runs once on this stream first, because memory that a kernel keeps per
+            # stream, such as Marlin's locks, must not be allocated inside a graph.
             self.synchronize()
             with self._backend.stream(self._stream):
                 work()
                 self.synchronize()
-            # Capturing into a pool whose last graph has been dropped trips an assertion in torch.
+            # Capturing into a pool whose last graph has been dropped trips an assertion in torch,
+            # so one trivial graph is kept.
             self._anchor = self._capture(_trivial_work, self._pool)
         try:
             graph = self._capture(work, self._pool)
@@ -109,7 +117,8 @@ class GraphTimer(EventTimer):
         except Exception as error:
             self._leave_capture_mode()
             raise CaptureError(f"capturing a graph failed: {describe(error)}") from error
-        graph.replay()  # the first replay uploads the graph
+        # The first replay uploads the graph, and must not be timed.
+        graph.replay()
         self.synchronize()
         return functools.partial(self._time_replay, graph)
 
@@ -119,7 +128,7 @@ class GraphTimer(EventTimer):
         self._backend.empty_cache()
 
     def _time_replay(self, graph: Any) -> float:
-        """Holds the device in a spinning kernel while the host queues both events and the graph.
+        """Hold the device in a spinning kernel while the host queues both events and the graph.
 
         Otherwise the device would wait between the events for a host that pauses, and that wait
         would be timed. If the hold ends too early, the timing is taken again behind a longer one.
@@ -138,12 +147,12 @@ class GraphTimer(EventTimer):
         return float(start.elapsed_time(end))
 
     def _capture(self, work: Work, pool: Any) -> Any:
-        # Not `torch.cuda.graph`: it empties the allocator's cache at every capture, and leaves its
-        # side stream current if one fails.
+        # We avoid `torch.cuda.graph`, because it empties the allocator's cache at every capture,
+        # and leaves its side stream current if a capture fails.
         self.synchronize()
         graph = self._backend.CUDAGraph()
         with self._backend.stream(self._stream):
-            # Thread-local, because the engine's other threads go on calling CUDA.
+            # The mode is thread-local, because the engine's other threads go on calling CUDA.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 work()
@@ -152,7 +161,7 @@ class GraphTimer(EventTimer):
         return graph
 
     def _leave_capture_mode(self) -> None:
-        """A capture that ends in an error can leave torch's allocator and generator in it."""
+        """Reset torch's allocator and generator, which a failed capture can leave capturing."""
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self._backend.current_device(), self._pool)
         with contextlib.suppress(RuntimeError):
@@ -168,7 +177,7 @@ def _watching_for_faults() -> Iterator[None]:
 
 
 def _wait_for(event: Any) -> None:
-    """Polls, because a blocking wait on a kernel that never ends would hang the start."""
+    """Poll the event, because a blocking wait on a kernel that never ends would hang the start."""
     spin, hang = Deadline.after(_SPIN_S), Deadline.after(HANG_S)
     while not event.query():
         if hang.passed:

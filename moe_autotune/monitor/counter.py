@@ -13,7 +13,7 @@ from moe_autotune.records import DAY_S, LayerShape, Traffic
 
 T = TypeVar("T")
 TokensOf = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[int, int]]
-"""From a step's result and arguments to its real and its padded token count."""
+"""A function from a step's result and arguments to its real and its padded token count."""
 
 TICK_S = 1.0
 PERIOD_S = 60.0
@@ -21,9 +21,10 @@ _BURST_SAVES = 20
 
 
 class StepCounter:
-    """Engines are killed without exit hooks, so a new token count is saved within a second.
+    """Counts steps in the serving path, and saves the counts from a background thread.
 
-    Prefill brings new counts for hours. After a burst of early saves, they wait for the period.
+    Engines are killed without exit hooks, so a new token count is saved within a second. Prefill
+    brings new counts for hours, so after a burst of early saves they wait for the periodic save.
     """
 
     def __init__(
@@ -46,16 +47,17 @@ class StepCounter:
         self.every_tick: Callable[[float], None] = lambda now: None
 
     def count(self, real_tokens: int, padded_tokens: int) -> None:
-        """Runs in every step. Takes no lock: only this writes, and the saver takes a copy."""
+        """Count one step. No lock is needed, as only this method writes and readers take a copy."""
         key = (real_tokens, padded_tokens)
         self._steps[key] = self._steps.get(key, 0) + 1
 
     def after(
         self, step: Callable[..., T], tokens_of: TokensOf, *, ahead: bool = False
     ) -> Callable[..., T]:
-        """`step`, counted. One of 0 tokens is not, and no failure to count reaches the engine.
+        """Returns `step`, wrapped so that its calls are counted. A step of 0 tokens is left out.
 
-        `ahead`: whether `step` only prepares the model's run.
+        A failure to count never reaches the engine. `ahead` says that `step` only prepares the
+        model's run, so the step that ran last is the previous one.
         """
         count, listeners, last_tokens = self.count, self.between_steps, 0
 
@@ -70,14 +72,14 @@ class StepCounter:
                 for listener in listeners:
                     listener(last_tokens if ahead else real_tokens)
                 last_tokens = real_tokens
-            except Exception as error:  # noqa: BLE001 - such as a field that a release has renamed
+            except Exception as error:  # noqa: BLE001 - a release may rename a field
                 log.warn_once(f"cannot count steps: {type(error).__name__} in {step.__name__}")
             return result
 
         return counted
 
     def steps(self) -> dict[int, int]:
-        """By the token count that the kernel saw."""
+        """Returns the number of steps at each token count, padding included."""
         steps = Counter[int]()
         for (_, padded_tokens), count in self._steps.copy().items():
             steps[padded_tokens] += count

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 Sample = tuple[str, Mapping[str, str], float]
-"""A name in `HELP`, labels and a value."""
+"""A gauge's name in `HELP`, its labels and its value."""
 
 PREFIX = "moe_autotune_"
 HELP = {
@@ -33,7 +33,10 @@ _FOLDER = "_MOE_AUTOTUNE_METRICS"
 
 @functools.cache
 def collect_from_workers() -> None:
-    """Call before workers start. Only the first process of a server does anything."""
+    """Add the workers' gauges to this process's /metrics. Call this before the workers start.
+
+    It does nothing in any process of a server but the first.
+    """
     if _FOLDER not in os.environ:
         from prometheus_client import REGISTRY
 
@@ -57,12 +60,15 @@ def publish(samples: Sequence[Sample]) -> None:
 
 @functools.cache
 def _gauge(name: str, labels: tuple[str, ...]) -> Any:
-    from prometheus_client import Gauge  # late: its import fixes whether it is multiprocess
+    # The import is late, because importing the library fixes whether it is in multiprocess mode.
+    from prometheus_client import Gauge
 
     return Gauge(PREFIX + name, HELP[name], labels, multiprocess_mode="mostrecent", registry=None)
 
 
 class _Collector:
+    """A Prometheus collector that reads the gauges from the workers' files."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -82,5 +88,6 @@ class _Collector:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker inherits exit handlers
+    # A forked worker inherits exit handlers, and must not remove its parent's folder.
+    if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)

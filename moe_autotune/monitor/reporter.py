@@ -17,10 +17,12 @@ from moe_autotune.records import DAY_S, LayerShape, Routing
 from moe_autotune.store.writer import CacheWriter
 
 _COUNTS_PER_S = 100
-"""Computing the metrics holds the GIL for each token count seen, so more counts mean less often."""
+"""The metrics wait a second for every so many token counts, as computing them holds the GIL."""
 
 
 class Reporter:
+    """Saves the traffic and routing of the groups that this rank leads, and publishes metrics."""
+
     def __init__(self, workload: str, writer: CacheWriter) -> None:
         self.shapes: list[LayerShape] = []
         self.tuning_s = 0.0
@@ -35,13 +37,16 @@ class Reporter:
         self._computed_at = self._pause_s = 0.0
 
     def add(self, summary: Summary, group: LayerGroup, *, sample_routing: bool) -> None:
-        """Before the group's graphs are captured. Counting may have begun for other groups."""
+        """Report on this group too. Call this before the group's graphs are captured.
+
+        Counting may already have begun for other groups.
+        """
         if group.shape in self._served:
             return
         self._served[group.shape] = summary
         self.shapes.append(group.shape)
         if sample_routing and not group.why_untuned:
-            # A middle layer: the first and the last route least like the others.
+            # A middle layer is sampled, because the first and the last route least like the others.
             sampler = RoutingSampler(group.layers[len(group.layers) // 2], group.max_tokens)
             self._samplers.append(sampler)
             self._between_steps.append(sampler.between_steps)
@@ -58,7 +63,8 @@ class Reporter:
         with self._saving:
             for sampler in self._samplers:
                 if now // DAY_S != self._saved_at // DAY_S and self._saved_at:
-                    sampler.sums.clear()  # a record holds one day; this drops a period at most
+                    # A record holds one day. Clearing loses at most one period's samples.
+                    sampler.sums.clear()
                 sampler.add_up()
             sums = {(s.shape, band): each for s in self._samplers for band, each in s.sums.items()}
             changed = {key: each for key, each in sums.items() if each[0] != self._saved[key]}

@@ -1,6 +1,6 @@
 """Samples a live layer's routing, with no synchronisation in the serving path.
 
-What a graph captures runs in every step, so that is only one copy of the top-k ids to a fixed
+Whatever a graph captures runs in every step, so the layer only copies its top-k ids to a fixed
 buffer. Around some steps the buffer is cleared and then copied to the host, in stream order.
 """
 
@@ -19,12 +19,15 @@ _COPIES = 8
 
 
 class RoutingSampler:
+    """Copies one layer's top-k ids to the host at some steps, and sums the experts' loads."""
+
     def __init__(self, layer: Layer, max_tokens: int) -> None:
-        """Must precede graph capture."""
+        """Hook the layer. This must happen before the engine captures its graphs."""
         self.shape, self._layer = layer.shape, layer
         size, on_gpu = (max_tokens, self.shape.topk), layer.device.type != "cpu"
         self._new_event = torch.get_device_module(layer.device).Event if on_gpu else None
-        with torch.inference_mode(False):  # so that it may be written in either mode
+        # Buffers that are made outside inference mode may be written in either mode.
+        with torch.inference_mode(False):
             self._ids = torch.empty(size, dtype=torch.int32, device=layer.device)
             copies = torch.empty((_COPIES, *size), dtype=torch.int32, pin_memory=on_gpu)
         self._free = collections.deque(copies)
@@ -32,11 +35,15 @@ class RoutingSampler:
         self._copied = collections.deque[tuple[torch.Tensor, int]]()
         self._watching = False
         self.sums: dict[int, Ints] = {}
-        """By band, as `Routing.sums`."""
+        """The `Routing.sums` of each band of token counts."""
         layer.slot.observe = self._record
 
     def between_steps(self, real_tokens: int) -> None:
-        """`real_tokens` are those of the step that ran since the last call; 0 leaves it out."""
+        """Collect the last step's ids, and prepare to sample the next step.
+
+        `real_tokens` are those of the step that ran since the last call. If it is 0, that step is
+        left out.
+        """
         if self._watching and real_tokens:
             copy, event = self._free.popleft(), self._new_event and self._new_event()
             copy.copy_(self._ids, non_blocking=True)
@@ -50,11 +57,12 @@ class RoutingSampler:
             self._ids.fill_(_UNWRITTEN)
 
     def add_up(self) -> None:
-        """In the background. Only counts are kept, and no expert's identity."""
+        """Add the copied steps to `sums`, in the background. No expert's identity is kept."""
         while self._copied:
             copy, real_tokens = self._copied.popleft()
             ids = copy.numpy()[:real_tokens]
-            # Padding comes last, or goes to expert -1. Among local ids, -1 is another rank's.
+            # Padding comes last, or goes to expert -1. Among local ids, -1 is another rank's
+            # expert.
             ids = ids[ids[:, 0] >= (-1 if self._layer.ids_are_local else 0)]
             if len(ids):
                 loads = np.bincount(ids[ids >= 0], minlength=self.shape.num_experts)
@@ -66,4 +74,5 @@ class RoutingSampler:
 
     def _record(self, ids: torch.Tensor) -> None:
         if len(ids) <= len(self._ids) and ids.size(1) >= self.shape.topk:
-            self._ids[: len(ids)].copy_(ids[:, : self.shape.topk])  # less fused shared experts
+            # Any columns past top-k are fused shared experts, which are left out.
+            self._ids[: len(ids)].copy_(ids[:, : self.shape.topk])

@@ -17,7 +17,7 @@ class Summary:
     """If this is not empty, the group runs on a backend that is only counted and measured."""
     max_tokens: int
     decisions: dict[int, Decision]
-    """By bucket, from this start's races and from the cache."""
+    """The decisions by bucket, from this start's races and from the cache."""
     planned: list[int] = field(default_factory=list)
     """The buckets that this server needs, the most urgent first."""
     wanted: set[int] = field(default_factory=set)
@@ -27,13 +27,13 @@ class Summary:
     unstable: set[int] = field(default_factory=set)
     """The buckets whose latest result was dropped, because stock's own timings disagreed."""
     winners: dict[int, Decision] = field(default_factory=dict)
-    """By every token count at which a winner is installed. All other counts are on stock."""
+    """The decision for every token count at which a winner is installed. Others are on stock."""
     digest: str = ""
-    """It identifies the configs that are served at all token counts."""
+    """A digest of the configs that are served at all token counts."""
     ranks_differing: int = 0
-    """The other ranks that have this group, or may have it, and serve other configs."""
+    """The number of other ranks that have this group, or may have it, and serve other configs."""
     timings: int = 0
-    """The timings that this rank took in its races."""
+    """The number of timings that this rank took in its races."""
     rows_wanted: int = 0
     rows_measured: int = 0
     seconds: float = 0
@@ -46,7 +46,7 @@ class Summary:
 
     @property
     def unfinished(self) -> int:
-        """The buckets and latency rows that this start set out to do, and left for the next."""
+        """The number of buckets and latency rows that this start wanted and did not finish."""
         final = {tokens for tokens, decision in self.decisions.items() if decision.final}
         return len(self.wanted - final) + self.rows_wanted - self.rows_measured
 

@@ -27,7 +27,7 @@ def log_verdict(summary: Summary, *, leads: bool) -> None:
 
 
 def gain_text(decision: Decision) -> str:
-    """An interpreter's timings are never shown as a speed-up."""
+    """Returns the gain as text, or "n/a", since an interpreter's timings show no speed-up."""
     return "n/a" if decision.environment.interpreted else f"{decision.gain:.2f}x"
 
 
@@ -52,7 +52,7 @@ def _verdict(summary: Summary) -> str:
 
 
 def _left(summary: Summary) -> list[str]:
-    """A line for each reason why some token counts are not done, with what to do about it."""
+    """Returns a line for each reason why some token counts are not done, with what to do."""
     decisions, wanted = summary.decisions, summary.wanted
     undecided = {*summary.planned} - {*decisions, *summary.unstable}
     unfinished = {

@@ -19,12 +19,15 @@ from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
 
 _LARGE = 1 << 16
+"""The number of elements from which a weight's memory is given back."""
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """The model and the server's options from which an engine builds its first rank."""
+
     model: str
-    """As the engine takes it: a folder, or a Hugging Face id."""
+    """A folder or a Hugging Face id, as the engine takes it."""
     tp: int
     ep: int
     max_tokens: int
@@ -39,6 +42,8 @@ class Deployment:
 
 
 class Built(NamedTuple):
+    """The layer groups of a model that an engine has built, and how its server would run them."""
+
     groups: list[LayerGroup]
     capture_sizes: Sequence[int]
     inference_mode: bool
@@ -46,9 +51,10 @@ class Built(NamedTuple):
 
 @contextlib.contextmanager
 def as_first_rank(ranks: int, coordinator: type[Any]) -> Iterator[None]:
-    """Groups made in this block have their true sizes, and communicate nothing.
+    """Process groups made in this block have their true sizes, and communicate nothing.
 
-    `coordinator` is the engine's class of groups, each of whose `use_*` arguments opens a channel.
+    `coordinator` is the engine's class for process groups. Each of its `use_*` arguments opens a
+    channel, so all are turned off.
     """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -82,7 +88,7 @@ def without_weights(moe_class: type, dtype: torch.dtype, device: torch.device) -
             return None
         if not isinstance(module, moe_class):
             return torch.nn.Parameter(weight.data.to("meta"), requires_grad=False)
-        # The same object, since the engine notes on it how it is to be processed.
+        # The parameter stays the same object, because the engine notes on it how to process it.
         weight.data = weight.data.new_empty(()).expand(weight.shape)
         return None
 

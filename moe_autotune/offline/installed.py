@@ -56,7 +56,7 @@ def choose_engine(asked: str = "") -> EngineDescription:
 
 
 def find_device() -> "torch.device":
-    """Under torchrun, that of this process. The CPU if there is none."""
+    """Returns this process's GPU, which torchrun may have assigned, or the CPU if there is none."""
     import torch
 
     kind = next((k for k in ("cuda", "xpu") if torch.get_device_module(k).is_available()), None)
@@ -72,12 +72,12 @@ def find_device() -> "torch.device":
 
 
 def can_run(shape: LayerShape, device: "torch.device") -> bool:
-    """The interpreter takes only a tiny layer."""
+    """Whether the layer can run on this device. On a CPU, the interpreter takes only a tiny one."""
     return device.type != "cpu" or shape.expert_bytes * shape.local_experts <= _EMULATED_BYTES
 
 
 def prepare(engine: EngineDescription, device: "torch.device") -> None:
-    """Must come before the engine is imported. On a CPU, the engine is emulated."""
+    """Set up this process for the engine, before it is imported. On a CPU, it is emulated."""
     for name, value in engine.offline_variables.items():
         os.environ.setdefault(name, value)
     if device.type == "cpu" and engine.name not in sys.modules:
@@ -86,10 +86,10 @@ def prepare(engine: EngineDescription, device: "torch.device") -> None:
 
 @contextlib.contextmanager
 def _folder(model: Model, *, trust_remote_code: bool) -> Iterator[str]:
-    """What the engine can load. Its config is on this disk by now, under whatever name."""
+    """Yields a folder or an id that the engine can load, whatever the config file is called."""
     path = model.config_file
     if path.name == "config.json":
-        # Only by its id does the engine get a model's own code from the hub.
+        # The engine fetches a model's own code from the hub only if it is given the model's id.
         yield (
             model.name if trust_remote_code and not Path(model.name).exists() else str(path.parent)
         )
@@ -105,6 +105,7 @@ def _folder(model: Model, *, trust_remote_code: bool) -> Iterator[str]:
 def building(
     engine: EngineDescription, model: Model, target: Target, device: "torch.device", max_tokens: int
 ) -> Iterator["Built"]:
+    """Have the engine build the model's first rank, and yield its layer groups."""
     from moe_autotune.offline.first_rank import Deployment
 
     _, tp, ep, quantization, backend, trust = target
@@ -128,7 +129,7 @@ def building(
 
 
 def _cause(error: Exception) -> str:
-    """On one line. The first of a pydantic error's lines only counts the others."""
+    """Returns the cause on one line. A pydantic error's first line only counts the others."""
     errors = getattr(error, "errors", None)
     text = errors()[0]["msg"] if callable(errors) else f"{type(error).__name__}: {error}"
     return textwrap.shorten(text, 300)

@@ -46,14 +46,14 @@ def served_next(
 
 
 def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> list[StockRange]:
-    """The ranges that the last start recorded, in rising order."""
+    """Returns the ranges of stock that the last start recorded, in rising order."""
     ranges = cache.read(StockRange, environment, shape)
     latest = max((each.at for each in ranges), default=0)
     return sorted((each for each in ranges if each.at == latest), key=lambda each: each.low)
 
 
 def _padded(shape: LayerShape) -> LayerShape:
-    """The engines may pad Marlin's weights to whole tiles, and the cache does not say how far."""
+    """Returns the shape padded to whole Marlin tiles, as the cache does not record the padding."""
     hidden, inner = (
         size + -size % _MARLIN_PADDING for size in (shape.hidden_size, shape.sharded_intermediate)
     )

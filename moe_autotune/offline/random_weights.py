@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 _MOST_LAYERS = 4
-"""Of one kind. A race takes them in turn, so that L2 is as cold as in a server."""
+"""How many layers of one kind get weights. A race takes them in turn, to keep L2 cold."""
 _MEMORY_SHARE = 0.4
 _E8M0_ONE = 127
 _FP8_ACTIVATION_SCALE = 0.02
 
 
 def load_some(modules: Iterable[Any], hidden_size: int, device: torch.device) -> list[Any]:
-    """Gives weights to a few layers of each kind, and returns those."""
+    """Give weights to a few layers of each kind, and return those layers."""
     kinds = defaultdict(list)
     for module in modules:
         weights = tuple((name, w.shape, w.dtype) for name, w in module.named_parameters())
@@ -32,7 +32,10 @@ def load_some(modules: Iterable[Any], hidden_size: int, device: torch.device) ->
 
 
 def fill(module: Any, depth: int, device: torch.device, seed: int = 0) -> None:
-    """Products of `depth` terms stay near 1. Scales are unequal, so that a wrong one shows."""
+    """Fill a layer with random weights, such that sums of `depth` products stay near 1.
+
+    The scales are unequal, so that a kernel which takes the wrong one fails the output check.
+    """
     generator = torch.Generator(device).manual_seed(seed)
     weights = dict(module.named_parameters(recurse=False))
     stored = next(w for name, w in weights.items() if "w13" in name and "weight" in name)
@@ -40,9 +43,11 @@ def fill(module: Any, depth: int, device: torch.device, seed: int = 0) -> None:
     for name, weight in weights.items():
         if name.startswith(("w13", "w2")) and "shape" not in name:
             values = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-            for part in values if values.dim() > 2 else [values]:  # an expert at a time
+            # Drawing one expert at a time keeps the temporary tensors small.
+            for part in values if values.dim() > 2 else [values]:
                 part.copy_(_draw(name, part, depth**-0.5, spread, generator))
-            if weight.is_meta:  # as with quantization at load time
+            # A weight is on the meta device if the engine quantizes it at load time.
+            if weight.is_meta:
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
             else:
                 weight.data = values
@@ -56,7 +61,8 @@ def _draw(
         return torch.zeros_like(like)
     if "input" in name or "global" in name or name.endswith("scale_2"):
         scale = _FP8_ACTIVATION_SCALE if "input" in name else size / spread
-        return torch.full_like(like, 1 / scale if "global" in name else scale)  # a divisor
+        # A global scale is stored as a divisor.
+        return torch.full_like(like, 1 / scale if "global" in name else scale)
     if "scale" in name:
         # NVFP4's block scales would underflow, so its tensor's scale has the small factor.
         factor = 1 if like.dtype == torch.float8_e4m3fn else size / spread

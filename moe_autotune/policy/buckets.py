@@ -8,35 +8,40 @@ from moe_autotune.policy.traffic import Load, step_cost
 from moe_autotune.records import Bucket, Candidate, LayerShape
 
 Stock = Callable[[int], Candidate]
+"""A function that returns stock's candidate for a token count."""
 
 TOKEN_GRID = (
     *(1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768),
     *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
 )
-"""The token counts at which the common schema has rows."""
+"""The token counts at which the common schema (`formats/latency.py`) has rows."""
 MAX_BUCKETS = 24
 SIGNIFICANT_SHARE = 0.05
 """A token count that holds this much of the MoE time is raced exactly."""
 _REACH = math.sqrt(2)
-"""How far a winner is trusted. Powers of two just cover every count."""
+"""The ratio of token counts over which a winner is trusted, to either side of its bucket.
+
+With this ratio, the ranges around the powers of two just cover every count.
+"""
 _NEAR = 1.25
-"""Counts this close to a bucket need none of their own."""
+"""A token count within this ratio of a bucket needs no bucket of its own."""
 _NEGLIGIBLE_SHARE = 0.001
 _LEAST_BATCH = 2048
-"""The smallest that either engine takes for its largest batch by default."""
+"""The lowest default that either engine has for its largest batch."""
 
 
 def token_range(tokens: int) -> tuple[int, int]:
+    """Returns the lowest and the highest token count that a bucket's result serves."""
     return math.ceil(tokens / _REACH), math.floor(tokens * _REACH)
 
 
 def token_ladder(max_tokens: int) -> list[int]:
-    """The powers of two up to `max_tokens`."""
+    """Returns the powers of two up to `max_tokens`."""
     return [1 << power for power in range(max_tokens.bit_length())]
 
 
 def distance(tokens: float, other: float) -> float:
-    """As a ratio of at least 1."""
+    """Returns the ratio of the larger count to the smaller."""
     return max(tokens, other) / min(tokens, other)
 
 
@@ -50,9 +55,10 @@ def plan_buckets(
     *,
     settled: bool = False,
 ) -> list[Bucket]:
-    """Observed counts, most MoE time first; then graph capture sizes; then powers of two.
+    """Returns the buckets that a server needs, the most urgent first.
 
-    An observed count near one that is `decided` uses that bucket, so that steady traffic gives the
+    Observed counts come first, by their MoE time, then graph capture sizes, then powers of two. An
+    observed count near one that is `decided` uses that bucket, so that steady traffic gives the
     same plan at every start.
     """
     traffic = {tokens: load for tokens, load in traffic.items() if tokens <= max_tokens}
@@ -62,7 +68,8 @@ def plan_buckets(
     total_cost = sum(costs.values())
     shares = {tokens: cost / total_cost for tokens, cost in costs.items()}
     decided = [tokens for tokens in decided if tokens <= max_tokens]
-    # Once settled it takes more, or a share that hovers at the limit would reopen the search.
+    # A settled group needs twice the share for a bucket of its own. Otherwise a share that hovers
+    # at the limit would reopen the search.
     gathered = _gather(shares, decided, stock, SIGNIFICANT_SHARE * (2 if settled else 1))
     observed = sorted(gathered, key=lambda tokens: -gathered[tokens])
     standard = [t for t in _standard_counts(capture_sizes, max_tokens, stock) if t not in observed]
@@ -85,7 +92,11 @@ def plan_ahead(
     stock: Stock,
     decided: Collection[int] = (),
 ) -> list[Bucket]:
-    """What any server plans whose largest batch and largest graph are these or powers of two."""
+    """Returns the buckets for a server whose limits are not known yet.
+
+    They cover every server whose largest batch and largest graph are these, or smaller powers of
+    two.
+    """
     powers = token_ladder(max_tokens)
     buckets: dict[int, Bucket] = {}
     for batch in (max_tokens, *(tokens for tokens in powers if tokens >= _LEAST_BATCH)):
@@ -110,21 +121,22 @@ def _gather(
 
 
 def _standard_counts(capture_sizes: Sequence[int], max_tokens: int, stock: Stock) -> list[int]:
-    """Does not depend on traffic, so that new traffic never shifts these buckets."""
+    """Returns the buckets that are planned without traffic, so that traffic never shifts them."""
     ladder = token_ladder(max_tokens)
     if _nearest(max_tokens, ladder, stock) is None:
         ladder.append(max_tokens)
     captured = {size for size in capture_sizes if size <= max_tokens}
     between: list[int] = []
-    # The roundest first: 24, 48 and 96 before 40, 56 and 72.
+    # The roundest sizes are taken first: 24, 48 and 96 before 40, 56 and 72.
     for size in sorted(captured, key=lambda size: (size // (size & -size), size)):
         if _nearest(size, ladder + between, stock) is None:
             between.append(size)
-    # The ladder keeps its places under the cap: it alone covers the counts that run without graphs.
+    # The ladder comes first under the cap, because only it covers the counts that have no graph.
     counts = (ladder + between)[:MAX_BUCKETS]
     return sorted(counts, key=lambda tokens: tokens not in captured)
 
 
 def _nearest(tokens: int, buckets: Iterable[int], stock: Stock) -> int | None:
+    """Returns the nearest bucket that is close and has the same stock, or None if none is."""
     near = (b for b in buckets if distance(tokens, b) <= _NEAR and stock(b) == stock(tokens))
     return min(near, key=lambda bucket: distance(tokens, bucket), default=None)

@@ -14,20 +14,21 @@ from moe_autotune.records import LayerShape, Routing
 
 OBSERVED = "observed"
 PLACES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
-"""Where a step's loads are read off, from the busiest of its active experts to the idlest."""
+"""The positions at which a step's loads are read, from the busiest active expert to the idlest."""
 MIN_STEPS = 8
+"""A band of token counts is used once this many of its steps have been sampled."""
 _REACH = 1.5
 
 Ints = NDArray[np.int64]
 
 
 def band_of(tokens: int) -> int:
-    """Steps are summed in bands of half a doubling."""
+    """Returns the band in which a step is summed. There are two bands per doubling of tokens."""
     return 1 + round(2 * math.log2(tokens))
 
 
 def step_sums(tokens: int, loads: Ints) -> Ints:
-    """One step's share of `Routing.sums`."""
+    """Returns what one step adds to `Routing.sums`."""
     busy = np.sort(loads[loads > 0])[::-1]
     places = np.rint(np.multiply(PLACES, len(busy) - 1)).astype(int)
     curve = busy[places] if len(busy) else np.zeros(len(PLACES), np.int64)
@@ -36,27 +37,30 @@ def step_sums(tokens: int, loads: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class Skew:
-    """An average step, on the rank that looked."""
+    """How an average step's tokens are spread over the experts of the rank that sampled it."""
 
     active: float
+    """The number of this rank's experts that get a token."""
     pairs: float
-    """Of a token and one of this rank's experts."""
+    """The number of pairs of a token and one of this rank's experts."""
     loads: tuple[float, ...]
-    """At `PLACES`."""
+    """The tokens per expert, at each of `PLACES`."""
 
 
 class Observed:
+    """The routing that servers sampled for one shape, averaged by band of token counts."""
+
     def __init__(self, shape: LayerShape, records: Iterable[Routing] = (), now: float = 0) -> None:
         self._shape = shape
         bands: dict[int, NDArray[np.float64]] = defaultdict(lambda: np.zeros(4 + len(PLACES)))
         for record in records:
             if len(record.sums) == 4 + len(PLACES):
                 bands[record.band] += np.multiply(record.sums, fade(record.at, now))
-        # Rounded, so that steps which have only just begun to fade still count in full.
+        # The step count is rounded, so that steps which have only just begun to fade count in full.
         self._means = [s[1:] / s[0] for s in bands.values() if round(s[0]) >= MIN_STEPS and s[1]]
 
     def at(self, tokens: int) -> Skew | None:
-        """From the nearest band, scaled to this count. None if no band is near."""
+        """Returns the nearest band's skew, scaled to this count, or None if no band is near."""
         mean = min(self._means, key=lambda mean: distance(tokens, mean[0]), default=None)
         if mean is None or distance(tokens, mean[0]) > _REACH:
             return None
@@ -66,7 +70,7 @@ class Observed:
         return Skew(active * spread, pairs * scale, tuple(load * scale for load in loads))
 
     def counts(self, tokens: int, rng: np.random.Generator) -> Ints:
-        """One draw of tokens per expert, this rank's first."""
+        """Returns one random draw of the tokens per expert, with this rank's experts first."""
         skew, shape = self.at(tokens), self._shape
         assert skew is not None
         local, total = shape.local_experts, tokens * shape.topk
@@ -88,7 +92,7 @@ class Observed:
 
 
 def _share_out(total: int, weights: NDArray[np.float64], least: int, most: int) -> Ints:
-    """Whole numbers within the bounds that add up to `total`, as near `weights` as may be."""
+    """Returns bounded whole numbers that add up to `total`, in proportion to `weights`."""
     wanted = total * (weights + 1e-9) / (weights + 1e-9).sum()
     counts: Ints = np.clip(wanted.astype(np.int64), least, most)
     while missing := total - int(counts.sum()):

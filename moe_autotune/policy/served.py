@@ -47,11 +47,11 @@ class Served:
     """The decisions that a server would use for one layer group."""
 
     decisions: dict[int, Decision]
-    """By the token count at which each was raced, in rising order."""
+    """The decisions by the token count at which each was raced, in rising order."""
     rules: Rules
 
     def at(self, tokens: int) -> Decision | None:
-        """The nearest decision that covers this count and was raced against this count's stock.
+        """Returns the nearest decision that covers this count and was raced against its stock.
 
         A winner therefore replaces only the config that it beat. None means that stock is served.
         """
@@ -60,7 +60,7 @@ class Served:
         return min(fitting, key=lambda d: distance(tokens, d.tokens), default=None)
 
     def winners(self, counts: Iterable[int]) -> dict[int, Decision]:
-        """Those of the counts at which something other than stock is served."""
+        """Returns the decision for each of the counts at which stock is not what is served."""
         return {tokens: d for tokens in counts if (d := self.at(tokens)) and not d.stock_won}
 
 
@@ -79,6 +79,6 @@ def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -
 
 
 def rejected_in(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
-    """A rejection holds in the environment where it was made, and a ban holds in all."""
+    """Returns the candidates that were rejected in this environment, or banned in any."""
     rejections = cache.read(Rejection, shape=shape)
     return {r.candidate for r in rejections if r.environment == environment or r.reason == BANNED}

@@ -19,10 +19,11 @@ _DRIFT_SHARE = 0.01
 def outdated_counts(
     known: Iterable[Decision], usable: Mapping[int, Decision], untried: Mapping[Candidate, float]
 ) -> set[int]:
-    """The counts that were decided once, and must be raced again even if the group has settled.
+    """Returns the counts whose decision must be raced again, even if the group has settled.
 
-    Either their decision can no longer be served, or it is older than an `untried` candidate.
-    Those are imported configs and released crash suspects, each with the time at which it came.
+    Either the decision can no longer be served, or it is older than an `untried` candidate. Untried
+    candidates are imported configs and released crash suspects, each with the time at which it
+    arrived.
     """
     latest = max(untried.values(), default=0)
     return {d.tokens for d in known} - {tokens for tokens, d in usable.items() if d.at >= latest}
@@ -35,7 +36,10 @@ def buckets_to_race(
     starts: int,
     observed: Observed,
 ) -> list[Bucket]:
-    """The buckets without a decision that still holds, then those whose search was cut short."""
+    """Returns the buckets without a decision that still holds, then those that were cut short.
+
+    A settled group races only its outdated buckets, and others if they hold much of the MoE time.
+    """
     undecided = [
         b
         for b in plan

@@ -30,10 +30,11 @@ class Load:
 
     steps: float
     real_tokens: float
-    """On average; the rest was padding."""
+    """The mean number of real tokens in those steps. The rest were padding."""
 
 
 def fade(at: float, now: float) -> float:
+    """Returns the weight of a record made at `at`: it halves weekly, and is 0 once it expires."""
     age_s = max(0.0, now - at)
     return 0.5 ** (age_s / HALF_LIFE_S) if age_s <= RETENTION_S else 0
 
@@ -50,20 +51,20 @@ def summarize(workloads: Iterable[Traffic | ImportedTraffic], now: float) -> dic
 
 
 def traffic_of(cache: "Cache", shape: LayerShape, workload: str, now: float) -> dict[int, Load]:
-    """By token count, the traffic that this workload's servers counted or that was imported."""
+    """Returns, by token count, the traffic that was counted or imported for this workload."""
     imported = [t for t in cache.read(ImportedTraffic) if t.name == workload and t.fits(shape)]
     counted = [t for t in cache.read(Traffic, shape=shape) if t.name == workload]
     return summarize([*counted, *imported], now)
 
 
 def step_cost(shape: LayerShape, tokens: int) -> float:
-    """A step's MoE time, roughly, in reads of one expert's weights. Only ratios are used."""
+    """Returns a step's rough MoE time, in reads of one expert's weights. Only ratios are used."""
     rows = tokens * shape.topk / shape.ep_size
     return shape.active_experts(tokens) + rows / _ROWS_PER_WEIGHT_READ
 
 
 def roofline_cost(shape: LayerShape, tokens: int) -> float:
-    """As `step_cost`, for a kernel that hides either its reading or its arithmetic entirely."""
+    """Returns `step_cost` for an ideal kernel, whose reading and arithmetic overlap entirely."""
     reading = shape.active_experts(tokens)
     return max(reading, step_cost(shape, tokens) - reading)
 
@@ -71,7 +72,11 @@ def roofline_cost(shape: LayerShape, tokens: int) -> float:
 def weighted_gain(
     shape: LayerShape, steps: Mapping[int, float], winners: Mapping[int, Decision]
 ) -> float:
-    """Of the MoE layer. A count on stock was not timed, so all are weighted by a cost model."""
+    """Returns stock's MoE time over ours, across these steps.
+
+    A count that is served by stock may never have been timed, so all counts are weighted by
+    `step_cost`.
+    """
     stock = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
     ours = (cost / winners[t].gain if t in winners else cost for t, cost in stock.items())
     return sum(stock.values()) / sum(ours)

@@ -17,7 +17,8 @@ def curves_of(sources: Iterable[Source]) -> Iterator[dict[str, Any]]:
     for origin, rows in sources:
         for row in rows:
             points = curves[curve_of(row), row.distribution].setdefault(origin, {})
-            points.setdefault(row.num_tokens, row.latency)  # of two, the first, as in `compare`
+            # Of two rows for one point the first stands, as in `compare`.
+            points.setdefault(row.num_tokens, row.latency)
     # A name says no more than it takes to tell a curve from the others in its plot.
     kernels = defaultdict(set)
     for row, distribution in curves:

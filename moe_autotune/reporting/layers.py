@@ -1,4 +1,4 @@
-"""What a cache says of each layer: its winners, its traffic and its experts' load."""
+"""What a cache says of each layer group: its winners, its traffic and its experts' load."""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _LOAD_CURVES = 4
 
 
 def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
-    """One for each environment and pool, the latest first."""
+    """Yields the report's data for each layer group and workload, the latest first."""
     decisions, workloads = cache.read(Decision), cache.read(Traffic)
     timed: list[Decision | Measurement] = [*decisions, *cache.read(Measurement)]
     scopes: dict[tuple[Environment | None, LayerShape], None] = dict.fromkeys(

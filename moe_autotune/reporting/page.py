@@ -10,7 +10,7 @@ from moe_autotune.formats.text import plain
 
 
 def render(names: Sequence[str], layers: Sequence[object], curves: Sequence[object]) -> str:
-    """`names` are those of the files that the layers and the curves come from."""
+    """Returns the page. `names` are the files that the layer groups and the curves come from."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"), autoescape=True
     )

@@ -16,9 +16,11 @@ _ROWS_THAT_REACH_ALL = 16
 
 
 class Peaks(NamedTuple):
+    """A device's peak memory bandwidth and arithmetic rate."""
+
     gigabytes_per_s: float
     teraflops: float
-    """Dense, in 16 bits."""
+    """The rate for dense 16-bit arithmetic."""
     fp8_factor: float = 2
 
 
@@ -34,11 +36,15 @@ _PEAKS = {
     r"\bL40S$": Peaks(864, 362),
     r"Arc.* Pro B60": Peaks(456, 98.3, 1),
 }
-"""By torch's name for the device. The figures are those of AIConfigurator's system files."""
+"""The peaks by torch's name for the device. The figures are from AIConfigurator's system files."""
 
 
 def roofline_ms(device: str, shape: LayerShape, tokens: int, active: float) -> float | None:
-    """Reading the `active` experts' weights, or an even share of the arithmetic."""
+    """Returns the time to read the `active` experts' weights or to multiply, whichever is longer.
+
+    The arithmetic is taken to be shared evenly among ranks. Returns None if the device, the kind of
+    weights or `active` is not known.
+    """
     peaks = next((peaks for name, peaks in _PEAKS.items() if re.search(name, device)), None)
     if peaks is None or not is_tunable(shape.quantization) or not active:
         return None
@@ -50,7 +56,7 @@ def roofline_ms(device: str, shape: LayerShape, tokens: int, active: float) -> f
 
 @functools.cache
 def active_experts(experts: int, topk: int, ep: int, tokens: int, distribution: str) -> float:
-    """On the busiest rank. 0 if that cannot be told."""
+    """Returns the mean number of active experts on the busiest rank, or 0 if it cannot be told."""
     if distribution not in (*POWER_LAWS, BALANCED) or not max(topk, ep) <= experts <= 4096:
         return 0
     shape, rng = LayerShape(experts, topk, 1, 1, "", ep_size=ep), np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""Chooses what to time and what to promote. Pure: no torch, no I/O and no clock."""
+"""Chooses what to time and what to promote. It uses no torch, no I/O and no clock."""

@@ -7,14 +7,18 @@ from moe_autotune.records import Bucket, Candidate
 
 
 class State(Enum):
+    """Whether a candidate can be timed at a bucket."""
+
     COMPILING = auto()
     READY = auto()
     REJECTED = auto()
 
 
 class Bench(Protocol):
+    """What the search needs in order to compile, time and check candidates."""
+
     def prepare(self, bucket: Bucket, candidate: Candidate) -> bool:
-        """Start compiling it in the background. False, at no cost, if it cannot be tried here."""
+        """Start compiling the candidate. Returns False, at no cost, if it cannot be tried here."""
 
     def state(self, bucket: Bucket, candidate: Candidate) -> State: ...
 
@@ -22,9 +26,9 @@ class Bench(Protocol):
         """Return when a compilation has ended, or after a short while."""
 
     def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
-        """One timing of a ready candidate, in milliseconds. None if it cannot run."""
+        """Returns one timing of a ready candidate in milliseconds, or None if it cannot run."""
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
-        """Whether its output matches stock's."""
+        """Whether the candidate's output matches stock's."""
 
     def time_left_s(self) -> float: ...

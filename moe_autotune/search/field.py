@@ -23,6 +23,8 @@ Heats = dict[Race, list[Candidate]]
 
 
 class Field:
+    """The races of one search, and the compiled configs, timings and time that they share."""
+
     def __init__(self, bench: Bench, shape: LayerShape, stocks: Mapping[Bucket, Candidate]) -> None:
         self.bench, self._shape, self._noise = bench, shape, Noise()
         self.races = [Race(bench, bucket, stock, self._noise) for bucket, stock in stocks.items()]
@@ -49,7 +51,7 @@ class Field:
     def admit(
         self, race: Race, proposals: Iterable[Candidate], limit: float = math.inf
     ) -> Iterator[Candidate]:
-        """Starts compiling each proposal that keeps the number of configs within `limit`."""
+        """Start compiling, and yield, each proposal that keeps the configs within `limit`."""
         for candidate in proposals:
             new = [
                 c for c in dict.fromkeys((candidate.up, candidate.down)) if c not in self.compiled
@@ -63,13 +65,14 @@ class Field:
                 yield candidate
 
     def those(self, state: State, race: Race, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Returns the candidates that are in this state at the race's bucket."""
         return [c for c in candidates if self.bench.state(race.bucket, c) is state]
 
     def stakes(self) -> dict[Race, float]:
-        """What each race could still save: its share of the MoE time, times the part of that time
-        which lies above the roofline.
+        """Returns what each race could still save, as a share of the whole MoE time.
 
-        The device's peak rates are not known, so the most efficient bucket gives the scale.
+        That is the bucket's share, times the part of its time that lies above the roofline. The
+        device's peak rates are not known, so the most efficient bucket gives the scale.
         """
         ms_per_cost = {
             race: race.result.winner_ms / roofline_cost(self._shape, race.bucket.real_tokens)
@@ -83,7 +86,7 @@ class Field:
         }
 
     def run_heat(self, race: Race, heats: Heats) -> Iterator[Result]:
-        """Takes the race out of `heats`, and yields its result if that is new."""
+        """Run the race's heat and take it out of `heats`. Yields the result if it is new."""
         noisy = min(max((self._noise.sigma / _QUIET_SIGMA) ** 2, 1), _MAX_NOISE_FACTOR)
         left = noisy * self.granted_samples - sum(other.samples for other in self.races)
         # Half of the samples go evenly, and half to where there is most to save.
@@ -98,7 +101,8 @@ class Field:
         # A final may borrow from the later heats, but leaves each enough to time its entrants.
         reserved = sum(len(others) + 1 + 2 * MIN_PAIRS for others in heats.values())
         in_all = max(left - reserved, for_heat)
-        if len(race.rivals) < MIN_RIVALS:  # it must be decided, whatever the others have used
+        # Every race must be decided, however many samples the others have used.
+        if len(race.rivals) < MIN_RIVALS:
             for_heat = max(for_heat, len(ready) + 1)
             in_all = max(in_all, for_heat + 2 * MIN_PAIRS)
         in_use = {other.result.winner for other in self.races if other.result}
@@ -108,7 +112,7 @@ class Field:
             yield race.result
 
     def final_results(self, races: Iterable[Race]) -> Iterator[Result]:
-        """For races that have had all their rounds."""
+        """Yields the final results of races that have had all their rounds."""
         for race in races:
             if race.result and race.is_decided and race not in self.cut_short:
                 yield dataclasses.replace(race.result, final=True)

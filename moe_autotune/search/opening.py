@@ -20,7 +20,10 @@ _MOST_FAILURES = 6
 
 
 class Opening:
-    """`races` choose their rivals in order. Each enters its seeds first, however many they are."""
+    """The first round of a search, in which stock meets a few rivals in every bucket.
+
+    The races choose their rivals in the given order. Each enters all of its seeds first.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Opening:
         self._configs = list(dict.fromkeys([*shortlisted, *filter(family.adapt, field.compiled)]))
         self._points = family.coordinates(self._configs)
         self._margins = np.full((len(races), len(self._configs)), -np.inf)
-        """By race and config: how far inside the tolerance the config's score lies."""
+        """For each race and config, how far inside the tolerance the config's score lies."""
         for margins, ranking in zip(self._margins, rankings, strict=True):
             floor = max(ranking.values(), default=0) - _TOLERANCE
             margins[:] = [ranking.get(config, -np.inf) - floor for config in self._configs]
@@ -63,7 +66,7 @@ class Opening:
             waiting = [race for race in waiting if not race.abandoned]
 
     def _fill_heat(self, race: Race, heats: Heats, entrants: int) -> None:
-        """Also replaces the rivals that turn out not to compile or not to fit the device."""
+        """Enter rivals until the heat is full, replacing those that do not compile or fit."""
         field = self._field
         if race not in heats and not field.bench.prepare(race.bucket, race.stock):
             race.abandoned = True
@@ -71,7 +74,7 @@ class Opening:
         heat = heats.setdefault(race, [])
         for rejected in field.those(State.REJECTED, race, heat):
             heat.remove(rejected)
-        # When time runs short there is one to spare, in case a compilation never ends.
+        # When time runs short, a spare rival is entered, in case a compilation never ends.
         wanted = max(entrants, len(self._seeds[race])) + field.is_impatient
         while len(race.rivals) + len(heat) < wanted and race in self._supply:
             failures = len(race.tried - {race.stock, *race.rivals, *heat})
@@ -91,7 +94,9 @@ class Opening:
         return filter(self._family.is_valid, chain(self._seeds[race], self._shared_rivals(race)))
 
     def _shared_rivals(self, race: Race) -> Iterator[Candidate]:
-        """First the configs that suit the race and are compiled anyway. Then those that suit it
+        """Yields rivals for the race, preferring configs that other races can use too.
+
+        Configs that suit the race and are compiled anyway come first. Then come those that suit it
         and as many as possible of the races that have yet to choose.
         """
         place = self._races.index(race)

@@ -10,9 +10,9 @@ from moe_autotune.kernels.base import Floats, KernelFamily
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6
-"""A winner also speaks for configs about this far from it, in the family's coordinates."""
+"""A winner also raises the score of configs about this far away, in the family's coordinates."""
 _MODEL_WEIGHT = 4.0
-"""Score lost per unit of log time that the cost model predicts: 25% slower loses about 1."""
+"""The score lost per unit of predicted log time. A config that is 25% slower loses about 1."""
 _UNKNOWN_DISTANCE = 7.0
 """Examples further away than this say less than the cost model does."""
 _GENERATIONS = (
@@ -60,6 +60,8 @@ class Example:
 
 
 class Prior:
+    """Scores the configs of one kernel family for one shape and device, without timing any."""
+
     def __init__(
         self, family: KernelFamily, shape: LayerShape, device: str, examples: Iterable[Example]
     ) -> None:
@@ -80,20 +82,20 @@ class Prior:
         self._log_rows = np.log2([_rows_per_expert(example) for example in self._examples])
 
     def ranking(self, tokens: int) -> dict[Config, float]:
-        """The configs worth compiling, best first, each with a score on a log scale."""
+        """Returns the configs worth compiling, best first, each with a score on a log scale."""
         scores = self._scores(self._space, self._support, tokens)
         order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
         configs = (self._space[i] for i in order.tolist())
         return dict(zip(configs, scores[order].tolist(), strict=True))
 
     def score(self, configs: Sequence[Config], tokens: int) -> dict[Config, float]:
-        """As `ranking`, unordered, for configs that may lie outside the space."""
+        """Returns scores as `ranking` does, but unordered, for configs in or outside the space."""
         support = _similarity(self._family.coordinates(configs), self._winners)
         scores = self._scores(configs, support, tokens)
         return {c: float(s) for c, s in zip(configs, scores, strict=True) if np.isfinite(s)}
 
     def closest_winners(self, tokens: int, count: int) -> list[Candidate]:
-        """Whole candidates from all but identical layers, such as before an engine upgrade."""
+        """Returns the winners of nearly identical shapes, as from before an engine upgrade."""
         distances = self._distances(tokens)
         near = (i for i in np.argsort(distances, kind="stable")[: 4 * count] if distances[i] < 0.5)
         candidates = dict.fromkeys(self._examples[i].candidate for i in near)
@@ -127,7 +129,7 @@ def _rows_per_expert(example: Example) -> float:
 
 
 def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str) -> Floats:
-    """One unit is as much as twice the rows per expert."""
+    """Returns how unlike ours each example is. One unit equals a doubling of rows per expert."""
 
     def doublings(sizes: list[int], ours: int) -> Floats:
         return np.asarray(np.abs(np.log2(np.array(sizes, dtype=np.float64) / ours)))
@@ -143,7 +145,7 @@ def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str
 
 
 def device_distance(one: str, other: str) -> float:
-    """Below 1 within one generation of a vendor's devices."""
+    """Returns how unlike two devices are. It is below 1 within one generation of a vendor's."""
     names = [re.sub(r"[\W_]+", " ", name).strip().upper() for name in (one, other)]
     if names[0] == names[1]:
         return 0.0

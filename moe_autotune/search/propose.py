@@ -21,16 +21,19 @@ _BORROW_FROM = 4.0
 
 
 def crowding(points: Floats, entered: int) -> Floats:
-    """The score that each of the configs at `points` loses once one of them has entered."""
+    """Returns the score that each config at `points` loses once one of them has entered."""
     return np.asarray(_CROWDING * np.exp(-np.abs(points - points[entered]).sum(axis=1) / 0.6))
 
 
 class Proposer:
+    """Suggests candidates for a race. Each public method is the strategy of one kind of round."""
+
     def __init__(self, family: KernelFamily, prior: Prior, compiled: Collection[Config]) -> None:
-        """`compiled` is live: it grows while a proposal is being consumed."""
+        """`compiled` is shared with the caller, and grows while proposals are being consumed."""
         self._family, self._prior, self._compiled = family, prior, compiled
 
     def from_prior(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
+        """Yields the winners of nearly identical shapes, and then the prior's best configs."""
         tokens = race.bucket.tokens
         yield from self._prior.closest_winners(tokens, 2)
         ranking = self._prior.ranking(tokens)
@@ -39,7 +42,7 @@ class Proposer:
         yield from self._spread(shortlist, race)
 
     def local_moves(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
-        """The leaders of nearby buckets, then steps from this one's."""
+        """Yields the leaders of nearby buckets, and then small changes to this bucket's leader."""
 
         def gap(other: Race) -> float:
             return abs(math.log(other.bucket.tokens / race.bucket.tokens))
@@ -56,7 +59,7 @@ class Proposer:
             yield from self._spread(moves, race)
 
     def split_gemms(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
-        """The leader with one GEMM changed: to what also did well here, or to the model's pick."""
+        """Yields the leader with one GEMM changed, to a runner-up's config or the model's pick."""
         up, down = (self._family.adapt(c) for c in (race.leader.up, race.leader.down))
         if up is None or down is None:
             return
@@ -64,14 +67,15 @@ class Proposer:
         runners_up = [c for c in dict.fromkeys(timed) if c and c != up and self._pair(c, down)][:2]
         for other in runners_up:
             yield from self._pair(up, other) + self._pair(other, down)
-        # The down GEMM is often short and wide, and wants a tile that lost on the sum of the two.
+        # The down GEMM is often short and wide, and may want a tile that lost on the two GEMMs'
+        # sum.
         tokens = race.bucket.tokens
         moves = list(self._prior.score(self._family.neighbours(down), tokens))
         for i in np.argsort(self._family.estimate(moves, tokens)[1], kind="stable"):
             yield from self._pair(up, moves[i])
 
     def join_gemms(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
-        """The two GEMMs' times add up, so the halves of good pairs may be better together."""
+        """Yields new pairings of the best candidates' halves, since the two GEMMs' times add up."""
         standings = [other for other in race.standings()[:3] if other.up != other.down]
         for one in standings:
             for other in standings:
@@ -82,7 +86,7 @@ class Proposer:
         return [candidate] if self._family.is_valid(candidate) else []
 
     def _spread(self, scores: Mapping[Config, float], race: Race) -> Iterator[Candidate]:
-        """By falling score, passing over configs that are much like one just entered."""
+        """Yields configs by falling score, and marks down those much like one just entered."""
         configs = list(scores)
         points = self._family.coordinates(configs)
         left = np.array([scores[c] + _COMPILED_BONUS * (c in self._compiled) for c in configs])

@@ -22,6 +22,8 @@ _FAR_BEHIND = math.log(1.6)
 
 @dataclass(frozen=True)
 class Result:
+    """What a race has found so far: the winner, which may be stock, and both timings."""
+
     bucket: Bucket
     stock: Candidate
     winner: Candidate
@@ -29,11 +31,15 @@ class Result:
     winner_ms: float
     final: bool = False
     unsplit: Candidate | None = None
-    """If the winner's two configs differ: the last earlier winner that has one for both GEMMs."""
+    """If the winner's two configs differ, this is the last winner that had one config for both."""
 
 
 class Race:
-    """`result` is safe at every moment: stock, or a candidate that passed a check and a final."""
+    """The timings and the standings of the candidates in one bucket.
+
+    `result` is safe to serve at every moment: it is stock, or a candidate that passed the output
+    check and a final against stock.
+    """
 
     def __init__(self, bench: Bench, bucket: Bucket, stock: Candidate, pooled: Noise) -> None:
         self.bucket, self.stock = bucket, stock
@@ -44,9 +50,9 @@ class Race:
         self.rivals: set[Candidate] = set()
         """The candidates that have been timed beside stock."""
         self.out_of_rivals = False
-        """No further candidate is on offer."""
+        """Whether no further candidate is on offer."""
         self.abandoned = False
-        """Stock cannot be timed here."""
+        """Whether the race was given up, because stock cannot be timed at this bucket."""
         self.samples = 0
         self._bench = bench
         self._noise = Noise(pooled)
@@ -57,7 +63,7 @@ class Race:
 
     @property
     def is_decided(self) -> bool:
-        """Whether stock has met two rivals, or all that there are: Marlin may offer only one."""
+        """Whether stock has met two rivals, or all that there are, as Marlin may offer only one."""
         met_all = self.out_of_rivals and self.tried == {self.stock, *self.rivals}
         return not self.abandoned and (len(self.rivals) >= MIN_RIVALS or met_all)
 
@@ -71,7 +77,7 @@ class Race:
         heat_samples: int,
         max_samples: int,
     ) -> None:
-        """A heat among the leader and `entrants`, then a final if that gives a new leader."""
+        """Run a heat among the leader and `entrants`, and then a final if there is a new leader."""
         heat_limit, limit = self.samples + heat_samples, self.samples + max_samples
         self._latest.clear()
         for estimate in self.estimates.values():
@@ -84,7 +90,8 @@ class Race:
             return
         promoted = self.result is not None and self.result.winner != self.stock
         if self.result and self.result.winner not in self.estimates:
-            self.result, promoted = None, False  # it has failed since it was promoted
+            # The winner has failed since it was promoted, so it is withdrawn.
+            self.result, promoted = None, False
         if self.leader != self.stock and not (self.result and self.result.winner == self.leader):
             promoted = self._final(self.leader, limit) or promoted
         if not promoted and not self.abandoned and self._bench.time_left_s() > 0:
@@ -101,7 +108,7 @@ class Race:
             self._sample(least_known)
 
     def _contenders(self) -> list[Candidate]:
-        """Those that may still be the fastest, best first."""
+        """Returns the candidates that may still be the fastest, best first."""
         standings = self.standings()
         best, sigma = self.estimates[standings[0]], self._noise.sigma
 
@@ -112,6 +119,8 @@ class Race:
         return [candidate for candidate in standings if contends(self.estimates[candidate])]
 
     def _best_correct(self, in_use: Collection[Candidate]) -> Candidate:
+        """Returns the fastest candidate whose output matches stock's, and drops any that differ."""
+
         def handicapped(candidate: Candidate) -> float:
             # A lead from few samples is partly luck.
             estimate = self.estimates[candidate]
@@ -129,7 +138,10 @@ class Race:
         return self.stock
 
     def _final(self, challenger: Candidate, limit: int) -> bool:
-        """Fresh timings only: those that made it the leader are biased in its favour."""
+        """Time the challenger against stock in pairs, and return whether it is promoted.
+
+        Only fresh timings count, because those that made it the leader are biased in its favour.
+        """
         pairs: list[tuple[float, float]] = []
         allowed = min(_MAX_PAIRS, (limit - self.samples) // 2)
         verdict = None if allowed >= MIN_PAIRS else False
@@ -158,8 +170,10 @@ class Race:
         return not self.abandoned and self._bench.time_left_s() > 0
 
     def _sample(self, candidate: Candidate) -> float | None:
-        """A stall can only lengthen a timing. So one that is far too long is taken again, and one
-        that is far too short shows that the earlier ones were stalled.
+        """Returns one timing in log units, or None if the candidate failed or time has run out.
+
+        A stall can only lengthen a timing. So one that is far too long is taken again, and one that
+        is far too short shows that the earlier ones were stalled.
         """
         known, outlier = self.estimates.get(candidate), self._noise.outlier
         best = min((estimate.mean for estimate in self.estimates.values()), default=math.inf)

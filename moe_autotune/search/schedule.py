@@ -26,10 +26,12 @@ _CONFIGS_FOR_A_PACE = 3
 
 @dataclass(frozen=True)
 class _Round:
+    """One round after the opening: how it proposes candidates, and what it may spend."""
+
     propose: Callable[[Proposer, Race, Sequence[Race]], Iterator[Candidate]]
     entrants: int
     samples: int
-    """Per bucket that has entrants, finals included. What is not used carries over."""
+    """The timings for each bucket that has entrants, finals included. Unused ones carry over."""
     configs: float
     """The share of the config budget that may be used up by the end of this round."""
     time: float
@@ -57,7 +59,7 @@ FULL_SEARCH = Effort(
     ),
 )
 QUICK_SEARCH = Effort(opening_entrants=4, opening_samples=14)
-"""For the interpreter, where a sample takes a thousand times as long and means nothing."""
+"""The effort under the interpreter, where a timing is a thousand times slower and meaningless."""
 
 
 def search(
@@ -67,12 +69,16 @@ def search(
     stocks: Mapping[Bucket, Candidate],
     seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
 ) -> Iterator[Result]:
-    """A whole `Search` in one go."""
+    """Run a whole `Search` at full effort."""
     return Search(bench, family, prior, stocks, seeds or {}, FULL_SEARCH).finish()
 
 
 class Search:
-    """Its steps yield a bucket's result whenever it changes. The last one for a bucket stands."""
+    """The search over one layer group's buckets.
+
+    `open` and `finish` yield a bucket's result whenever it changes. The last one for a bucket
+    stands.
+    """
 
     def __init__(
         self,
@@ -91,7 +97,7 @@ class Search:
         self._seconds_per_config = 0.0
 
     def open(self, buckets: Collection[Bucket]) -> Iterator[Result]:
-        """The opening round, for these of the buckets."""
+        """Run the opening round for these buckets."""
         field, races = self._field, [race for race in self._unopened if race.bucket in buckets]
         if races and field.has_time:
             self._unopened = [race for race in self._unopened if race not in races]
@@ -102,7 +108,7 @@ class Search:
                 yield from opening.run(self._effort.opening_entrants)
 
     def finish(self) -> Iterator[Result]:
-        """The opening for the buckets that have not had it, and then all the later rounds."""
+        """Run the opening for the buckets that have not had it, and then all the later rounds."""
         field = self._field
         yield from self.open([race.bucket for race in self._unopened])
         field.renew_patience()
@@ -125,7 +131,8 @@ class Search:
             affordable = stage.time * field.bench.time_left_s() / self._seconds_per_config
             if len(field.compiled) + affordable < budget:
                 budget = len(field.compiled) + round(affordable)
-                # The opening's few configs understate the pace, and later rounds can catch up.
+                # The first round cuts no race short: the opening's few configs understate the pace,
+                # and later rounds can catch up.
                 field.cut_short.update(() if stage is self._effort.rounds[0] else races)
         heats = self._enter(stage, races, budget)
         field.granted_samples += stage.samples * len(heats)

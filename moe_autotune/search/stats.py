@@ -10,9 +10,9 @@ from dataclasses import dataclass
 MIN_GAIN = math.log(1.02)
 MIN_PAIRS = 3
 _PROOF_SIGMAS = 3.5
-"""High, because the test is repeated after every pair."""
+"""The standard errors that a gain must reach. It is high, as the test runs after every pair."""
 _SIGMAS_PER_LOST_FINAL = 0.35
-"""Each further challenger in a bucket is another chance of a false promotion."""
+"""The bar rises with each lost final, as each challenger is another chance of a false win."""
 _GIVE_UP_SIGMAS = 1.5
 _OUTLIER_SIGMAS = 6
 _LEAST_OUTLIER = math.log(1.15)
@@ -23,7 +23,11 @@ _DRIFT = 0.01
 
 
 class Noise:
-    """The spread of repeated timings. A bucket leans on the whole search's until it has its own."""
+    """An estimate of the spread of repeated timings.
+
+    A bucket's estimate relies on the whole search's `pooled` one until it has enough repeats of its
+    own.
+    """
 
     def __init__(self, pooled: Noise | None = None) -> None:
         self._pooled = pooled
@@ -38,7 +42,10 @@ class Noise:
 
     @property
     def degrees(self) -> float:
-        """Of freedom. Successive differences overlap, so each is worth less than one."""
+        """The degrees of freedom.
+
+        Successive differences overlap, so each is worth less than one.
+        """
         return self._pooled.degrees if self._pooled else max(1, self._degrees / 2)
 
     @property
@@ -56,6 +63,8 @@ class Noise:
 
 @dataclass
 class Estimate:
+    """The running mean of one candidate's log timings."""
+
     mean: float = 0.0
     samples: float = 0.0
 
@@ -69,7 +78,7 @@ class Estimate:
 
 
 def judge(gains: Sequence[float], noise: Noise, lost_finals: int) -> bool | None:
-    """From paired timings against stock: promote, give up, or None to time another pair."""
+    """Returns True to promote, False to give up, or None to time another pair against stock."""
     pairs = len(gains)
     if pairs < MIN_PAIRS:
         return None
@@ -77,7 +86,7 @@ def judge(gains: Sequence[float], noise: Noise, lost_finals: int) -> bool | None
     squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * 2 * noise.sigma**2
     error = math.sqrt(squares / (pairs - 1 + _BORROWED_DEGREES) / pairs)
     sigmas = _PROOF_SIGMAS + _SIGMAS_PER_LOST_FINAL * lost_finals
-    # Student's t, to first order: early in a search, the noise itself is barely known.
+    # This is Student's t to first order, since early in a search the noise is barely known.
     sigmas *= 1 + (sigmas**2 + 1) / (4 * noise.degrees)
     if gain >= MIN_GAIN and gain >= sigmas * error:
         return True

@@ -59,12 +59,15 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     ImportedTraffic: ("imported_workloads", ("source", "name")),
 }
 _MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, ImportedTraffic: 512}
-"""Every process adds some of these, so only the latest are kept."""
+"""The most records of these kinds per shape and workload. Every process adds some."""
 
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Records form no cycles, and looking for some among a million takes a third of the time."""
+    """Pause the garbage collector, which takes a third of the time to read a million records.
+
+    Records form no cycles, so it would find nothing.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -75,10 +78,11 @@ def _without_collection() -> Iterator[None]:
 
 
 class Cache:
-    """Keeps records as they were read, so that tables and fields of later releases survive.
+    """A cache's records in memory.
 
-    A table stays packed until it is needed. Saving traffic counts in a live server then holds the
-    GIL for the workloads alone, however many latency rows there are.
+    Records are kept as they were read, so that the tables and fields of later releases survive. A
+    table stays packed until it is needed. Saving traffic in a live server therefore holds the GIL
+    only for the traffic tables, however many latency rows there are.
     """
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
@@ -130,7 +134,7 @@ class Cache:
                 self._put(name, key, plain)
 
     def trim(self, traffic_from: float) -> None:
-        """Keeps the file bounded, however many processes write to it."""
+        """Drop expired and surplus records, which bounds the file however many processes write."""
         for kind, most in _MOST_PER_SHAPE.items():
             name, kept, seen = _TABLES[kind][0], {}, Counter[str]()
             if name not in self._tables:
@@ -143,11 +147,11 @@ class Cache:
             self._tables[name], self._by_shape = kept, {}
 
     def drop(self, unwanted: Callable[[Plain], bool]) -> int:
-        """Returns how many records went. The values that only they named go too."""
+        """Drop these records and the shared values that only they name. Returns how many went."""
         before, self._by_shape = self.size(), {}
         for name, _ in _TABLES.values():
             self._tables[name] = {k: v for k, v in self._table(name).items() if not unwanted(v)}
-        # Also by the tables of later releases.
+        # A value stays if any table names it, including the tables of later releases.
         others = (self._table(name) for name in list(self._tables) if name not in SHARED.values())
         named = {
             v for t in others for plain in t.values() for v in plain.values() if type(v) is str
@@ -162,11 +166,11 @@ class Cache:
         environment: Environment | None = None,
         shape: LayerShape | None = None,
     ) -> list[R]:
-        """The records of one kind, less any that make no sense."""
+        """Returns the records of one kind, and skips malformed ones with a warning."""
         return self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
 
     def candidates(self) -> list[Candidate]:
-        """Also those whose records have been replaced since."""
+        """Returns every stored candidate, including those whose records have been replaced."""
         found = []
         for plain in self._table(SHARED[Candidate]).values():
             with contextlib.suppress(ValueError, TypeError):
@@ -212,7 +216,7 @@ class Cache:
         return map(table.__getitem__, sorted(table))
 
     def _of_shape(self, name: str, shape: LayerShape) -> list[Plain]:
-        """A command reads a table once for each shape, so the table is indexed on first use."""
+        """Index the table on first use, because a command reads it once for each shape."""
         if name not in self._by_shape:
             index = self._by_shape[name] = {}
             for plain in self._in_order(name):
@@ -244,7 +248,10 @@ def _latest_first(item: tuple[str, Plain]) -> tuple[float, str]:
 
 
 def _precedence(plain: Plain) -> tuple[bool, float, int, bytes]:
-    """A ban, then the later record, then the one with more fields, then a fixed tie-break."""
+    """Order two records of one key: a ban wins, then the later, then the one with more fields.
+
+    Their bytes break a tie, so that every writer keeps the same one.
+    """
     return plain.get("reason") == BANNED, _time(plain), len(plain), pack(plain)
 
 

@@ -1,4 +1,4 @@
-"""Records to plain msgpack values and back, with every type checked on the way in."""
+"""Converts records to plain msgpack values and back, and checks every type that it reads."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ SHARED: dict[type, str] = {
 
 _MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared", "active_experts", "busiest_load"}
 _NONSENSE = object()
-_LARGEST_NUMBER = 2**37  # above any size, and as a Unix time still before the year 9999
+# This is above any size, and as a Unix time it is still before the year 9999.
+_LARGEST_NUMBER = 2**37
 
 
 def pack(value: object) -> bytes:
@@ -39,12 +40,12 @@ def id_of(value: Environment | LayerShape | Candidate) -> str:
 
 
 def short_id(candidate: Candidate) -> str:
-    """As an operator sees it."""
+    """Returns the id that an operator sees in logs and tables."""
     return id_of(candidate)[:8]
 
 
 def encode(record: Any) -> Plain:
-    """A field at its default is left out, so that adding a field changes no existing id."""
+    """Returns the fields that differ from their defaults, so that a new field changes no id."""
     return {
         field.name: _encode_value(value)
         for field in dataclasses.fields(record)
@@ -58,12 +59,13 @@ def _encode_value(value: Any) -> object:
     if isinstance(value, Config):
         return dict(value)
     if isinstance(value, tuple):
-        return pack(value)  # kept packed, so that a merge does not have to walk it
+        # A tuple is kept packed, so that a merge does not have to walk it.
+        return pack(value)
     return value
 
 
 def decode(kind: type[T], plain: Plain, resolve: Resolve) -> T:
-    """Raises ValueError or TypeError on nonsense. Unknown fields are passed over."""
+    """Raises ValueError or TypeError if the record is malformed. Unknown fields are ignored."""
     values = {}
     for name, shared, parse in _fields(typing.cast(type, kind)):
         if name in plain:

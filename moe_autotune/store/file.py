@@ -39,7 +39,7 @@ def read_cache(path: Path) -> Cache:
 
 
 def open_cache(path: Path) -> Cache:
-    """As `read_cache`, but a damaged file is set aside, and an empty cache takes its place."""
+    """Read the cache. A damaged file is set aside, and an empty cache takes its place."""
     try:
         return read_cache(path)
     except DamagedCacheError:
@@ -54,8 +54,13 @@ def open_in_time(path: Path, seconds: float) -> Cache:
 
 
 def verify_writable(path: Path) -> None:
-    """Replacing a file needs leave to write its folder only, so `chmod a-w` must be looked for."""
-    with contextlib.suppress(OSError):  # the write itself reports these
+    """Raises CacheError if the file is read-only.
+
+    Replacing a file needs permission only on its folder, so the write itself would ignore `chmod
+    a-w`.
+    """
+    # Any other problem is reported by the write itself.
+    with contextlib.suppress(OSError):
         if not call_within(READ_TIMEOUT_S, path.stat).st_mode & 0o222:
             raise CacheError(f"cannot write the cache {path}: it is read-only")
 
@@ -69,10 +74,11 @@ def update_cache(path: Path, changes: Cache) -> Cache:
 
 @contextlib.contextmanager
 def changing(path: Path) -> Iterator[Cache]:
-    """The file's contents under its lock. They replace it when the block ends."""
+    """Yields the file's contents under its lock, and writes them back when the block ends."""
     verify_writable(path)
     try:
-        path = path.resolve()  # replace what a link points at, and share its lock
+        # We replace the file that a link points at, and share that file's lock.
+        path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path):
             cache = _read_or_set_aside(path)
@@ -87,7 +93,10 @@ def changing(path: Path) -> Iterator[Cache]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Where locks do not work, go on: a writer merges again what another has overwritten."""
+    """Hold the cache's lock, or go on without it where the file system has no locks.
+
+    That is safe, because a writer's next save merges again what another has overwritten.
+    """
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S))
@@ -104,7 +113,7 @@ def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES) -> bytes:
                 raise CacheError(f"it is larger than {MAX_BYTES >> 20} MiB")
             return file.read()
     except OSError as error:
-        # On NFS, another host replaced the file under us. Its name now leads to the new one.
+        # On NFS, ESTALE means that another host replaced the file. Its name leads to the new one.
         if error.errno != errno.ESTALE or tries == 1:
             raise
     return _read_bytes(path, tries - 1)
@@ -114,7 +123,8 @@ def _read_or_set_aside(path: Path) -> Cache:
     try:
         return read_cache(path)
     except DamagedCacheError as error:
-        if not path.is_file():  # such as /dev/null
+        # A special file, such as /dev/null, must not be moved.
+        if not path.is_file():
             raise
         aside = path.rename(f"{path}.damaged-{uuid.uuid4().hex[:8]}")
         log.warn_once(f"{error}; moved it to {aside.name} and began a new one")
@@ -122,8 +132,9 @@ def _read_or_set_aside(path: Path) -> Cache:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Atomically, keeping its permissions."""
-    for left in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # by writers that were killed
+    """Replace the file atomically, and keep its permissions."""
+    # Writers that were killed leave their temporary files behind.
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         with contextlib.suppress(OSError):
             if left.stat().st_mtime < time.time() - _ABANDONED_S:
                 left.unlink()

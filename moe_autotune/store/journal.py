@@ -36,12 +36,16 @@ _POLL_S = 0.25
 
 @dataclass(frozen=True)
 class Suspects:
+    """The candidates that were running when a process died, by whether they may run again."""
+
     barred: frozenset[Candidate] = frozenset()
     released: dict[Candidate, float] = field(default_factory=dict)
-    """Those whose quarantine is over, with the time at which it ended."""
+    """The candidates whose quarantine is over, each with the time at which it ended."""
 
 
 class Journal:
+    """One layer group's crash journal, and the lock by which replicas take turns to race it."""
+
     def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
         self.folder = cache.with_name(f"{cache.name}.journal")
         self._scope = f"{id_of(environment)}-{id_of(shape)}"
@@ -67,12 +71,13 @@ class Journal:
 
     @contextlib.contextmanager
     def on_record(self, candidate: Candidate) -> Iterator[None]:
-        """Raises CacheError, before the body runs, if the entry cannot be written."""
+        """Keep an entry while the block runs. Raises CacheError first if it cannot be written."""
         entry = self._add(candidate, device_fault=False)
         try:
             yield
         except DeviceLostError:
-            self._io(entry.close)  # it stays, in case `record_fault` gets no chance to run
+            # The entry stays on disk, in case `record_fault` gets no chance to run.
+            self._io(entry.close)
             raise
         except BaseException:
             self._remove(entry)
@@ -81,7 +86,7 @@ class Journal:
 
     @contextlib.contextmanager
     def turn(self, deadline: Deadline) -> Iterator[bool]:
-        """Waits until no other replica races this layer. False if one still does at the deadline.
+        """Wait until no other replica races this group. Yields False if one still does in the end.
 
         The lock ends with its process. Where locks do not work, every replica has its turn at once.
         """
@@ -104,7 +109,7 @@ class Journal:
         return self._write(f"{self._scope}-{uuid.uuid4().hex[:12]}.json", json.dumps(entry))
 
     def _write(self, name: str, text: str) -> TextIO:
-        """The file stays open and locked, which tells other replicas that its writer is alive."""
+        """Returns the entry open and locked, which tells other replicas that we are alive."""
 
         def write() -> TextIO:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -121,7 +126,8 @@ class Journal:
 
     def _entries(self) -> Iterator[tuple[Candidate, float, bool]]:
         for path in self.folder.glob(f"{self._scope}-*.json"):
-            # Another replica may be writing the entry, running it or removing it. None is a death.
+            # Another replica may be writing, running or removing the entry, and none of that is a
+            # death.
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:
                 entry = json.load(file)
                 if _try_lock(file, fcntl.LOCK_SH) and path.exists():
@@ -144,7 +150,10 @@ def _open_for_all(path: Path) -> TextIO:
 
 
 def _try_lock(file: TextIO, kind: int) -> bool:
-    """False if another holds it. So where locks do not work, every entry counts as a death."""
+    """Returns False only if another process holds the lock.
+
+    Where locks do not work, every entry therefore counts as a death.
+    """
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except OSError as error:

@@ -17,8 +17,11 @@ _KEEP_ALL_S = 600
 
 
 class CacheWriter:
-    """Every save merges all that this writer was given, so one that failed or was overwritten is
-    made up for. In time it lets go of all but traffic, which keeps a live server's saves light.
+    """Merges records into the cache file from a background thread.
+
+    Every save merges all the records that this writer was given, which makes up for a save that
+    failed or was overwritten. After ten minutes with nothing but traffic and routing, it keeps only
+    those, so that a live server's saves stay light.
     """
 
     def __init__(self, path: Path) -> None:
@@ -43,10 +46,11 @@ class CacheWriter:
         self._given_up = True
 
     def flush(self, timeout_s: float = LOCK_TIMEOUT_S + 1) -> bool:
-        """Whether all is on disk."""
+        """Wait for the pending saves, and return whether everything is on disk."""
         with self._changed:
             done = self._changed.wait_for(lambda: not self._saving, timeout_s)
-            if not done and not self._failed:  # a failure has had its warning
+            # A failed save has already had its own warning.
+            if not done and not self._failed:
                 log.warn_once(f"the cache {self.path} is slow; saving goes on in the background")
             return done and not (self._failed or self._given_up)
 

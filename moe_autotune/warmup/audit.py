@@ -15,7 +15,10 @@ _LARGE_COUNTS = [1 << power for power in range(17)]
 
 
 def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
-    """Two tables have equal digests if their environments and all their configs are equal."""
+    """Returns the record of the config that is served at every token count.
+
+    Two tables have equal digests if their environments, shapes and configs are equal.
+    """
     lines = []
 
     def served(tokens: int) -> str:
@@ -33,7 +36,11 @@ def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
 
 
 def stock_ranges(adapter: Adapter) -> list[StockRange]:
-    """They reach past this server's largest batch, as an exported file may serve a larger one."""
+    """Returns stock as ranges of token counts, or nothing if the backend has no config file.
+
+    The ranges reach past this server's largest batch, because an exported file may be used by a
+    server with a larger one.
+    """
     now, ranges = time.time(), []
     if name := adapter.config_file():
         counts = sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})

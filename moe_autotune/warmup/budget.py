@@ -1,4 +1,4 @@
-"""A warmup's allowance of time, which the engine's own first-use builds do not use up."""
+"""A start's allowance of time, which the engine's own first-use builds do not use up."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ _LATE_SHARE = 0.1
 GRACE_S = 15.0
 """How long past the budget a rank waits for the others."""
 _LEAST_BUILD_S = 0.5
-"""A call into the engine that builds and loads nothing takes a hundredth of this."""
+"""A call into the engine that takes this long built something. Others take a hundredth of it."""
 
 
 class Budget:

@@ -31,7 +31,7 @@ _MOST_SEEDS = 3
 def gather_examples(
     environment: Environment, cache: Cache, config_folders: Sequence[Path]
 ) -> Iterator[Example]:
-    """Winners from this cache, the shipped ones, imported files and the engine's own files."""
+    """Yields winners from this cache, the shipped caches, imported files and the engine's files."""
     for source in (cache, *map(read_cache, sorted(SHIPPED.glob("*.msgpack")))):
         for decision in source.read(Decision):
             if environment.interpreted or not decision.environment.interpreted:
@@ -59,11 +59,11 @@ class Imports:
 
     @property
     def latest(self) -> dict[Candidate, float]:
-        """When each candidate was imported. Decisions from before that are raced again."""
+        """Returns when each candidate was imported. Decisions from before that are raced again."""
         return {e.candidate: e.at for e in sorted(self.entries, key=lambda entry: entry.at)}
 
     def seeds(self, family: KernelFamily, tokens: int) -> list[Candidate]:
-        """What the latest files would have the engine launch at this count."""
+        """Returns what the latest imported files would have the engine launch at this count."""
         files: dict[tuple[float, str], list[ImportedConfig]] = defaultdict(list)
         for entry in self.entries:
             files[entry.at, entry.device].append(entry)
@@ -77,7 +77,7 @@ class Imports:
 
 
 def read_folder(folder: Path) -> Iterator[Example]:
-    """An engine's bundled files. They are only hints, so what cannot be read is passed over."""
+    """Yields the entries of an engine's bundled files, and skips a file that cannot be read."""
     for path in sorted(folder.glob("E=*.json")):
         name = NAME.fullmatch(path.name)
         if name is None or name["down"]:
@@ -95,7 +95,8 @@ def read_folder(folder: Path) -> Iterator[Example]:
                 yield Example(*layer, int(tokens), _candidate(items))
 
 
-@functools.lru_cache(maxsize=4096)  # thousands of entries share a few hundred configs
+# Thousands of entries share a few hundred configs, so each candidate is made once.
+@functools.lru_cache(maxsize=4096)
 def _candidate(knobs: tuple[tuple[str, Knob], ...]) -> Candidate:
     config = Config(dict(knobs))
     return Candidate(triton_knobs.NAME, config, config)

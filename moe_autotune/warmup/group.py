@@ -57,7 +57,7 @@ class GroupState:
         self.learn(cache)
 
         self.decisions: dict[int, Decision] = {}
-        """By the token count at which each was raced. The summary holds this same dictionary."""
+        """The decisions by bucket. The summary holds this same dictionary."""
         self.summary = Summary(
             *self.scope, self.mode, adapter.why_untuned, adapter.max_tokens, self.decisions
         )
@@ -80,7 +80,7 @@ class GroupState:
         self.runner.observed = Observed(shape, routing, time.time())
 
     def make_first_use_builds(self, budget: Budget) -> None:
-        """An engine builds some of its ops when they are first called, which can take minutes."""
+        """Trigger the ops that an engine builds on their first call, which can take minutes."""
         if not (self.adapter.why_untuned or self.adapter.environment.interpreted):
             for tokens in token_ladder(self.adapter.max_tokens):
                 with budget.engine_may_build():
@@ -90,9 +90,10 @@ class GroupState:
         self.runner.close(self.variants)
 
     def _journal_if_writable(self) -> Journal | None:
-        """Without a journal nothing is raced, because a crash could then repeat at every start.
+        """Returns None if the cache or the journal cannot be written.
 
-        The cache's winners are still served, as they have already run in this environment.
+        Nothing is raced without a journal, because a crash could then repeat at every start. The
+        cache's winners are still served, as they have already run in this environment.
         """
         try:
             verify_writable(self.context.settings.cache)

@@ -41,6 +41,7 @@ def plan(team: Team, context: Context) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _turn(group: GroupState, context: Context) -> Iterator[None]:
+    """Wait for this replica's turn to race the group, and hold the turn until the block ends."""
     deadline = context.budget.end_of_race
     allowed_s = deadline.left_s
     compile_ahead(group, group.decisions.values(), deadline)
@@ -59,6 +60,7 @@ def _turn(group: GroupState, context: Context) -> Iterator[None]:
 
 
 def _look_up(group: GroupState, context: Context) -> None:
+    """Fill in the group's usable decisions, its planned buckets, and which of them to race."""
     adapter, runner = group.adapter, group.runner
     if group.mode is Mode.OBSERVE or adapter.why_untuned or runner.failure:
         return

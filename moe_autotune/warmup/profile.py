@@ -21,7 +21,7 @@ Point = tuple[int, str]
 
 
 def profile(team: Team, context: Context) -> None:
-    """The winners are installed by now, and they stay so whatever happens in this step."""
+    """Measure the missing rows. The installed winners stay, whatever happens in this step."""
     try:
         for group in team.led:
             if group.mode is not Mode.USE and group.adapter.runs_alone and not group.runner.failure:
@@ -34,7 +34,7 @@ def profile(team: Team, context: Context) -> None:
 
 
 def _missing_points(group: GroupState, context: Context) -> list[Point]:
-    """The points that need a new row.
+    """Returns the points that need a new row.
 
     A cached row of a candidate that is no longer served is withdrawn here, so that it is not
     exported even if there is no time to measure its replacement.

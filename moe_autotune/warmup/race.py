@@ -27,7 +27,7 @@ _BUSY = (
 
 
 def race(team: Team, context: Context) -> None:
-    """Every bucket of every group is decided before any has a second round.
+    """Race every group's buckets. Every bucket is decided before any has a second round.
 
     The groups then share the remaining time evenly, and the leaders collect all ranks' decisions.
     """
@@ -77,7 +77,7 @@ class _GroupRace:
         self.group.runner.pool.cancel(Priority.RACE)
 
     def _seeds(self, bucket: Bucket) -> list[Candidate]:
-        """The candidates that are raced whatever the prior thinks of them."""
+        """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
         imported = group.imports.seeds(group.adapter.family, bucket.tokens)
         return [*([earlier.winner] if earlier else []), *imported, *group.suspects.released]
@@ -105,6 +105,7 @@ class _GroupRace:
             compile_ahead(group, [decision], self._context.budget.end_of_opening)
 
     def _drop(self, bucket: Bucket) -> None:
+        """Discard an unstable bucket's result, and stop racing if the device seems to be busy."""
         unstable = self.group.summary.unstable
         unstable.add(bucket.tokens)
         steady = sum(done > 0 and b.tokens not in unstable for b, done in self._done.items())
@@ -139,7 +140,8 @@ class _GroupRace:
             winner_ms=result.winner_ms,
             routing=race_routing(runner, bucket),
             final=result.final,
-            # It must be later than the one that it replaces, whose host's clock may be ahead.
+            # A decision must be later than the one that it replaces, whose host's clock may be
+            # ahead.
             at=max(time.time(), earlier.at + 0.001 if earlier else 0),
             active_experts=active_experts,
             busiest_load=busiest_load,

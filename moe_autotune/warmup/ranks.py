@@ -59,11 +59,14 @@ class Ranks:
         return present
 
     def elect(self, topic: str, proposal: int) -> bool:
-        """Whether this rank leads. The first proposal that any rank makes for the topic holds."""
+        """Returns whether this rank leads.
+
+        The first proposal that any rank makes for a topic holds.
+        """
         return self.size == 1 or self._agree(f"leader/{topic}", str(proposal)) == str(self.rank)
 
     def publish(self, topic: str, data: bytes) -> None:
-        """Only the first message on a topic counts, and later ones are dropped."""
+        """Send a message. Only the first on a topic counts, and later ones are dropped."""
         if self.size > 1 and not self._store.check([f"data/{topic}"]):
             self._store.set(f"data/{topic}", data)
 
@@ -102,19 +105,23 @@ class Ranks:
 
 
 def server_ranks(on_host: int, members: Sequence[int] | None = None) -> Ranks:
-    """The ranks of one start, which by default are all. Each must call this once per start."""
+    """Returns the ranks of one start: `members`, or else all.
+
+    Each must call this once per start.
+    """
     if not dist.is_initialized():
         return Ranks()
     members = members or range(dist.get_world_size())
     name = f"{members[0]}-{members[-1]}-{len(members)}"
-    _meetings[name] += 1  # A process may warm up several models on one store.
+    # A process may warm up several models on one store, so each start gets its own prefix.
+    _meetings[name] += 1
     c10d: Any = dist.distributed_c10d
     store = c10d.PrefixStore(f"moe_autotune/{name}/{_meetings[name]}", c10d._get_default_store())
     return Ranks(store, members.index(dist.get_rank()), len(members), min(on_host, len(members)))
 
 
 def torchrun_ranks() -> Ranks:
-    """The processes of a `tune` under torchrun. Each builds the same layers, as rank 0 would."""
+    """Returns the processes of a `tune` under torchrun. Each builds the layers of rank 0."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return Ranks()
     c10d: Any = dist
@@ -202,7 +209,7 @@ class Team:
         self._ranks.publish(f"served/{self._ranks.rank}", json.dumps(digests).encode())
 
     def compare_tables(self) -> None:
-        """A leader's log and metrics speak for all ranks, so they must name those that differ."""
+        """Warn of ranks that serve other configs, since a leader's log speaks for all ranks."""
         ranks, deadline = self._ranks, self._budget.end_of_grace
         for group in self.led:
             ours, differing = _digest(group), []
@@ -218,7 +225,7 @@ class Team:
                 )
 
     def leave(self) -> None:
-        """Send an empty message in place of each that this rank has not sent, so that none waits.
+        """Send an empty message in place of each unsent one, so that no other rank waits for it.
 
         After a start that went well, all have been sent and this changes nothing.
         """
@@ -235,7 +242,10 @@ class Team:
         self._ranks.publish(f"{what}/{_topic(group)}", Cache(decisions).to_bytes())
 
     def _accept(self, group: GroupState, what: str, deadline: Deadline) -> list[Decision] | None:
-        """Another rank's decisions are saved here too, as its cache may be on another disk."""
+        """Returns another rank's decisions, or None if they do not arrive by the deadline.
+
+        They are saved here too, because that rank's cache may be on another disk.
+        """
         if (data := self._ranks.receive(f"{what}/{_topic(group)}", deadline)) is None:
             return None
         decisions = Cache.from_bytes(data).read(Decision)
@@ -246,7 +256,10 @@ class Team:
 
 
 def divide(buckets: Sequence[Bucket], ranks: Sequence[int]) -> dict[int, list[Bucket]]:
-    """Neighbouring counts go to one rank, as they share most candidates. Their order is kept."""
+    """Returns each rank's buckets, in their given order.
+
+    Neighbouring token counts go to one rank, because they share most of their candidates.
+    """
     by_size = sorted(buckets, key=lambda bucket: bucket.tokens)
     owners = {bucket: ranks[i * len(ranks) // len(buckets)] for i, bucket in enumerate(by_size)}
     return {rank: [bucket for bucket in buckets if owners[bucket] == rank] for rank in ranks}
@@ -257,12 +270,12 @@ def _topic(group: GroupState) -> str:
 
 
 def _digest(group: GroupState) -> str:
-    """It is empty for stock, which is also what a rank that has failed serves."""
+    """Returns the table's digest, or "" for stock, which is also what a failed rank serves."""
     return group.summary.digest if group.summary.winners else ""
 
 
 def _knowledge(group: GroupState) -> Cache:
-    """What another rank needs in order to race as the leader would."""
+    """Returns the records that another rank needs in order to race as the leader would."""
     shape = group.adapter.shape
     routing, rejections = (group.cache.read(kind, shape=shape) for kind in (Routing, Rejection))
     return Cache([*group.decisions.values(), *routing, *rejections, *group.imports.entries])

@@ -1,27 +1,36 @@
-"""What a warmup knows of the server that it is for."""
+"""What a start knows about the server that it tunes for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 Progress = Callable[[str, float, int], None]
-"""Is given a stage's name, how much of it is done, and its whole."""
+"""A callback that gets a stage's name, the amount done, and the total amount."""
 
 
 def unwatched(stage: str, done: float, whole: int) -> None:
-    """A `Progress` for a server, whose log tells enough."""
+    """Ignore progress. A server uses this, because its log tells enough."""
 
 
 @dataclass(frozen=True)
 class Server:
+    """The model, graph sizes and options of the server that a start tunes for."""
+
     model: str = ""
     capture_sizes: Sequence[int] = ()
     config_folders: Sequence[Path] = ()
-    """The engine's own config files."""
+    """The folders of the engine's own config files."""
     token_counts: Sequence[int] = ()
-    """If given, race at these instead of planning."""
+    """If any are given, these token counts are raced in place of the planned buckets."""
     inference_mode: bool = True
-    """As the engine serves. What it allocates or compiles on first use must be of its own kind."""
+    """Whether the engine serves in `torch.inference_mode`.
+
+    A start uses the same mode, so that what the engine allocates or compiles on first use is fit
+    for serving.
+    """
     ahead: bool = False
-    """If it is yet to start. Its limits are then not known, and the search never settles."""
+    """Whether this is `tune`, running ahead of the server.
+
+    The server's limits are then not known, and the run does not count towards settling.
+    """
     progress: Progress = unwatched

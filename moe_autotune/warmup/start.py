@@ -81,7 +81,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
         for group in groups:
             group.make_first_use_builds(budget)
         team.meet(groups)
-        # This comes first when the block ends, so that no other rank waits for the steps above.
+        # This runs first when the block ends, so that no other rank waits for the cleanups above.
         cleanup.callback(team.leave)
         if groups and budget.engine_builds_s:
             log.info(

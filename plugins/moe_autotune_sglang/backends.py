@@ -1,4 +1,4 @@
-"""From what a probe of a layer reached to its kind of weights, its family and its stock."""
+"""Describes a layer's backend and weights, from the kernel call that a probe of it reached."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ from moe_autotune_sglang.launch import Reached
 
 TRITON_SOURCE, MARLIN_SOURCE = "sglang_fused_moe_triton", "sglang_marlin_moe"
 _MARLIN_TILE = 16
-"""Rows of weights that Marlin packs into one."""
+"""The number of weight rows that Marlin packs into one."""
 _KINDS = {
     "w4a16nvfp4": "w4a16_nvfp4",
     "nvfp4": "nvfp4",
@@ -25,7 +25,7 @@ _KINDS = {
     "int4": "int4_wo",
     "int8": "int8",
 }
-"""By a part of the name of a layer's quantization scheme or method. The first that fits holds."""
+"""The kinds of weights, by a part of the quantization scheme's name. The first match holds."""
 
 
 def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
@@ -83,12 +83,13 @@ def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
 
 
 def guess_quantization(module: Any) -> tuple[str, int]:
-    """The kind and the block of weights, from the layer alone."""
+    """Returns the kind of weights and their block size, as far as they show without a probe."""
     config, weights = module.quant_config, getattr(module, "w13_weight", None)
     dtype = str(getattr(weights, "dtype", ""))
     if config is None or dtype in ("torch.float16", "torch.bfloat16", "torch.float32"):
         return "", 0
-    if getattr(module.quant_method, "is_fp4_expert", False):  # in an fp8 checkpoint
+    # Such experts are fp4, although the rest of the checkpoint is fp8.
+    if getattr(module.quant_method, "is_fp4_expert", False):
         return "w4a8_mxfp4_mxfp8", 0
     if "float8" in dtype:
         block = min(getattr(config, "weight_block_size", None) or [0])
@@ -101,6 +102,6 @@ def guess_quantization(module: Any) -> tuple[str, int]:
 
 
 def _as_held(shape: LayerShape, hidden_size: int, sharded_intermediate: int) -> LayerShape:
-    """With the padding that the weights have."""
+    """Returns the shape with the padding that the weights have."""
     inter_size = sharded_intermediate * shape.tp_size
     return dataclasses.replace(shape, hidden_size=hidden_size, inter_size=inter_size)

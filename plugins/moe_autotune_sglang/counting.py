@@ -12,7 +12,7 @@ _HTTP_SERVERS = ("launch_server", "sglang")
 
 
 def count_steps(runner: Any, counter: StepCounter) -> None:
-    # A spawned scheduler has its parent's command line.
+    # A spawned scheduler has its parent's command line, which tells how the server was started.
     over_http = Path(sys.argv[0]).stem in _HTTP_SERVERS
     warms_up = over_http and not symbols.option(runner, "skip_server_warmup")
     steps = Steps(runner, symbols.get_parallel().attn_dp_size, warms_up=warms_up)
@@ -20,14 +20,19 @@ def count_steps(runner: Any, counter: StepCounter) -> None:
 
 
 class Steps:
+    """Reads a step's token counts from SGLang's batch, and leaves out the server's own requests."""
+
     def __init__(self, runner: Any, dp_size: int, *, warms_up: bool) -> None:
-        """`warms_up`: whether the first request is one that the server sends to itself."""
+        """`warms_up` says whether the first request is one that the server sends to itself."""
         self._runner, self._dp_size = runner, dp_size
         self._own_requests: list[str] | None = None if warms_up else []
         self._health_check: str = symbols.health_check_prefix
 
     def tokens(self, output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
-        """Under DP attention, padding lies between the ranks' tokens, and counts as real."""
+        """Returns a step's real and padded token counts.
+
+        Under DP attention, padding lies between the ranks' tokens, so it counts as real.
+        """
         batch = args[0] if args else kwargs["forward_batch"]
         if requests := batch.rids:
             if self._own_requests is None:
@@ -36,7 +41,8 @@ class Steps:
                 len(requests) == 1 and requests[0].startswith(self._health_check)
             ):
                 return 0, 0
-        # DP attention gathers the tokens of all ranks. Only a decode graph does not set their sum.
+        # DP attention gathers the tokens of all ranks. Their sum is set in every batch but a decode
+        # graph's.
         if batch.global_dp_buffer_len:
             tokens = batch.global_dp_buffer_len
         elif output.can_run_graph:

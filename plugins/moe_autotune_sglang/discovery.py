@@ -20,11 +20,11 @@ _SOURCES = {"triton": backends.TRITON_SOURCE, "marlin": backends.MARLIN_SOURCE}
 _TRTLLM_PADDING = 128
 
 _Failures = dict[tuple[LayerShape, type], str]
-"""Why a probe failed, by kind of layer. A build that failed would be made again for each layer."""
+"""Why a probe failed, by kind of layer. Without this, each layer would repeat a failed build."""
 
 
 def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterator[SglangLayer]:
-    """`redundant`: the copies of experts that EPLB adds."""
+    """Yields the model's layers. `redundant` is the number of expert copies that EPLB adds."""
     failures: _Failures = {}
     for block in model.modules():
         routers = [m for m in block.children() if isinstance(m, symbols.TopK)]
@@ -66,12 +66,13 @@ def _describe(
     kind = shape, type(module.quant_method)
     try:
         reached = None if kind in failures else _probe(untuned(""))
-    except Exception as error:  # noqa: BLE001 - a kernel that we do not know, which costs one layer
+    except Exception as error:  # noqa: BLE001 - an unknown kernel must cost only its layer
         failures[kind] = describe(error)
     if kind in failures:
         name = name or type(module.quant_method).__name__
         return untuned(f"{name} does not run by itself ({failures[kind]})", runs_alone=False)
-    if reached is None:  # the quantization method has a kernel of its own
+    # The probe reached none of our hooks, so the quantization method has a kernel of its own.
+    if reached is None:
         name = type(module.quant_method).__name__
         return untuned(not_triton(name, _FLAG))
     on_kernel = backends.on_triton if reached.family == triton.NAME else backends.on_marlin
@@ -79,7 +80,11 @@ def _describe(
 
 
 def _probe(layer: SglangLayer) -> Reached | None:
-    """Quantization methods name and wrap their weights in many ways. Their call tells all."""
+    """Run the layer until it chooses a config. Returns None if it never reaches one of our hooks.
+
+    Quantization methods name and wrap their weights in many ways, and only the kernel call shows
+    them all in one form.
+    """
     dtype, device = getattr(torch, layer.shape.dtype), layer.device
     hidden = torch.zeros((1, layer.padded_hidden_size), dtype=dtype, device=device)
     routing = layer.select(hidden, torch.zeros((1, layer.shape.num_experts), device=device))
@@ -92,7 +97,7 @@ def _probe(layer: SglangLayer) -> Reached | None:
 
 
 def _why_hands_off(module: Any, device: torch.device, redundant: int) -> str:
-    """Why we do not even run a layer."""
+    """Returns why we must not even run this layer, or "" if we may."""
     method = type(module.quant_method).__name__
     if _exchanges_tokens(module.dispatcher):
         return "ranks exchange tokens inside the layer; `--moe-a2a-backend none` can be tuned"
@@ -114,7 +119,7 @@ def _exchanges_tokens(dispatcher: Any) -> bool:
 
 
 def _backend_name(module: Any) -> str:
-    """Empty if neither the layer nor the server's flag says."""
+    """Returns the backend that the layer or the server's flag names, or "" if neither does."""
     owners = (module, getattr(module, "runner", None), getattr(module.quant_method, "runner", None))
     said = [*(getattr(owner, "runner_backend", None) for owner in owners), symbols.runner_backend()]
     return next((str(each.value) for each in said if each and each.value != "auto"), "")
@@ -125,7 +130,9 @@ def _shape(module: Any, model_config: Any, redundant: int) -> LayerShape:
     quantization, block = backends.guess_quantization(module)
     held = module.intermediate_size_per_partition
     inter_size = held * module.moe_tp_size
-    with contextlib.suppress(AttributeError):  # one backend rounds it up, and keeps no record
+    # FlashInfer's TRT-LLM backend rounds the intermediate size up, and keeps no record of the true
+    # size.
+    with contextlib.suppress(AttributeError):
         declared = model_config.moe_intermediate_size
         if (
             module.use_flashinfer_trtllm_moe

@@ -23,22 +23,22 @@ _TOKENS_ARGUMENT = 4
 
 _slots: dict[Hashable, Slot] = {}
 _call: ContextVar[tuple[Any, ...] | None] = ContextVar("moe_autotune", default=None)
-"""While the Triton path prepares a launch: its top-k ids, weights and quantization."""
+"""The top-k ids, weights and quantization of the Triton launch that is being prepared."""
 _probing: ContextVar[bool] = ContextVar("moe_autotune_probing", default=False)
 
 
 @dataclass
 class Reached(Exception):
-    """Ends a probe at the point where a config is chosen, before any GEMM."""
+    """An exception that ends a probe at the point where a config is chosen, before any GEMM."""
 
     family: str
     arguments: dict[str, Any]
-    """Of the engine's function that runs the layer: `w1`, `w2` and the quantization.
+    """The arguments of the engine's function that runs the layer: `w1`, `w2` and the quantization.
 
-    For Triton, also the `w2_shape` and `dtype` by which it looks up a config.
+    For Triton, they also include the `w2_shape` and `dtype` by which it looks up a config.
     """
     stock: Callable[[int], Any]
-    """The engine's own choice for a token count."""
+    """A function that returns the engine's own choice for a token count."""
 
 
 def slot_of(w1: torch.Tensor) -> Slot:
@@ -83,7 +83,8 @@ def hook_triton() -> None:
         candidate = _winner(w1, ids)
         if candidate is None:
             return stock_config(*args, **kwargs)
-        up, down = candidate.up.to_dict(), candidate.down.to_dict()  # fresh: the caller pops keys
+        # These must be fresh dictionaries, because the caller pops keys from them.
+        up, down = candidate.up.to_dict(), candidate.down.to_dict()
         if not symbols.up_gemm_has_tma:
             up.pop(triton_knobs.USE_TMA, None)
         return up, (down, down[triton_knobs.BLOCK_M])
@@ -98,7 +99,8 @@ def hook_marlin() -> None:
 
     @functools.wraps(stock_size)
     def block_size(tokens: int, *args: Any, **kwargs: Any) -> Any:
-        # Its arguments do not tell two layers apart, and its caller is the custom op itself.
+        # The arguments do not tell two layers apart, so we read the locals of the caller, which is
+        # the custom op itself.
         caller = sys._getframe(1).f_locals
         known = "w1" in caller and "topk_ids" in caller
         if known and _probing.get():

@@ -13,6 +13,8 @@ from moe_autotune_sglang import symbols
 
 
 class SglangLayer:
+    """One of SGLang's `FusedMoE` modules, as a `Layer`."""
+
     skips_padding, ids_are_local = False, True
 
     def __init__(
@@ -30,7 +32,10 @@ class SglangLayer:
         self._weights_dtype = torch.float32
 
     def imitate(self, custom_routing: Callable[..., Any] | None) -> None:
-        """Llama 4's router gives 16-bit weights, and the kernel specializes on their type."""
+        """Pass top-k weights in the type that the model's own router gives.
+
+        Llama 4's router gives 16-bit weights, and the kernel specializes on their type.
+        """
         if custom_routing is not None:
             shape, dtype = self.shape, getattr(torch, self.shape.dtype)
             hidden, logits = (
@@ -49,9 +54,11 @@ class SglangLayer:
         if self.router is not None:
             return logits, logits
         shape = self.shape
-        # Not the model's router: that records expert load, and may be under torch.compile.
+        # We avoid the model's router, because it records expert load and may be under
+        # torch.compile.
         weights, ids = symbols.fused_topk(hidden, logits, shape.topk, True)
-        if shared := shape.fused_shared:  # they take the last slots, and receive every token
+        # Fused shared experts take the last slots, and receive every token.
+        if shared := shape.fused_shared:
             last = torch.arange(shared, dtype=ids.dtype, device=ids.device) + shape.num_experts
             ids = torch.cat([ids, last.expand(len(ids), -1)], dim=1)
             weights = torch.nn.functional.pad(weights, (0, shared), value=1)
@@ -60,10 +67,12 @@ class SglangLayer:
         return routed.topk_output.topk_weights.to(self._weights_dtype), routed.topk_output.topk_ids
 
     def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        hidden = hidden.view_as(hidden)  # DeepGEMM empties the tensor object that it is given
+        # DeepGEMM empties the tensor object that it is given, so it gets a view.
+        hidden = hidden.view_as(hidden)
         if self.router is not None:
             routing = symbols.BypassedTopKOutput(hidden, weights, self.router)
-        else:  # Marlin reads the logits' length, and nothing else of them
+        else:
+            # Marlin reads only the length of the logits, so the weights can stand in for them.
             routing = symbols.TopKOutput(weights, ids, weights)
         with _locally(self.module.moe_runner_config):
             output = self.module.run_moe_core(symbols.DispatchOutput(hidden, None, routing))
@@ -73,12 +82,16 @@ class SglangLayer:
 
 @contextlib.contextmanager
 def _locally(config: Any) -> Iterator[None]:
+    """Turn off, for this block, what would make a lone run of the layer unsafe or slow."""
     changes = [
-        (config, "inplace", False),  # it would overwrite the input
-        (symbols.allocator, "is_symmetric_memory_enabled", lambda: False),  # that is a collective
+        # A run in place would overwrite the input.
+        (config, "inplace", False),
+        # Allocating symmetric memory is a collective, which the other ranks would not join.
+        (symbols.allocator, "is_symmetric_memory_enabled", lambda: False),
     ]
     if deep_gemm := sys.modules.get(symbols.DEEP_GEMM_COMPILER):
-        changes.append((deep_gemm, "_DO_COMPILE_ALL", False))  # that takes 10 to 20 minutes
+        # Compiling all of DeepGEMM's kernels takes 10 to 20 minutes.
+        changes.append((deep_gemm, "_DO_COMPILE_ALL", False))
     with contextlib.ExitStack() as undo:
         for owner, name, value in changes:
             undo.callback(setattr, owner, name, getattr(owner, name))

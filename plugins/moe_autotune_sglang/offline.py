@@ -47,7 +47,7 @@ def build(deployment: Deployment) -> Iterator[Built]:
     model = _hollow_model(config, device)
     modules = (m for m in model.modules() if isinstance(m, symbols.FusedMoE))
     loaded = load_some(modules, config.hidden_size, device)
-    # With their blocks, which hold their routers.
+    # The layers are searched within their parent blocks, which hold their routers.
     blocks = torch.nn.ModuleList(b for b in model.modules() if {*b.children()} & {*loaded})
     blocks.config = model.config
     with torch.no_grad():
@@ -61,6 +61,8 @@ def build(deployment: Deployment) -> Iterator[Built]:
 
 def _hollow_model(config: Any, device: torch.device) -> Any:
     class Loader(symbols.DummyModelLoader):  # type: ignore[misc]
+        """A model loader that builds the model without memory for its weights."""
+
         def __init__(self, load_config: Any) -> None:
             self.load_config = load_config
 

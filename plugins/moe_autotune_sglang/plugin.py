@@ -1,4 +1,4 @@
-"""Switching on: a bad setting stops the start, and other failures leave it on stock."""
+"""Switches the plugin on. A bad setting stops the start, and other failures leave stock."""
 
 import argparse
 import functools
@@ -21,11 +21,12 @@ _HELP = {
 
 
 def enable(*, listed: bool) -> None:
-    """Runs in every SGLang process. Only a scheduler goes on to hook anything else."""
+    """Hook graph capture. This runs in every SGLang process, and only a scheduler goes further."""
     try:
         chosen = settings.load_settings(listed=listed)
     except SettingError as error:
-        sys.exit(f"{log.PREFIX}{error}")  # SGLang would log an exception, and start without us
+        # We exit, because SGLang would only log an exception and start without us.
+        sys.exit(f"{log.PREFIX}{error}")
     if chosen is not None:
         if "--use-ray" in sys.argv:
             log.warn_once(
@@ -65,17 +66,19 @@ def _checked(name: str, value: str) -> str:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    """Schedulers are new processes, which get the environment and not these arguments."""
+    """Copy our flags into the environment, which is all that the scheduler processes inherit."""
     values = {name: getattr(arguments, f"{NAME}_{name}", None) for name in settings.NAMES}
     given = {f"{settings.SWITCH}_{name.upper()}": value for name, value in values.items() if value}
     if (given or getattr(arguments, NAME, False)) and not settings.is_switched_off():
         os.environ.update(given, **{settings.SWITCH: "1"})
-        enable(listed=False)  # a bad variable stops the start here, before any scheduler's
+        # A bad variable stops the start here, before any scheduler is started.
+        enable(listed=False)
 
 
 def _hook_graph_capture(chosen: settings.Settings) -> None:
     owner = symbols.ModelRunner
-    capture = symbols.init_cuda_graphs  # as first found, so that hooking twice wraps it once
+    # `symbols` keeps the method as it was first found, so hooking twice wraps it only once.
+    capture = symbols.init_cuda_graphs
 
     @functools.wraps(capture)
     def hooked(runner: Any, *args: Any, **kwargs: Any) -> Any:

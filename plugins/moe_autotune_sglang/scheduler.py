@@ -28,7 +28,7 @@ _SHARE_BEFORE_DRAFT = 0.75
 
 
 def attach(runner: Any, settings: Settings) -> "Scheduler | None":
-    """None for a runner that is capturing again: its winners stay as they are."""
+    """Returns None for a runner that is capturing again, whose winners stay as they are."""
     if vars(runner).get(_WARMED):
         return None
     setattr(runner, _WARMED, True)
@@ -47,7 +47,7 @@ def attach(runner: Any, settings: Settings) -> "Scheduler | None":
 
 
 class Scheduler:
-    """A process has a runner for the model, and perhaps others for draft models."""
+    """The plugin's state in one scheduler, which has a model's runner and perhaps a draft's."""
 
     def __init__(self, settings: Settings) -> None:
         self._tuner = Tuner(settings)
@@ -107,7 +107,7 @@ def _find_groups(runner: Any) -> list[LayerGroup]:
 
 
 def _capture_sizes(runner: Any) -> Sequence[int]:
-    """Of decode graphs, which run far more steps than prefill's."""
+    """Returns the token counts of the decode graphs, which run far more steps than prefill's."""
     option = functools.partial(symbols.option, runner)
     decode = option("cuda_graph_config").decode
     if runner.device == "cpu" or decode.backend == "disabled":

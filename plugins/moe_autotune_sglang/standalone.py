@@ -18,7 +18,10 @@ from moe_autotune_sglang.launch import hook_triton
 def standalone_adapter(
     shape: LayerShape, device: torch.device, max_tokens: int, num_layers: int = 1
 ) -> LayerGroup:
-    """The first rank of `shape`'s layout. Sets SGLang's globals, so never call it in a server."""
+    """Returns a layer group on the first rank of `shape`.
+
+    It sets SGLang's globals, so never call it in a server.
+    """
     if shape.quantization not in ("", "fp8_block") or shape.ep_size > 1 or shape.bias:
         raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
     _be_the_only_rank(device)
@@ -38,7 +41,7 @@ def standalone_adapter(
     for layer in layers:
         if layer.backend.why_untuned:
             raise UnsupportedError(layer.backend.why_untuned)
-        # It was built as a whole layer that is as wide as one rank's part.
+        # The module was built as a whole layer that is as wide as one rank's part.
         whole = {"inter_size": shape.inter_size, "tp_size": shape.tp_size}
         layer.shape = dataclasses.replace(layer.shape, **whole)  # type: ignore[arg-type]
     return LayerGroup("sglang", symbols.version, layers, max_tokens)

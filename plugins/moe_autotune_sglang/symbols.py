@@ -59,14 +59,14 @@ MARLIN = {
     "marlin_moe": Name(_MARLIN),
     "marlin_block_size": Name(f"{_MARLIN}:_select_marlin_block_size_m", {"num_tokens": 0}),
 }
-"""Checked only for a model that may run on Marlin."""
+"""These names are checked only for a model that may run on Marlin."""
 FILES = {
     "config_file_name": Name(
         f"{_TRITON}.fused_moe_triton_config:get_config_file_name",
         {"block_shape": 3, "per_channel_quant": 4},
     )
 }
-"""Needed only to export winners."""
+"""These names are needed only to export winners."""
 
 OFFLINE = {
     "ModelConfig": Name("sglang.srt.configs.model_config:ModelConfig"),
@@ -82,12 +82,12 @@ OFFLINE = {
     "initialize_dp_attention": Name("sglang.srt.layers.dp_attention:initialize_dp_attention"),
     "initialize_moe_config": Name(f"{_MOE}.utils:initialize_moe_config"),
 }
-"""Needed only by `tune`, and known only in releases since 1.0."""
+"""These names are needed only by `tune`, and are known only in releases since 1.0."""
 _STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")}
-"""Needed, beside some of those, only to build a layer outside a model."""
+"""This name is needed, with some of `OFFLINE`, only to build a layer outside a model."""
 
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
-"""Touched only if SGLang has imported it."""
+"""We touch this module only if SGLang has imported it."""
 
 _OPTIONS = {
     "chunked_prefill_size": ("get_schedule", ""),
@@ -114,6 +114,7 @@ def __getattr__(name: str) -> Any:
 
 
 def option(runner: Any, name: str) -> Any:
+    """Returns the resolved value of one of the server's options, in any supported release."""
     if _POINTS.get("resolved_options") is None:
         return getattr(runner.server_args, name, None)
     getter, prefix = _OPTIONS[name]

@@ -37,9 +37,10 @@ def _register_if_asked() -> bool:
 
 
 def _flag_of_caller() -> object:
-    """Our entry in `--additional-config`. vLLM passes a plugin nothing, so look up the stack.
+    """Returns our entry in `--additional-config`, or None if there is none.
 
-    The alternative is to patch every vLLM process, just in case its config names us.
+    vLLM passes nothing to a plugin, so we look up the stack. The alternative would be to patch
+    every vLLM process, just in case its config names us.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:

@@ -14,11 +14,13 @@ _V1_STEP = "_determine_batch_execution_and_padding"
 
 def count_steps(worker: Any, counter: StepCounter) -> None:
     runner, layout = worker.model_runner, worker.parallel_config
-    if hasattr(runner, _V1_STEP):  # vLLM 0.30's older runner
+    # Only the older model runner of vLLM 0.30 has this method.
+    if hasattr(runner, _V1_STEP):
         tokens_of = functools.partial(_of_v1_step, layout)
         setattr(runner, _V1_STEP, counter.after(getattr(runner, _V1_STEP), tokens_of, ahead=True))
     elif layout.data_parallel_size > 1:
-        # Not `prepare_inputs`: a rank without requests skips it, yet runs the others' tokens.
+        # We cannot hook `prepare_inputs`, because a rank without requests skips it, and yet runs
+        # the other ranks' tokens.
         module, tokens_of = symbols.model_runner, functools.partial(_of_dp_step, layout)
         module.dispatch_cg_and_sync_dp = counter.after(
             module.dispatch_cg_and_sync_dp, tokens_of, ahead=True
@@ -28,7 +30,7 @@ def count_steps(worker: Any, counter: StepCounter) -> None:
 
 
 def counting(prepare_inputs: Function, counter: StepCounter) -> Function:
-    # Otherwise padded rows are routed like any other, and cost as much.
+    # Unless the kernel skips them, padded rows are routed like any other and cost as much.
     skips_padding = symbols.envs.VLLM_MOE_SKIP_PADDING
     return counter.after(prepare_inputs, functools.partial(_of_batch, skips_padding), ahead=True)
 
@@ -39,14 +41,18 @@ def _of_batch(skips_padding: bool, batch: Any, *call: Any) -> tuple[int, int]:
 
 
 def gathered(per_rank: Sequence[int], layout: Any) -> int:
-    """The tokens that the kernel sees. Sequence parallelism pads a rank's to a multiple of TP."""
+    """Returns the tokens that the kernel sees, from all data-parallel ranks.
+
+    Sequence parallelism pads each rank's tokens to a multiple of TP.
+    """
     step = layout.tensor_parallel_size if layout.use_sequence_parallel_moe else 1
     return sum(-(-tokens // step) * step for tokens in per_rank)
 
 
 def _of_dp_step(layout: Any, result: Any, *call: Any) -> tuple[int, int]:
     _, sync = result
-    tokens = gathered(sync.num_tokens_across_dp.tolist(), layout) if sync else 0  # on the CPU
+    # The tensor is on the CPU, so reading it does not wait for the device.
+    tokens = gathered(sync.num_tokens_across_dp.tolist(), layout) if sync else 0
     return tokens, tokens
 
 

@@ -15,7 +15,10 @@ def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dic
 
 
 def _one_config(candidate: Candidate) -> dict[str, Knob]:
-    """Stock's two configs can differ only in a tile that vLLM chooses if the file has none."""
+    """Returns the knobs that both GEMMs share.
+
+    Stock's two configs can differ only in a tile that vLLM chooses itself if the file has none.
+    """
     shared = {knob: value for knob, value in candidate.up.items() if candidate.down[knob] == value}
     return shared | {"SPLIT_K": 1}
 

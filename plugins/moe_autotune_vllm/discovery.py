@@ -19,7 +19,7 @@ _ALONE, _GATHERING = "MoEPrepareAndFinalizeNoDPEP", "MoEPrepareAndFinalizeNaiveD
 
 
 def find_groups(worker: Any) -> list[LayerGroup]:
-    """Of the model and of its draft model."""
+    """Returns the layer groups of the worker's model and of its draft model."""
     models = [
         model for model in (worker.get_model(), worker.get_draft_model()) if model is not None
     ]
@@ -54,8 +54,9 @@ def _describe(module: Any, device: torch.device) -> Layer:
     else:
         why = not_triton(name, "--moe-backend triton")
 
-    # Behind any other exchange, or as a legacy method, the experts may communicate themselves, or
-    # would grow the workspace for good, as they expect only their own share of the tokens.
+    # Behind any other exchange of tokens, or as a legacy method, the experts may communicate
+    # themselves. They could also grow the workspace for good, since they expect only their own
+    # share of the tokens.
     layout = config.moe_parallel_config
     runs_alone = (
         exchange.startswith((_ALONE, _GATHERING))
@@ -76,7 +77,7 @@ def _describe(module: Any, device: torch.device) -> Layer:
 
 
 def _why_hands_off(module: Any, device: torch.device) -> str:
-    """Why we do not even run a layer."""
+    """Returns why we must not even run this layer, or "" if we may."""
     config, experts = module.moe_config, module.quant_method.moe_kernel.fused_experts
     weights = [getattr(module, name, None) for name in ("w13_weight", "w2_weight")]
     if all(isinstance(tensor, torch.Tensor) for tensor in weights):
@@ -93,7 +94,7 @@ def _why_hands_off(module: Any, device: torch.device) -> str:
 
 
 def _why_untuned(module: Any, exchange: str) -> str:
-    """Why a layer on a kernel that we know is only measured."""
+    """Returns why a layer on Triton or Marlin is only measured, or "" if it can be tuned."""
     config, experts = module.moe_config, module.quant_method.moe_kernel.fused_experts
     quantization = shape_of(config, experts.quant_config).quantization
     if config.in_dtype not in (torch.float16, torch.bfloat16):

@@ -23,13 +23,15 @@ _WEIGHTS_ARGUMENT, _CONFIG_ARGUMENT = 1, 11
 _MARLIN_WEIGHTS_ARGUMENT = 2
 
 _active: ContextVar[tuple[Candidate, Any] | None] = ContextVar("moe_autotune", default=None)
-"""During one call of the experts: its candidate, and the weights that mark its down GEMM."""
+"""The candidate of the experts' current call, and the weights that mark its down GEMM."""
 
 
 @dataclass
 class ExpertsSlot(Slot):
+    """A `Slot` that also remembers the types in which the model passes its routing."""
+
     routing_dtypes: tuple[Any, Any] | None = None
-    """Of the top-k weights and ids that the model's router passes. Kernels specialize on them."""
+    """The types of the router's top-k weights and ids. Kernels specialize on them."""
 
 
 def slot_of(experts: Any) -> ExpertsSlot:
@@ -51,7 +53,7 @@ def hook_triton() -> None:
 
     @functools.wraps(stock_files)
     def down_file(*args: Any, **kwargs: Any) -> Any:
-        """vLLM asks only for fp8 blocks, to choose the layout between the two GEMMs."""
+        """Returns the down config. vLLM asks only for fp8 blocks, to lay out the GEMMs' buffer."""
         active = _active.get()
         return {1: _as_argument(active[0].down)} if active else stock_files(*args, **kwargs)
 
@@ -92,7 +94,8 @@ def _hook_apply(experts_class: Any) -> None:
 
     @functools.wraps(stock_apply)
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or type(self) is not experts_class:  # the modular kernel passes keywords only
+        # The modular kernel passes only keywords, so any other call is not one that we tune.
+        if args or type(self) is not experts_class:
             return stock_apply(self, *args, **kwargs)
         slot = slot_of(self)
         if slot.routing_dtypes is None:

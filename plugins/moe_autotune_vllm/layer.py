@@ -18,11 +18,11 @@ from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import slot_of
 
 _MARLIN_TILE = 16
-"""Rows of weights that Marlin packs into one."""
+"""The number of weight rows that Marlin packs into one."""
 
 
 class ExpertsLayer:
-    """An experts object, and what vLLM passes to it besides the tokens."""
+    """A `Layer` that runs through vLLM's experts object, without any exchange of tokens."""
 
     ids_are_local = False
 
@@ -72,7 +72,7 @@ class ExpertsLayer:
         return symbols.FusedMoEKernel(symbols.NoCommunication(), self.experts)
 
     def _as_held(self, sharded_intermediate: int) -> LayerShape:
-        """With the padding that the weights have."""
+        """Returns the shape with the padding that the weights have."""
         inter_size = sharded_intermediate * self.shape.tp_size
         return dataclasses.replace(
             self.shape, hidden_size=self.padded_hidden_size, inter_size=inter_size
@@ -153,14 +153,14 @@ class OpaqueLayer:
 
 
 def is_marlin(experts: Any) -> bool:
-    """By name, because importing Marlin's module is for models that use it."""
+    """Compare the class's name, so that Marlin's module is imported only for models that use it."""
     return type(experts).__name__ == "MarlinExperts"
 
 
 def select_experts(
     hidden: torch.Tensor, logits: torch.Tensor, topk: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    # Not the model's router: that records expert load, and may be under torch.compile.
+    # We avoid the model's router, because it records expert load and may be under torch.compile.
     weights, ids, _ = symbols.fused_topk(hidden, logits, topk, renormalize=True)
     return weights, ids
 
@@ -197,7 +197,8 @@ def shape_of(config: Any, quant: Any) -> LayerShape:
 
 
 def _quantization(quant: Any, block: int) -> str:
-    fp4 = "mxfp4" if quant.g1_alphas is None else "nvfp4"  # only NVFP4 has a global scale
+    # Only NVFP4 has a global scale.
+    fp4 = "mxfp4" if quant.g1_alphas is None else "nvfp4"
     weights, activations = (
         _number_type(dtype, fp4) for dtype in (quant.weight_quant_dtype, quant.quant_dtype)
     )
@@ -210,13 +211,13 @@ def _quantization(quant: Any, block: int) -> str:
 
 
 def _number_type(dtype: object, fp4: str) -> str:
-    """From torch's, vLLM's or Humming's name for it."""
+    """Returns our name for a number type, given torch's, vLLM's or Humming's."""
     name = str(dtype or "").removeprefix("torch.").removeprefix("u")
     return "fp8" if name.startswith("float8") else fp4 if name.startswith("float4") else name
 
 
 def _tile(knobs: dict[str, Any], rows: int) -> dict[str, Any]:
-    """The N and K tile that vLLM adds at the launch of a GEMM on grouped weights."""
+    """Returns the N and K tile that vLLM adds when it launches a GEMM on grouped weights."""
     sizes = dict.fromkeys(("size_k", "size_n", "num_experts", "group_size", "block_size_m"), 1)
     tile: dict[str, Any] = symbols.grouped_tile(knobs, False, rows, real_top_k=1, **sizes)
     return tile

@@ -31,7 +31,8 @@ def build(deployment: Deployment) -> Iterator[Built]:
         tensor_parallel_size=deployment.ranks,
         enable_expert_parallel=deployment.ep > 1,
         max_num_batched_tokens=max(deployment.max_tokens, _LEAST_BATCH),
-        distributed_executor_backend="mp",  # or it would count this host's GPUs
+        # Without this, vLLM would count this host's GPUs.
+        distributed_executor_backend="mp",
         skip_tokenizer_init=True,
         language_model_only=True,
     ).create_engine_config(symbols.UsageContext.OPENAI_API_SERVER)

@@ -1,4 +1,4 @@
-"""The plugin's boundary: a bad setting stops the start, and other failures leave it on stock."""
+"""Switches the plugin on. A bad setting stops the start, and other failures leave stock."""
 
 import functools
 import importlib.util
@@ -14,8 +14,9 @@ from moe_autotune_vllm import NAME, is_listed, symbols
 
 
 def enable(flag: object, *, listed: bool) -> None:
-    """Runs in every vLLM process. Only a worker goes on to hook anything else."""
-    log.logger.parent = logging.getLogger("vllm")  # its handlers, format and level
+    """Hook the workers' start. This runs in every vLLM process, and only a worker goes further."""
+    # Our lines then use vLLM's handlers, format and level.
+    log.logger.parent = logging.getLogger("vllm")
     if load_settings(flag, listed=listed) is not None:
         with falling_back_to_stock():
             _hook_worker_start()
@@ -26,7 +27,7 @@ def enable(flag: object, *, listed: bool) -> None:
 def _send_settings_to_ray_workers() -> None:
     name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
     prefixes = [prefix for prefix in os.environ.get(name, "").split(",") if prefix]
-    # Only where Ray can run, since the variable enters the hash of vLLM's compile cache.
+    # We set it only where Ray is installed, since it enters the hash of vLLM's compile cache.
     if SWITCH not in prefixes and importlib.util.find_spec("ray"):
         os.environ[name] = ",".join([*prefixes, SWITCH])
 

@@ -15,7 +15,10 @@ from moe_autotune_vllm.layer import ExpertsLayer
 def standalone_adapter(
     shape: LayerShape, device: torch.device, max_tokens: int, num_layers: int = 1
 ) -> LayerGroup:
-    """The first rank of `shape`'s layout. Resets vLLM's workspace, so never call it in a server."""
+    """Returns a layer group on the first rank of `shape`.
+
+    It resets vLLM's workspace, so never call it in a server.
+    """
     if shape.quantization not in ("", "fp8_block") or shape.ep_size > 1 or shape.bias:
         raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
     hook_triton()
@@ -28,7 +31,7 @@ def standalone_adapter(
 
 
 def default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | None]:
-    """The backend that vLLM would choose for this layer, and a way to run it if it is another.
+    """Returns the backend that vLLM would choose here, and a function to run it if it compares.
 
     The function takes hidden states, top-k weights and ids.
     """
@@ -78,12 +81,14 @@ def _random_layer(
     block, experts = shape.quant_block, shape.num_experts
     weights, scales = [], []
     for rows, depth in sizes:
-        size, scale = (experts, rows, depth), depth**-0.5  # keeps the activations near 1
+        # This scale keeps the activations near 1.
+        size, scale = (experts, rows, depth), depth**-0.5
         values = torch.randn(size, generator=generator, dtype=config.in_dtype, device=device)
         weights.append(values.to(torch.float8_e4m3fn) if block else values.mul_(scale))
         if block:
             blocks = (experts, -(-rows // block), -(-depth // block))
-            # Unequal, so that a kernel which takes the wrong block's scale is caught.
+            # The scales are unequal, so that a kernel which takes the wrong block's scale is
+            # caught.
             scales.append(scale * (0.5 + torch.rand(blocks, generator=generator, device=device)))
     quantization = (
         symbols.fp8_quant_config(*scales, block_shape=[block, block])

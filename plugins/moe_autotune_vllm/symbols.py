@@ -52,9 +52,9 @@ MARLIN = {
     "marlin_align": Name(f"{_MARLIN}:moe_align_block_size", {"block_size": 1}),
     "marlin_gemm": Name(f"{_MARLIN}:ops.moe_wna16_marlin_gemm", {"b_qweight": 2}),
 }
-"""Checked only for a model that runs on Marlin."""
+"""These names are checked only for a model that runs on Marlin."""
 FILES = {"config_file_name": Name(f"{_MOE}.fused_moe:get_config_file_name", {"block_shape": 3})}
-"""Needed only to export winners."""
+"""This name is needed only to export winners."""
 _STANDALONE = {
     "VllmConfig": Name("vllm.config:VllmConfig"),
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
@@ -68,7 +68,7 @@ _STANDALONE = {
     "unquantized_oracle": Name(f"{_MOE}.oracle.unquantized"),
     "fp8_quant_config": Name(f"{_MOE}.config:fp8_w8a8_moe_quant_config"),
 }
-"""Needed only to build a layer outside a server."""
+"""These names are needed only to build a layer outside a server."""
 
 OFFLINE = {
     "EngineArgs": Name("vllm.engine.arg_utils:EngineArgs"),
@@ -77,12 +77,12 @@ OFFLINE = {
     "node_count": Name("vllm.distributed.parallel_state:_node_count"),
     "initialize_model": Name("vllm.model_executor.model_loader.utils:initialize_model"),
 }
-"""Needed only by `tune`."""
+"""These names are needed only by `tune`."""
 
 _POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE | OFFLINE)
 verify = _POINTS.verify
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the API server's process loads no kernels for us."""
+    """Import a name on first use, so that the API server's process loads no kernels for us."""
     return globals().setdefault(name, _POINTS.get(name))

@@ -38,7 +38,8 @@ def attach(worker: Any, settings: Settings) -> None:
 
 
 def _tune(tuner: Tuner, worker: Any) -> None:
-    if vars(worker).get(_TUNED):  # captured graphs have frozen the configs by now
+    # After the first time, captured graphs have frozen the configs.
+    if vars(worker).get(_TUNED):
         return
     setattr(worker, _TUNED, True)
     layout = worker.parallel_config
@@ -50,9 +51,10 @@ def _tune(tuner: Tuner, worker: Any) -> None:
     )
     ranks = server_ranks(layout.local_world_size * max(1, layout.data_parallel_size_local))
     with (
-        # The KV cache is sized from the warmup's peak, and our scratch is no part of serving.
+        # The KV cache is sized from the warmup's peak memory, which must not include our scratch.
         (symbols.outside_memory_profile or contextlib.nullcontext)(worker),
-        # Some backends need one. `set_forward_context` would start a collective under DP.
+        # Some backends need a forward context. `set_forward_context` would start a collective under
+        # DP.
         symbols.override_forward_context(symbols.create_forward_context(None, worker.vllm_config)),
     ):
         tuner.warm_up(functools.partial(find_groups, worker), server, ranks)
@@ -66,14 +68,18 @@ def _start_counting(tuner: Tuner, worker: Any) -> None:
 @functools.cache
 def _hook_worker_class() -> None:
     module, worker = symbols.gpu_worker, symbols.gpu_worker.Worker
-    # After the original, which has collectives. It follows torch.compile and precedes capture.
+    # We tune after vLLM's own kernel warmup, which has collectives. It comes after torch.compile
+    # and before graph capture.
     module.kernel_warmup = _then(module.kernel_warmup, _tune)
-    # The engine's warmup steps pass through the model runner too, and are not traffic.
+    # Counting starts last, because the engine's warmup steps pass through the model runner too, and
+    # are not traffic.
     worker.compile_or_warm_up_model = _then(worker.compile_or_warm_up_model, _start_counting)
     worker.shutdown = _then(worker.shutdown, lambda tuner, worker: tuner.stop_counting())
 
 
 def _then(original: Callable[..., Any], step: Callable[[Tuner, Any], None]) -> Callable[..., Any]:
+    """Returns a worker method that calls `original`, and then our `step` behind the catch-all."""
+
     @functools.wraps(original)
     def hooked(worker: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(worker, *args, **kwargs)

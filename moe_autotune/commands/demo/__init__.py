@@ -1,1 +1,1 @@
-"""The main job on a tiny model: start, tune, serve, restart on the cache."""
+"""The `demo` command: starts a server on a tiny model, tunes, serves, and restarts it."""

@@ -16,7 +16,8 @@ _COMMON = {
     "max_position_embeddings": 64,
     "bos_token_id": 1,
     "eos_token_id": 2,
-    # About 1/sqrt(hidden), which keeps activations near 1. Smaller outputs would pass any check.
+    # This is about 1/sqrt(hidden), which keeps activations near 1. Smaller outputs would pass any
+    # check.
     "initializer_range": 0.1,
 }
 _MODELS: dict[str, dict[str, object]] = {
@@ -32,8 +33,9 @@ _MODELS: dict[str, dict[str, object]] = {
         "moe_layer_freq": 1,
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
-        "routed_scaling_factor": 1.0,  # off CUDA, SGLang applies it twice
-        # SGLang expects it of a DeepSeek.
+        # Off CUDA, SGLang applies this factor twice, so it must be 1.
+        "routed_scaling_factor": 1.0,
+        # SGLang expects a DeepSeek model to have rope scaling.
         "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 64},
         **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim"), 32),
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 32),
@@ -42,7 +44,7 @@ _MODELS: dict[str, dict[str, object]] = {
 
 
 def write_model(name: str, folder: Path, **changes: object) -> None:
-    """Needs `transformers`, which both engines install."""
+    """Write the model and its tokenizer with `transformers`, which both engines install."""
     import torch
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers

@@ -16,13 +16,13 @@ from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import Measurement, Traffic
 from moe_autotune.store.file import read_cache
 
-# One token per byte. Lengths that the first start has tuned leave the second nothing to learn.
+# A byte is a token. The first start tunes these lengths, so the second has nothing to learn.
 _PROMPTS = ("Mixtures", "Sixteen letters.")
 _NEW_TOKENS = 4
 _EMULATED_BUDGET_S = "600"
-"""Long enough for a slow CPU to finish the search, so that the restart has nothing left to time."""
+"""This lets a slow CPU finish the search, so that the restart has nothing left to time."""
 _EMULATED_SIZES = {"hidden_size": 64}
-"""The interpreter's time grows with the number of tiles."""
+"""The emulated model is narrower, because the interpreter's time grows with the tiles."""
 _SAVE_TIMEOUT_S = 10
 
 
@@ -72,7 +72,8 @@ def _serve(launch: Launch, cache: Path, log_file: Path, echo: Callable[[str], No
             echo(f"   {prompt!a} -> {answer!a}")
         deadline = Deadline.after(_SAVE_TIMEOUT_S)
         while _counted_steps(cache) < expected - _NEW_TOKENS + 1 and not deadline.passed:
-            time.sleep(0.2)  # until the last prompt's token count is saved
+            # We wait until the last prompt's token count is saved.
+            time.sleep(0.2)
         for line in server.metrics():
             echo(f"   /metrics: {line}")
     return answers

@@ -35,6 +35,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Server:
+    """A client for a running server, with the lines that the plugin has logged in it."""
+
     url: str
     plugin_log: list[str]
 
@@ -49,7 +51,7 @@ class Server:
             return str(json.load(response)["choices"][0]["text"])
 
     def metrics(self) -> list[str]:
-        """The plugin's lines of /metrics."""
+        """Returns the plugin's lines of /metrics."""
         with _direct.open(f"{self.url}/metrics", timeout=_REQUEST_TIMEOUT_S) as response:
             return [
                 line for line in response.read().decode().splitlines() if line.startswith(PREFIX)
@@ -65,7 +67,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(launch: Launch, log_file: Path, echo: Callable[[str], None]) -> Iterator[Server]:
-    """The whole log goes to `log_file`, and the plugin's lines to `echo` as well."""
+    """Run the server for this block. Its log goes to `log_file`, and our lines also to `echo`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = Server(f"http://127.0.0.1:{port}", [])

@@ -23,7 +23,7 @@ OPTIONS: dict[str, str | float] = {
     "max_total_tokens": 512,
     "mem_fraction_static": 0.5,
 }
-"""What SGLang must be started with."""
+"""The options that SGLang must be started with in emulation."""
 
 
 def flags() -> list[str]:
@@ -32,9 +32,10 @@ def flags() -> list[str]:
 
 
 def loopback() -> dict[str, str]:
-    """For one start. Without these, SGLang contacts an outside address to learn its own.
+    """Returns variables that keep one start of SGLang on the loopback interface.
 
-    Its ranks' store would also listen on every interface, whatever `--host` says.
+    Without them, SGLang contacts an outside address to learn its own. Its ranks' store would also
+    listen on every interface, whatever `--host` says.
     """
     store = Path(tempfile.gettempdir(), f"moe-autotune-store-{uuid.uuid4().hex}")
     return emulation.LOOPBACK | {
@@ -45,7 +46,7 @@ def loopback() -> dict[str, str]:
 
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which a process runs SGLang in emulation."""
+    """Returns the variables under which a process runs SGLang in emulation."""
     variables = emulation.interpreted(base, _SITE) | loopback()
     variables |= {"TORCHDYNAMO_DISABLE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
     if allowed := base.get("SGLANG_PLUGINS"):
@@ -59,6 +60,6 @@ def enter(*, interpret: bool = True) -> None:
 
 
 def install() -> None:
-    """SGLang's plugin entry point."""
+    """Apply the emulation's patches. SGLang calls this as a plugin's entry point."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         importlib.import_module(f"{__name__}.on_cpu")

@@ -1,3 +1,5 @@
+"""Runs the command in its arguments with SGLang emulated on the CPU."""
+
 from moe_autotune.engine.emulation import run_command
 from moe_autotune_sglang import emulation
 

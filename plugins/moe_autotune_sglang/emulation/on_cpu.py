@@ -24,7 +24,7 @@ _library = torch.library.Library("sglang", "IMPL")  # type: ignore[no-untyped-ca
 
 
 def allow_cpu_tensors(name: str) -> None:
-    """SGLang registers its custom ops, which are Python functions, for CUDA tensors only."""
+    """Let a custom op take CPU tensors. SGLang registers these Python functions for CUDA only."""
     on_cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     op: Any = getattr(torch.ops.sglang, name).default
     _library.impl(name, functools.partial(op.redispatch, on_cuda), "CPU")  # type: ignore[no-untyped-call]
@@ -38,18 +38,21 @@ vars(importlib.import_module(f"{_TRITON}.moe_align_block_size")).update(
 )
 try:
     fp8_kernel: Any = importlib.import_module("sglang.kernels.ops.quantization.fp8_kernel")
-except ImportError:  # before 1.0
+except ImportError:
+    # Releases before 1.0 keep the module elsewhere.
     fp8_kernel = importlib.import_module("sglang.srt.layers.quantization.fp8_kernel")
 fp8_kernel.sgl_per_token_quant_fp8 = quantize_groups
 fp8_kernel.sgl_per_tensor_quant_fp8 = ops.quantize_tensor
 GroupCoordinator.reduce_scatterv = ops.reduce_scatterv
-TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1  # pads under DP
+# SGLang asks for this value when it pads a batch under DP attention.
+TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1
 topk.fused_topk = topk.fused_topk_torch_native
 fused_moe_triton_config.get_device_name = lambda *device: INTERPRETER_DEVICE
 standard.get_device = lambda *index: "cpu"
 UnquantizedFusedMoEMethod.forward_cpu = UnquantizedFusedMoEMethod.forward_cuda
 UnquantizedFusedMoEMethod.forward_native = UnquantizedFusedMoEMethod.forward_cuda
-rotary._is_cpu = True  # on a platform that it does not know, it imports vLLM
+# On a platform that it does not know, SGLang's rotary embedding would import vLLM.
+rotary._is_cpu = True
 # torch_native reads K and V from the latent cache, which makes DeepSeek's MHA prefill wrong.
 attention.AttentionBackendRegistry.register(
     "torch_native", lambda *call: attention.AttnForwardMethod.MLA

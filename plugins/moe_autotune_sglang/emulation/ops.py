@@ -30,7 +30,7 @@ def align_block_size(
     pad: bool,
     ignore_invalid: bool = False,
 ) -> None:
-    """Expert -1 has the first bucket, so that the kernel writes zeros for its rows."""
+    """Sort tokens into blocks. Expert -1 comes first, so that the kernel writes zeros for it."""
     experts = topk_ids.flatten().long() + 1
     if ignore_invalid:
         experts[experts == 0] = -1

@@ -17,11 +17,11 @@ LOOPBACK = emulation.LOOPBACK | {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-"""Without these, vLLM reports usage and contacts an outside address to learn its own."""
+"""Without these variables, vLLM reports usage and contacts an outside address to learn its own."""
 
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which a process runs vLLM in emulation."""
+    """Returns the variables under which a process runs vLLM in emulation."""
     return emulation.interpreted(base, _SITE) | LOOPBACK | {"VLLM_MLA_DISABLE": "1"}
 
 
@@ -31,7 +31,7 @@ def enter(*, interpret: bool = True) -> None:
 
 
 def platform() -> str | None:
-    """vLLM's platform entry point."""
+    """Returns the emulated platform's class, if GPUs are hidden. This is an entry point of vLLM."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         return None
     return f"{__name__}.cpu_platform.EmulatedPlatform"

@@ -8,6 +8,8 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 
 
 class EmulatedCommunicator(CpuCommunicator):  # type: ignore[misc]
+    """vLLM's CPU communicator, with gathering and scattering of unequal parts."""
+
     def all_gatherv(self, parts: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
         if isinstance(parts, list):
             return [self.all_gatherv(part, dim) for part in parts]

@@ -15,6 +15,8 @@ def _answer(value: object) -> Any:
 
 
 class EmulatedPlatform(Platform):  # type: ignore[misc]
+    """A platform whose device is the CPU, and whose kernels are those for a GPU."""
+
     # vLLM builds no MoE kernel for an out-of-tree platform, and another one for its CPU platform.
     _enum = PlatformEnum.UNSPECIFIED
     device_name = "cpu"

@@ -22,7 +22,10 @@ from moe_autotune_vllm.emulation.ops import register_ops
 
 
 class _TorchOfAmpere:
-    """The KV cache's kernel asks CUDA for a capability, only to choose a tile size."""
+    """A stand-in for `torch` that reports an Ampere GPU.
+
+    The KV cache's kernel asks CUDA for a capability, only to choose a tile size.
+    """
 
     cuda = SimpleNamespace(get_device_capability=lambda device=None: (8, 0))
 
@@ -31,7 +34,7 @@ class _TorchOfAmpere:
 
 
 def _sample_without_triton(logits: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
-    """The top-k and top-p kernel does not run in the interpreter."""
+    """Sample in plain torch, because the top-k and top-p kernel does not run in the interpreter."""
     return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
 
 
@@ -45,6 +48,8 @@ triton_reshape_and_cache_flash.torch = _TorchOfAmpere()
 
 
 class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
+    """A GPU worker that sets up the CPU as its device."""
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         self.init_snapshot = SimpleNamespace(free_memory=MEMORY_BYTES, total_memory=MEMORY_BYTES)
@@ -54,7 +59,8 @@ class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
         gpu_worker.set_random_seed(self.model_config.seed)
         if hasattr(self, "_init_workspace_and_model_runner"):
             self._init_workspace_and_model_runner()
-        else:  # in vLLM 0.30, that is part of the method that this one replaces
+        else:
+            # In vLLM 0.30, these steps are part of the method that this one replaces.
             gpu_worker.init_workspace_manager(self.device)
             module = "gpu.model_runner" if self.use_v2_model_runner else "gpu_model_runner"
             runner_class = pkgutil.resolve_name(f"vllm.v1.worker.{module}:GPUModelRunner")

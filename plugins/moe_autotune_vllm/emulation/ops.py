@@ -71,7 +71,7 @@ def silu_and_mul_to_fp8_blocks(
 
 
 def _local_experts(ids: Tensor, expert_map: Tensor | None) -> Tensor:
-    """-1 for padding, and for the experts of another rank."""
+    """Returns the local expert ids, with -1 for padding and for the experts of another rank."""
     ids = ids.long()
     return ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids].long())
 
