@@ -14,7 +14,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
-.PHONY: bench-start test-dry test-full test-gpu
+.PHONY: bench-start check test-dry test-full test-gpu
 .PHONY: chromium $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
@@ -24,15 +24,18 @@ demo-oldest: .venv-vllm-oldest .venv-sglang-oldest
 	.venv-vllm-oldest/bin/moe-autotune demo --engine vllm --out moe-autotune-demo/vllm-oldest
 	.venv-sglang-oldest/bin/moe-autotune demo --engine sglang --out moe-autotune-demo/sglang-oldest
 
+check: lint test-core
+
 test: test-core test-tools test-vllm test-sglang test-dry
 
-test-full: test
-	$(MAKE) test-dry DRY_TESTS=full
+test-full: test demo-oldest
+	$(MAKE) test-vllm test-sglang test-dry MARKED=full
 
-DRY_TESTS = not full
+# The tests that are marked `full` are slow variations, which only `test-full` runs.
+MARKED = not full
 test-dry: .venv-vllm .venv-sglang-cuda
-	TEST_ENGINE=vllm .venv-vllm/bin/python -m tests.dry pytest tests/dry -m "$(DRY_TESTS)"
-	TEST_ENGINE=sglang .venv-sglang-cuda/bin/python -m tests.dry pytest tests/dry -m "$(DRY_TESTS)"
+	TEST_ENGINE=vllm .venv-vllm/bin/python -m tests.dry pytest tests/dry -m "$(MARKED)"
+	TEST_ENGINE=sglang .venv-sglang-cuda/bin/python -m tests.dry pytest tests/dry -m "$(MARKED)"
 
 test-gpu: $(CUDA_ENVIRONMENT)
 	TEST_ENGINE=$(ENGINE) $</bin/pytest -rA tests/gpu
@@ -50,8 +53,8 @@ chromium:
 		|| { echo "install Chromium, in which the tests open the report"; exit 1; }
 
 test-vllm test-sglang: test-%: .venv-%
-	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine
-	TEST_ENGINE=$* $</bin/pytest tests/compiler
+	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine -m "$(MARKED)"
+	$(if $(filter not,$(MARKED)),TEST_ENGINE=$* $</bin/pytest tests/compiler)
 
 stress: .venv
 	STRESS=1 $(CORE)/pytest tests/core/test_stress.py

@@ -58,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
     if min(arguments.tokens or [1]) < 1 or min(budget_s, arguments.seconds) <= 0:
         parser.error("--tokens, --budget and --seconds must be above 0")
     try:
-        arguments.engine = choose_engine(arguments.engine)
+        arguments.engine = choose_engine(arguments.engine).name
     except AutotuneError as error:
         parser.error(str(error))
     usual = (1, 64, 1024) if arguments.smoke else TOKENS

@@ -121,12 +121,14 @@ def test_the_wheel_runs_the_mixtral_demo(source, engine_environment, tmp_path):
     assert_demo_runs(engine_environment, "mixtral", tmp_path)
 
 
+@pytest.mark.full
 def test_a_git_install_runs_the_deepseek_demo(source, engine_environment, tmp_path):
     install_without_moving_anything(engine_environment, f"git+file://{source}")
     shutil.rmtree(source)
     assert_demo_runs(engine_environment, "deepseek", tmp_path)
 
 
+@pytest.mark.full
 def test_the_gpu_benchmark_rehearses_and_resumes(tmp_path):
     variables, out = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "results"
     benchmark = [sys.executable, ROOT / "benchmarks/gpu.py", "--shapes", "deepseek-v3-tp8"]

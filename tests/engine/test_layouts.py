@@ -31,7 +31,11 @@ def global_shape(started):
     return exported(started, "num_experts", "topk", "hidden_size", "inter_size", "moe_dtype")
 
 
-@pytest.mark.parametrize(("ep", "layout"), [(False, (2, 1)), (True, (1, 2))], ids=["TP", "EP"])
+@pytest.mark.parametrize(
+    ("ep", "layout"),
+    [(False, (2, 1)), pytest.param(True, (1, 2), marks=pytest.mark.full)],
+    ids=["TP", "EP"],
+)
 def test_two_ranks_serve_the_same_winners_and_export_global_sizes(
     deepseek, one_rank, tmp_path, ep, layout
 ):
@@ -82,6 +86,7 @@ def test_a_draft_model_of_another_shape_has_winners_of_its_own(deepseek, mixtral
             assert configs == {getattr(decision.winner, gemm)} != {decision.stock.up}
 
 
+@pytest.mark.full
 def test_deepseek_in_fp8_blocks_is_served(tmp_path):
     write_model("deepseek", tmp_path / "plain", moe_intermediate_size=128)
     model = write_with_fp8_experts(tmp_path / "plain", tmp_path / "fp8")

@@ -26,7 +26,10 @@ ONLY_IN_TRAFFIC = 11
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(m, marks=pytest.mark.xdist_group(m)) for m in ("mixtral", "deepseek")],
+    params=[
+        pytest.param("mixtral", marks=pytest.mark.xdist_group("mixtral")),
+        pytest.param("deepseek", marks=[pytest.mark.xdist_group("deepseek"), pytest.mark.full]),
+    ],
 )
 def model(request, models):
     return models(request.param)

@@ -1,25 +1,20 @@
 """Routing that is learnt while serving, and a cache that misbehaves, on the real engine."""
 
-import builtins
 import dataclasses
-import errno
-import io
 import os
 import time
 
-import msgpack
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.measure.runner import Runner
 from moe_autotune.policy.observed import Observed
-from moe_autotune.records import Decision, Measurement, Routing
+from moe_autotune.records import Measurement, Routing
 from moe_autotune.search.bench import State
-from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import update_cache
 from moe_autotune.warmup.budget import GRACE_S
 from tests.engine import harness
 from tests.engine.forks import forked
@@ -86,7 +81,10 @@ def fail_on_rank_one():
     Runner.prepare = lambda *call: 1 / 0 if torch.distributed.get_rank() else prepare(*call)
 
 
-@pytest.mark.parametrize("before", [never_finish_compiling_on_rank_one, fail_on_rank_one])
+@pytest.mark.parametrize(
+    "before",
+    [pytest.param(never_finish_compiling_on_rank_one, marks=pytest.mark.full), fail_on_rank_one],
+)
 def test_the_server_starts_although_one_ranks_tuning_does_not_end(mixtral, tmp_path, before):
     budget_s = 20
     variables = ON | {"MOE_AUTOTUNE_BUDGET": str(budget_s)}
@@ -97,78 +95,19 @@ def test_the_server_starts_although_one_ranks_tuning_does_not_end(mixtral, tmp_p
     assert not started.lines_with("going on without it"), f"it took over {budget_s + GRACE_S} s"
 
 
-def refuse_writes(code):
-    def prepare(cache):
-        def guarded(opener, writes):
-            def refuse(path, *args, **kwargs):
-                ours = str(path).startswith((str(cache), f"{cache.parent}/.{cache.name}"))
-                if ours and writes(*args[:1] or ["r"]):
-                    raise OSError(code, os.strerror(code))
-                return opener(path, *args, **kwargs)
-
-            return refuse
-
-        io.open = guarded(builtins.open, lambda mode: "r" not in mode)
-        os.open = guarded(os.open, lambda flags: flags & os.O_CREAT)
-
-    return prepare
-
-
-def hold_the_lock(cache):
-    hold_the_lock.lock = FileLock(f"{cache}.lock").acquire()
-    file.LOCK_TIMEOUT_S = 0.2
-
-
-def never_answer(cache):
-    cache.unlink()
-    os.mkfifo(cache)
-    file.READ_TIMEOUT_S = 0.5
-
-
-def edit_to_nonsense(cache):
-    decisions = file.read_cache(cache).read(Decision)
-    edited = (dataclasses.replace(d, winner=candidate(n=48), at=d.at + 1) for d in decisions)
-    file.update_cache(cache, Cache(edited))
-
-
-NEWER = msgpack.packb({"format": "moe-autotune", "version": 2})
-
-
-@pytest.fixture(scope="module")
-def tuned(mixtral, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
-    return start(mixtral, folder, **SMALL), (folder / "cache.msgpack").read_bytes()
-
-
-@pytest.mark.xdist_group("faults")
-@pytest.mark.parametrize(
-    ("fault", "warning", "serves"),
-    [
-        (refuse_writes(errno.ENOSPC), "No space left on device", "the same"),
-        (refuse_writes(errno.EROFS), "Read-only file system", "the same"),
-        (hold_the_lock, "its lock stays held", "the same"),
-        (never_answer, "no answer in", "stock"),
-        (lambda cache: cache.write_bytes(NEWER), "it has format 2", "stock"),
-        (lambda cache: cache.write_bytes(cache.read_bytes()[:-9]), "began a new one", "the same"),
-        (edit_to_nonsense, "not a valid config", "raced"),
-    ],
-    ids=["full", "read-only", "locked", "silent", "newer", "damaged", "nonsense"],
-)
-def test_a_bad_cache_gives_one_warning_and_a_working_server(
-    mixtral, tuned, tmp_path, fault, warning, serves
-):
-    first, contents = tuned
-    cache = tmp_path / "cache.msgpack"
-    cache.write_bytes(contents)
-    started = start(mixtral, tmp_path, before=lambda: fault(cache), linger_s=2, **SMALL)
+def test_a_cache_with_a_nonsense_winner_gives_one_warning_and_the_same_answers(mixtral, tmp_path):
+    """The other faults of a cache need no engine, and are in `tests/core/test_bad_cache.py`."""
+    first = start(mixtral, tmp_path, **SMALL)
+    edited = (
+        dataclasses.replace(d, winner=candidate(n=48), at=d.at + 1)
+        for d in first.decisions.values()
+    )
+    update_cache(tmp_path / "cache.msgpack", Cache(edited))
+    started = start(mixtral, tmp_path, **SMALL)
     (only,) = started.warnings
-    assert warning in only
+    assert "not a valid config" in only and started.lines_with("tuning [")
     assert all(launch["config"]["BLOCK_SIZE_N"] != 48 for launch in started.launches)
-    if serves == "raced":  # traffic in the cache orders the buckets, so the winners may be others
-        assert started.lines_with("tuning [")
-        started.assert_serves_its_winners()
-    else:
-        assert (started.launched() == first.launched()) == (serves == "the same")
+    started.assert_serves_its_winners()
     started.assert_answers_as(first)
 
 

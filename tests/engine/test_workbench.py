@@ -60,7 +60,9 @@ def assert_a_start_tunes_nothing(model, folder, **options):
     return started
 
 
-@pytest.mark.parametrize(("flag", "ep"), [("--tp", False), ("--ep", True)])
+@pytest.mark.parametrize(
+    ("flag", "ep"), [("--tp", False), pytest.param("--ep", True, marks=pytest.mark.full)]
+)
 def test_one_process_tunes_for_a_server_of_two_ranks(models, tmp_path, flag, ep):
     model = models("deepseek")
     arguments = config_only(model, tmp_path), flag, 2, "--max-tokens", 4
@@ -73,6 +75,7 @@ def test_one_process_tunes_for_a_server_of_two_ranks(models, tmp_path, flag, ep)
     assert (held.decided, held.missing) == ([1, 2, 4], [])
 
 
+@pytest.mark.full
 def test_a_quantized_model_is_tuned_from_its_config(tmp_path):
     write_model("deepseek", tmp_path / "plain", moe_intermediate_size=128)
     model = write_with_fp8_experts(tmp_path / "plain", tmp_path / "fp8")
@@ -99,6 +102,7 @@ def test_tune_resumes_after_ctrl_c(mixtral, tmp_path):
     assert_a_start_tunes_nothing(mixtral, tmp_path)
 
 
+@pytest.mark.full
 def test_two_torchrun_processes_split_one_tune(mixtral, tmp_path):
     """Real processes on the real clock, which begin with no engine imported."""
     launch = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--tee", 3]
