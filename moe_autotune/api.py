@@ -38,7 +38,7 @@ def plan(
     """Returns what would be tuned for a `config.json`, a folder or a Hugging Face id."""
     from moe_autotune.commands import plan as command
 
-    return command.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _pool(workload))
+    return command.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _name_of(workload))
 
 
 def tune(
@@ -65,7 +65,7 @@ def tune(
     from moe_autotune.offline.installed import Target
 
     target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-    settings = Settings(cache_path(cache).absolute(), budget_s, workload=_pool(workload))
+    settings = Settings(cache_path(cache).absolute(), budget_s, workload=_name_of(workload))
     return command.tune(engine, target, settings, tokens, max_tokens, progress)
 
 
@@ -145,7 +145,7 @@ def import_files(
 
     only = read_model(os.fspath(model)) if model else None
     return command.import_files(
-        _paths(files), cache_path(cache), only, _pool(workload), skip_bad=skip_bad
+        _paths(files), cache_path(cache), only, _name_of(workload), skip_bad=skip_bad
     )
 
 
@@ -182,7 +182,7 @@ def export(
     )
 
 
-def _pool(workload: str) -> str:
+def _name_of(workload: str) -> str:
     return workload.strip() or named_workload() or Settings.workload
 
 

@@ -71,17 +71,17 @@ def show(
         if environment.interpreted:
             say(f"All {INTERPRETER_NOTE}.")
     traffic = command.traffic(contents)
-    for (shape, name), workloads in traffic.items():
-        loads = summarize(workloads, time.time())
+    for (shape, name), records in traffic.items():
+        loads = summarize(records, time.time())
         busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
         typer.echo()
         say(f"Traffic {name!r} on {shape}")
         steps = ", ".join(f"{tokens} x{loads[tokens].steps:.0f}" for tokens in busiest)
         say(f"{len(loads)} token counts; the most frequent, with their steps: {steps}")
-    for workload in (imported := contents.read(ImportedTraffic)):
-        counts = ", ".join(str(count.padded_tokens) for count in workload.counts)
-        sizes = Sizes(*(getattr(workload, name) for name in Sizes._fields))
-        say("", f"Imported traffic {workload.name!r} on {sizes}", f"Token counts: {counts}")
+    for record in (imported := contents.read(ImportedTraffic)):
+        counts = ", ".join(str(count.padded_tokens) for count in record.counts)
+        sizes = Sizes(*(getattr(record, name) for name in Sizes._fields))
+        say("", f"Imported traffic {record.name!r} on {sizes}", f"Token counts: {counts}")
     if configs := contents.read(ImportedConfig):
         layers = {
             (c.device, c.quantization, c.local_experts, c.sharded_intermediate) for c in configs

@@ -60,7 +60,7 @@ def tune(
     except KeyboardInterrupt:
         say(f"{log.PREFIX}stopped; the same command resumes from what {path} holds", err=True)
         raise typer.Exit(_INTERRUPTED) from None
-    if left := sum(layer.unfinished for layer in tuned):
+    if left := sum(group.unfinished for group in tuned):
         raise AutotuneError(
             f"{left} token counts and latency rows are left; see any warning above, "
             "and run the same command to resume"

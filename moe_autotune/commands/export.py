@@ -81,13 +81,13 @@ def _shape_log(path: Path, selection: Selection) -> ShapeLog:
     kernels = {shape: kernel for where, shape, kernel in timed if selection.has(where, shape)}
     by_environment = filters.engine or filters.version or filters.device
     counts = Counter[Call]()
-    for workload in cache.read(Traffic):
-        shape = workload.shape
+    for traffic in cache.read(Traffic):
+        shape = traffic.shape
         chosen = shape in kernels if by_environment else selection.has_shape(shape)
-        if chosen and filters.workload in ("", workload.name) and fade(workload.at, now):
+        if chosen and filters.workload in ("", traffic.name) and fade(traffic.at, now):
             op = _OPS["marlin" in kernels.get(shape, "")]
             sizes = shape.local_experts, shape.hidden_size, shape.sharded_intermediate, shape.topk
-            for count in workload.counts:
+            for count in traffic.counts:
                 counts[Call(op, (count.padded_tokens, *sizes), MOE_LEGEND)] += count.steps
     if not counts:
         raise AutotuneError(f"{path} has no traffic that matches; `show` lists what it holds")

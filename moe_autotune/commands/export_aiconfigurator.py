@@ -64,9 +64,9 @@ def export_root(
     for row in rows:
         curves[curve_of(row)].append(row)
     models = {curve_of(latency_rows([m])[0]): selection.model_of(m.shape) for m in measurements}
-    for layer, curve in curves.items():
-        notes += [f"[{layer_text(layer)}]", *_gaps(curve)]
-        notes.append(f"  {_command(root, system, layer, models[layer])}")
+    for key, curve in curves.items():
+        notes += [f"[{layer_text(key)}]", *_gaps(curve)]
+        notes.append(f"  {_command(root, system, key, models[key])}")
     return notes
 
 
@@ -161,20 +161,20 @@ def _gaps(curve: Sequence[LatencyRow]) -> Iterator[str]:
         yield "  these rows include the fused shared experts, which AIConfigurator adds once more"
 
 
-def _command(root: Path, system: str, layer: LatencyRow, model: str) -> str:
+def _command(root: Path, system: str, row: LatencyRow, model: str) -> str:
     # `tune` takes a file, but AIConfigurator takes only a folder or an id.
     if model.endswith(".json"):
         model = str(Path(model).parent) if Path(model).name == "config.json" else ""
     options = {
         "model-path": model or "MODEL",
         "system": system,
-        "backend": layer.framework.lower(),
-        "backend-version": layer.version,
+        "backend": row.framework.lower(),
+        "backend-version": row.version,
         "systems-paths": f"{root},default",
-        "tp-size": layer.moe_tp_size * layer.moe_ep_size,
-        "moe-tp-size": layer.moe_tp_size,
-        "moe-ep-size": layer.moe_ep_size,
-        "moe-quant-mode": layer.moe_dtype.replace("float16", "bfloat16"),
+        "tp-size": row.moe_tp_size * row.moe_ep_size,
+        "moe-tp-size": row.moe_tp_size,
+        "moe-ep-size": row.moe_ep_size,
+        "moe-quant-mode": row.moe_dtype.replace("float16", "bfloat16"),
     }
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return shlex.join(["aiconfigurator", "cli", "estimate", *words])

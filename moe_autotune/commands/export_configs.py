@@ -21,14 +21,14 @@ def export_configs(
 ) -> list[str]:
     """Write a file for each layer group, and return what to tell the user."""
     files, notes = dict[Path, bytes](), list[str]()
-    pools = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
-    pools |= {w.name for w in selection.cache.read(Traffic)}
-    if (pool := selection.filters.workload) and pool not in pools:
-        raise AutotuneError(f"{cache} has no workload {pool!r}; use {', '.join(sorted(pools))}")
+    names = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
+    names |= {t.name for t in selection.cache.read(Traffic)}
+    if (workload := selection.filters.workload) and workload not in names:
+        raise AutotuneError(f"{cache} has no workload {workload!r}; use {', '.join(sorted(names))}")
     for stock in _stock_by_group(selection, engine.name):
         first, environment = stock[0], stock[0].environment
         served = served_next(
-            selection.cache, cache, environment, first.shape, pool or Settings.workload
+            selection.cache, cache, environment, first.shape, workload or Settings.workload
         )
         winners, split = _winners(served, stock[-1].high, engine.files.has_down_config)
         rows = _rows(stock, winners)

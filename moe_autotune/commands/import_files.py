@@ -66,7 +66,7 @@ def _files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def _records(
-    path: Path, model: Model | None, name: str, now: float
+    path: Path, model: Model | None, workload: str, now: float
 ) -> tuple[Sequence[Record], str]:
     document = read_document(path)
     if isinstance(document, ConfigFile):
@@ -81,7 +81,7 @@ def _records(
     if model:
         layers = _of_model(path, layers, model)
     what = "; ".join(f"{len(counts)} token counts for {sizes}" for sizes, counts in layers.items())
-    records = [_workload(name, sizes, counts, now) for sizes, counts in layers.items()]
+    records = [_as_traffic(workload, sizes, counts, now) for sizes, counts in layers.items()]
     return records, what + f"; passed over {others} entries of other ops" * bool(others)
 
 
@@ -118,12 +118,12 @@ def _of_model(path: Path, layers: Counts, model: Model) -> Counts:
     return fitting
 
 
-def _workload(name: str, sizes: Sizes, calls: Counter[int], now: float) -> ImportedTraffic:
+def _as_traffic(workload: str, sizes: Sizes, calls: Counter[int], now: float) -> ImportedTraffic:
     # A log counts each layer's call, and we count steps.
     layers = math.gcd(*calls.values())
     counts = tuple(StepCount(t, t, calls[t] // layers) for t in sorted(calls))
     source = hashlib.sha256(repr((tuple(sizes), sorted(calls.items()))).encode()).hexdigest()[:16]
-    return ImportedTraffic(name, source, counts, now, *sizes)
+    return ImportedTraffic(workload, source, counts, now, *sizes)
 
 
 def _as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedConfig]:

@@ -81,8 +81,8 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
         details += ["quantization"] * (live in served_as or on_marlin)
         return dataclasses.replace(live, **{n: getattr(shape, n) for n in details}) == shape
 
-    counted = [w for w in cache.read(Traffic) if is_alike(w.shape) and w.name == workload]
-    seen = max(counted, key=lambda w: w.at).shape if counted else shape
+    counted = [t for t in cache.read(Traffic) if is_alike(t.shape) and t.name == workload]
+    seen = max(counted, key=lambda t: t.at).shape if counted else shape
     traffic = traffic_of(cache, seen, workload, time.time())
 
     def buckets(stock: Callable[[int], Candidate], decided: list[int]) -> list[Bucket]:

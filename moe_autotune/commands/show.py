@@ -40,12 +40,12 @@ def as_json(cache: Cache) -> dict[str, Any]:
                 "workload": name,
                 "counts": [
                     {"tokens": tokens, **dataclasses.asdict(load)}
-                    for tokens, load in summarize(workloads, time.time()).items()
+                    for tokens, load in summarize(records, time.time()).items()
                 ],
             }
-            for (shape, name), workloads in traffic(cache).items()
+            for (shape, name), records in traffic(cache).items()
         ],
-        "imported_traffic": [dataclasses.asdict(w) for w in cache.read(ImportedTraffic)],
+        "imported_traffic": [dataclasses.asdict(t) for t in cache.read(ImportedTraffic)],
         "imported_candidates": len(cache.read(ImportedConfig)),
         "latency_rows": len(latencies(cache)),
     }
@@ -67,7 +67,7 @@ def latencies(cache: Cache) -> list[Measurement]:
 
 
 def traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Traffic]]:
-    by_pool = defaultdict(list)
-    for workload in cache.read(Traffic):
-        by_pool[workload.shape, workload.name].append(workload)
-    return by_pool
+    by_workload = defaultdict(list)
+    for record in cache.read(Traffic):
+        by_workload[record.shape, record.name].append(record)
+    return by_workload

@@ -62,12 +62,12 @@ class ClockTimer:
 class EventTimer:
     """Times eager launches between two device events."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, device_module: Any) -> None:
+        self._module = device_module
 
     def prepare(self, work: Work) -> Stopwatch:
         def stopwatch() -> float:
-            start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
+            start, end = (self._module.Event(enable_timing=True) for _ in range(2))
             start.record()
             work()
             self._record_and_wait(end)
@@ -76,11 +76,11 @@ class EventTimer:
         return stopwatch
 
     def synchronize(self) -> None:
-        self._record_and_wait(self._backend.Event())
+        self._record_and_wait(self._module.Event())
 
     def close(self) -> None:
         self.synchronize()
-        self._backend.empty_cache()
+        self._module.empty_cache()
 
     def _record_and_wait(self, event: Any) -> None:
         with _watching_for_faults():
@@ -100,11 +100,11 @@ class GraphTimer(EventTimer):
 
     def prepare(self, work: Work) -> Stopwatch:
         if self._anchor is None:
-            self._stream, self._pool = self._backend.Stream(), self._backend.graph_pool_handle()
+            self._stream, self._pool = self._module.Stream(), self._module.graph_pool_handle()
             # The work runs once on this stream first, because memory that a kernel keeps per
             # stream, such as Marlin's locks, must not be allocated inside a graph.
             self.synchronize()
-            with self._backend.stream(self._stream):
+            with self._module.stream(self._stream):
                 work()
                 self.synchronize()
             # Capturing into a pool whose last graph has been dropped trips an assertion in torch,
@@ -125,7 +125,7 @@ class GraphTimer(EventTimer):
     def close(self) -> None:
         self.synchronize()
         self._anchor = self._pool = self._stream = None
-        self._backend.empty_cache()
+        self._module.empty_cache()
 
     def _time_replay(self, graph: Any) -> float:
         """Hold the device in a spinning kernel while the host queues both events and the graph.
@@ -133,9 +133,9 @@ class GraphTimer(EventTimer):
         Otherwise the device would wait between the events for a host that pauses, and that wait
         would be timed. If the hold ends too early, the timing is taken again behind a longer one.
         """
-        start, end = (self._backend.Event(enable_timing=True) for _ in range(2))
+        start, end = (self._module.Event(enable_timing=True) for _ in range(2))
         for cycles in _HOLD_CYCLES:
-            self._backend._sleep(cycles)
+            self._module._sleep(cycles)
             start.record()
             graph.replay()
             end.record()
@@ -150,8 +150,8 @@ class GraphTimer(EventTimer):
         # We avoid `torch.cuda.graph`, because it empties the allocator's cache at every capture,
         # and leaves its side stream current if a capture fails.
         self.synchronize()
-        graph = self._backend.CUDAGraph()
-        with self._backend.stream(self._stream):
+        graph = self._module.CUDAGraph()
+        with self._module.stream(self._stream):
             # The mode is thread-local, because the engine's other threads go on calling CUDA.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
@@ -163,9 +163,9 @@ class GraphTimer(EventTimer):
     def _leave_capture_mode(self) -> None:
         """Reset torch's allocator and generator, which a failed capture can leave capturing."""
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(self._backend.current_device(), self._pool)
+            torch._C._cuda_endAllocateToPool(self._module.current_device(), self._pool)
         with contextlib.suppress(RuntimeError):
-            self._capture(_trivial_work, self._backend.graph_pool_handle())
+            self._capture(_trivial_work, self._module.graph_pool_handle())
 
 
 @contextlib.contextmanager

@@ -30,11 +30,11 @@ class StepCounter:
     def __init__(
         self,
         shapes: Sequence[LayerShape],
-        name: str,
+        workload: str,
         writer: str,
         save: Callable[[list[Traffic]], None],
     ) -> None:
-        self._shapes, self._name, self._writer, self._save = shapes, name, writer, save
+        self._shapes, self._workload, self._writer, self._save = shapes, workload, writer, save
         self._steps: dict[tuple[int, int], int] = {}
         self._saved: dict[tuple[int, int], int] = {}
         self._before_today: dict[tuple[int, int], int] = {}
@@ -119,7 +119,7 @@ class StepCounter:
             self._saved, self._saved_at = steps, now
             self._save(
                 [
-                    Traffic(shape, self._name, self._writer, day, counts, now)
+                    Traffic(shape, self._workload, self._writer, day, counts, now)
                     for shape in self._shapes
                 ]
             )

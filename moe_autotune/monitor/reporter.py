@@ -93,13 +93,13 @@ class Reporter:
     def _samples(self, steps: Mapping[int, int]) -> Iterator[metrics.Sample]:
         yield "tuning_seconds", {}, self.tuning_s
         for shape, summary in list(self._served.items()):
-            layer = {"layer": str(shape)}
+            labels = {"layer": str(shape)}
             if summary.digest:
-                yield "table_info", {**layer, "digest": summary.digest}, 1
-            yield "buckets_tuned", layer, len({d.tokens for d in summary.winners.values()})
-            yield "ranks_differing", layer, summary.ranks_differing
+                yield "table_info", {**labels, "digest": summary.digest}, 1
+            yield "buckets_tuned", labels, len({d.tokens for d in summary.winners.values()})
+            yield "ranks_differing", labels, summary.ranks_differing
             if steps:
                 tuned_steps = sum(n for tokens, n in steps.items() if tokens in summary.winners)
-                yield "tuned_step_ratio", layer, tuned_steps / sum(steps.values())
+                yield "tuned_step_ratio", labels, tuned_steps / sum(steps.values())
                 if not summary.environment.interpreted:
-                    yield "layer_gain_ratio", layer, weighted_gain(shape, steps, summary.winners)
+                    yield "layer_gain_ratio", labels, weighted_gain(shape, steps, summary.winners)

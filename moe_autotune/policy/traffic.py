@@ -39,12 +39,12 @@ def fade(at: float, now: float) -> float:
     return 0.5 ** (age_s / HALF_LIFE_S) if age_s <= RETENTION_S else 0
 
 
-def summarize(workloads: Iterable[Traffic | ImportedTraffic], now: float) -> dict[int, Load]:
+def summarize(records: Iterable[Traffic | ImportedTraffic], now: float) -> dict[int, Load]:
     steps: dict[int, float] = defaultdict(float)
     real: dict[int, float] = defaultdict(float)
-    for workload in workloads:
-        if weight := fade(workload.at, now):
-            for count in workload.counts:
+    for traffic in records:
+        if weight := fade(traffic.at, now):
+            for count in traffic.counts:
                 steps[count.padded_tokens] += weight * count.steps
                 real[count.padded_tokens] += weight * count.steps * count.real_tokens
     return {tokens: Load(steps[tokens], real[tokens] / steps[tokens]) for tokens in sorted(steps)}

@@ -29,26 +29,26 @@ _LOAD_CURVES = 4
 
 def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
     """Yields the report's data for each layer group and workload, the latest first."""
-    decisions, workloads = cache.read(Decision), cache.read(Traffic)
+    decisions, traffic = cache.read(Decision), cache.read(Traffic)
     timed: list[Decision | Measurement] = [*decisions, *cache.read(Measurement)]
     scopes: dict[tuple[Environment | None, LayerShape], None] = dict.fromkeys(
         (each.environment, each.shape) for each in sorted(timed, key=lambda each: -each.at)
     )
     shapes = {shape for _, shape in scopes}
-    scopes |= dict.fromkeys((None, w.shape) for w in workloads if w.shape not in shapes)
+    scopes |= dict.fromkeys((None, t.shape) for t in traffic if t.shape not in shapes)
     for where, shape in scopes:
-        pools = {w.name for w in workloads if w.shape == shape}
-        pools |= {d.workload for d in decisions if (d.environment, d.shape) == (where, shape)}
-        for pool in sorted(pools):
-            yield _layer(cache, path, where, shape, pool)
+        workloads = {t.name for t in traffic if t.shape == shape}
+        workloads |= {d.workload for d in decisions if (d.environment, d.shape) == (where, shape)}
+        for workload in sorted(workloads):
+            yield _group(cache, path, where, shape, workload)
 
 
-def _layer(
-    cache: Cache, path: Path, where: Environment | None, shape: LayerShape, pool: str
+def _group(
+    cache: Cache, path: Path, where: Environment | None, shape: LayerShape, workload: str
 ) -> dict[str, Any]:
-    served = served_next(cache, path, where, shape, pool) if where else None
+    served = served_next(cache, path, where, shape, workload) if where else None
     decisions = list(served.decisions.values()) if served else []
-    steps = {t: load.steps for t, load in traffic_of(cache, shape, pool, time.time()).items()}
+    steps = {t: load.steps for t, load in traffic_of(cache, shape, workload, time.time()).items()}
     winners = served.winners(steps) if served else {}
     costs = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
     whole = sum(costs.values())
@@ -56,7 +56,8 @@ def _layer(
     models = ", ".join(model.name for model in cache.read(ModelName, shape=shape))
     source = f"{where.engine} {where.engine_version} on {where.device}" if where else "not timed"
     return {
-        "title": f"{models or shape}: {source}" + f" ({pool})" * (pool != Settings.workload),
+        "title": f"{models or shape}: {source}"
+        + f" ({workload})" * (workload != Settings.workload),
         "about": f"{shape}; {source}" + (f", Triton {where.triton_version}" if where else ""),
         "interpreted": where is not None and where.interpreted,
         "gain": weighted_gain(shape, steps, winners) if on_gpu and steps and decisions else None,
@@ -67,7 +68,7 @@ def _layer(
             {"tokens": t, "steps": n / sum(steps.values()), "time": costs[t] / whole}
             for t, n in steps.items()
         ],
-        "loads": _loads(cache, shape, pool, sorted(costs, key=lambda tokens: -costs[tokens])),
+        "loads": _loads(cache, shape, workload, sorted(costs, key=lambda tokens: -costs[tokens])),
     }
 
 
@@ -85,8 +86,8 @@ def _decision(d: Decision) -> dict[str, Any]:
     }
 
 
-def _loads(cache: Cache, shape: LayerShape, pool: str, heaviest: list[int]) -> list[dict[str, Any]]:
-    records = (r for r in cache.read(Routing, shape=shape) if r.name == pool)
+def _loads(cache: Cache, shape: LayerShape, name: str, heaviest: list[int]) -> list[dict[str, Any]]:
+    records = (r for r in cache.read(Routing, shape=shape) if r.name == name)
     observed = Observed(shape, records, time.time())
     skews = [(tokens, skew) for tokens in heaviest if (skew := observed.at(tokens))]
     return [

@@ -78,7 +78,7 @@ class Prior:
         )
         self._winners = self._points[winners]
         self._support = _similarity(self._points, self._winners)
-        self._layer_distance = _layer_distances(self._examples, shape, device)
+        self._shape_distance = _shape_distances(self._examples, shape, device)
         self._log_rows = np.log2([_rows_per_expert(example) for example in self._examples])
 
     def ranking(self, tokens: int) -> dict[Config, float]:
@@ -111,7 +111,7 @@ class Prior:
 
     def _distances(self, tokens: int) -> Floats:
         rows = tokens * self.shape.topk / self.shape.num_experts
-        return np.asarray(self._layer_distance + np.abs(self._log_rows - np.log2(rows)))
+        return np.asarray(self._shape_distance + np.abs(self._log_rows - np.log2(rows)))
 
 
 def _similarity(points: Floats, others: Floats) -> Floats:
@@ -128,7 +128,7 @@ def _rows_per_expert(example: Example) -> float:
     return example.tokens * (example.rows_per_token or usual_topk) / example.local_experts
 
 
-def _layer_distances(examples: Sequence[Example], shape: LayerShape, device: str) -> Floats:
+def _shape_distances(examples: Sequence[Example], shape: LayerShape, device: str) -> Floats:
     """Returns how unlike ours each example is. One unit equals a doubling of rows per expert."""
 
     def doublings(sizes: list[int], ours: int) -> Floats:

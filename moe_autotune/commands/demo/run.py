@@ -80,4 +80,4 @@ def _serve(launch: Launch, cache: Path, log_file: Path, echo: Callable[[str], No
 
 
 def _counted_steps(cache: Path) -> int:
-    return sum(c.steps for workload in read_cache(cache).read(Traffic) for c in workload.counts)
+    return sum(c.steps for traffic in read_cache(cache).read(Traffic) for c in traffic.counts)

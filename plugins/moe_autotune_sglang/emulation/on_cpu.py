@@ -45,7 +45,7 @@ fp8_kernel.sgl_per_token_quant_fp8 = quantize_groups
 fp8_kernel.sgl_per_tensor_quant_fp8 = ops.quantize_tensor
 GroupCoordinator.reduce_scatterv = ops.reduce_scatterv
 # SGLang asks for this value when it pads a batch under DP attention.
-TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1
+TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda self: 1
 topk.fused_topk = topk.fused_topk_torch_native
 fused_moe_triton_config.get_device_name = lambda *device: INTERPRETER_DEVICE
 standard.get_device = lambda *index: "cpu"
