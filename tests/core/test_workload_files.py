@@ -87,8 +87,9 @@ def test_a_real_log_is_planned_first(run, cache, monkeypatch, caplog):
     (log,) = SAMPLES.glob("shape-logs/*")
     assert "55 token counts for 256 experts, hidden 4096" in run("import", log).out
     flash = LayerShape(256, 6, 4096, 2048, "float16", quantization="int4_wo", tp_size=8)
-    monkeypatch.setattr("moe_autotune.warmup.group.search", lambda *arguments: [])
-    monkeypatch.setattr("moe_autotune.warmup.group.LayerWarmup.profile", lambda *arguments: None)
+    for stage in ("open", "finish"):
+        monkeypatch.setattr(f"moe_autotune.search.schedule.Search.{stage}", lambda *_: iter(()))
+    monkeypatch.setattr("moe_autotune.warmup.start.profile", lambda *_: None)
     assert first_raced(flash, 16384, cache, monkeypatch, caplog)[:2] == [16384, 512]
 
 
