@@ -40,13 +40,13 @@ class Settings:
     routing: bool = False
 
 
-def default_cache(environ: Mapping[str, str] = os.environ) -> Path:
-    return _Sources(environ, {}).get("cache", _path) or _user_cache()
+def default_cache() -> Path:
+    return _Sources(os.environ, {}).get("cache", _path) or _user_cache()
 
 
-def named_workload(environ: Mapping[str, str] = os.environ) -> str:
+def named_workload() -> str:
     """Returns the workload that `MOE_AUTOTUNE_WORKLOAD` names, or "" if it is not set."""
-    return _Sources(environ, {}).get("workload", _text) or ""
+    return _Sources(os.environ, {}).get("workload", _text) or ""
 
 
 def load_settings(
@@ -81,8 +81,8 @@ def check_value(name: str, value: str) -> None:
     dict(zip(NAMES, (_path, _seconds, _mode, _text, _switch), strict=True))[name](value)
 
 
-def is_switched_off(environ: Mapping[str, str] = os.environ) -> bool:
-    return environ.get(SWITCH, "").strip().lower() in _OFF
+def is_switched_off() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() in _OFF
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,6 @@ def report(
 ) -> None:
     """Plot gains, traffic and latencies in one HTML file that opens offline."""
     given = [*(files or []), *([cache] if cache else [])]
-    if written := options.output_path(output):
-        api.report(given, written)
+    api.report(given, written := options.output_path(output))
+    if written:
         say(f"wrote {written}")
-    else:
-        api.report(given, None)

@@ -45,12 +45,9 @@ class LayerGroup:
             engine, version, self.kernel or backend.kernel_source, self.device
         )
         self.limits = read_limits(self.device)
-        self._stock = functools.cache(backend.stock)
+        self.stock, self.select = functools.cache(backend.stock), first.select
         held = backend.held_shape or self.shape
         self.family = family_of(self.stock(1).family, held, self.limits, backend.features)
-
-    def stock(self, tokens: int) -> Candidate:
-        return self._stock(tokens)
 
     def config_file(self) -> str:
         try:
@@ -58,11 +55,6 @@ class LayerGroup:
         except UnsupportedError as error:
             log.warn_once(f"the winners cannot be exported as a config file: {error}")
             return ""
-
-    def select(
-        self, hidden: torch.Tensor, logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.layers[0].select(hidden, logits)
 
     def run(
         self,

@@ -3,17 +3,15 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError, describe
-from moe_autotune.formats.model_weights import weights_of
+from moe_autotune.formats.model_weights import Json, weights_of
 from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, parse_json, quoted, read_bytes
 from moe_autotune.records import LayerShape
-
-Json = Mapping[str, Any]
 
 _FIELDS = {
     "num_experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),

@@ -3,7 +3,7 @@
 The families need numpy, so they are imported on first use, which keeps most commands quick.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from moe_autotune.kernels import triton_knobs
@@ -24,6 +24,11 @@ class Features:
     """Whether the Marlin op takes a thread tile."""
 
 
+def as_held(shape: LayerShape, hidden_size: int, sharded_intermediate: int) -> LayerShape:
+    """Returns the shape with the padded sizes in which an engine holds one rank's weights."""
+    return replace(shape, hidden_size=hidden_size, inter_size=sharded_intermediate * shape.tp_size)
+
+
 def family_of(
     name: str, shape: LayerShape, limits: "DeviceLimits", features: Features
 ) -> "KernelFamily":
@@ -35,7 +40,7 @@ def family_of(
         return triton.TritonFamily(shape, limits, tma=features.tma_by_default if has_tma else None)
     if name == marlin.NAME:
         return marlin.MarlinFamily(shape, limits, has_tiles=features.marlin_tiles)
-    return untuned.UntunedFamily()
+    return untuned.UntunedFamily()  # type: ignore[abstract]
 
 
 def label(candidate: Candidate) -> str:

@@ -13,6 +13,8 @@ NAME = "marlin"
 BLOCK_M = "block_size_m"
 TILE_KNOBS = ("thread_k", "thread_n", "blocks_per_sm")
 """A config has all three of these knobs or none. With none, the op chooses its own tile."""
+WEIGHT_TILE = 16
+"""The number of weight rows that Marlin packs into one."""
 BLOCK_SIZES = (8, 16, 32, 48, 64)
 
 # A block waits for its neighbours' sums, so all blocks must be resident at once. The op reads a

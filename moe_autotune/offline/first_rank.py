@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,25 +19,6 @@ from moe_autotune.errors import UnsupportedError
 
 _LARGE = 1 << 16
 """The number of elements from which a weight's memory is given back."""
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """The model and the server's options from which an engine builds its first rank."""
-
-    model: str
-    """A folder or a Hugging Face id, as the engine takes it."""
-    tp: int
-    ep: int
-    max_tokens: int
-    device: torch.device
-    quantization: str | None = None
-    moe_backend: str = "auto"
-    trust_remote_code: bool = False
-
-    @property
-    def ranks(self) -> int:
-        return self.tp * self.ep
 
 
 class Built(NamedTuple):

@@ -34,6 +34,10 @@ class Target(NamedTuple):
     moe_backend: str
     trust_remote_code: bool
 
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.ep
+
 
 def installed_engines() -> list[EngineDescription]:
     return [engine for engine in known_engines().values() if engine.installed_at()]
@@ -106,15 +110,11 @@ def building(
     engine: EngineDescription, model: Model, target: Target, device: "torch.device", max_tokens: int
 ) -> Iterator["Built"]:
     """Have the engine build the model's first rank, and yield its layer groups."""
-    from moe_autotune.offline.first_rank import Deployment
-
-    _, tp, ep, quantization, backend, trust = target
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_folder(model, trust_remote_code=trust))
-        options = quantization or None, backend, trust
-        deployment = Deployment(folder, tp, ep, max_tokens, device, *options)
+        folder = stack.enter_context(_folder(model, trust_remote_code=target.trust_remote_code))
+        local = target._replace(model=folder)
         try:
-            built: Built = stack.enter_context(engine.module("offline").build(deployment))
+            built = stack.enter_context(engine.module("offline").build(local, device, max_tokens))
         except AutotuneError:
             raise
         except Exception as error:

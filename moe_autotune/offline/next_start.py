@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.kernels import Features, family_of, marlin
+from moe_autotune.kernels import Features, as_held, family_of, marlin
 from moe_autotune.kernels.base import H100
 from moe_autotune.policy.buckets import distance
 from moe_autotune.policy.served import Rules, Served, rejected_in, what_is_served
@@ -54,7 +54,5 @@ def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> lis
 
 def _padded(shape: LayerShape) -> LayerShape:
     """Returns the shape padded to whole Marlin tiles, as the cache does not record the padding."""
-    hidden, inner = (
-        size + -size % _MARLIN_PADDING for size in (shape.hidden_size, shape.sharded_intermediate)
-    )
-    return dataclasses.replace(shape, hidden_size=hidden, inter_size=inner * shape.tp_size)
+    sizes = shape.hidden_size, shape.sharded_intermediate
+    return as_held(shape, *(size + -size % _MARLIN_PADDING for size in sizes))

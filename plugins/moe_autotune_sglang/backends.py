@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from moe_autotune.engine.layer import Backend
-from moe_autotune.kernels import Features, marlin, triton
+from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
@@ -15,8 +15,6 @@ from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.launch import Reached
 
 TRITON_SOURCE, MARLIN_SOURCE = "sglang_fused_moe_triton", "sglang_marlin_moe"
-_MARLIN_TILE = 16
-"""The number of weight rows that Marlin packs into one."""
 _KINDS = {
     "w4a16nvfp4": "w4a16_nvfp4",
     "nvfp4": "nvfp4",
@@ -44,7 +42,7 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
         quant_detail="per channel per token" if given["per_channel_quant"] else shape.quant_detail,
     )
     grouped = bool(block) and shape.quantization.endswith("_wo")
-    held = _as_held(shape, given["w2"].size(1), given["w1"].size(1) // (1 + shape.gated))
+    held = as_held(shape, given["w2"].size(1), given["w1"].size(1) // (1 + shape.gated))
     platform = current_platform()
 
     def stock(tokens: int) -> Candidate:
@@ -71,14 +69,14 @@ def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
         kind = "w4a16_mxfp4" if given["num_bits"] == 4 else "fp8_wo"
     else:
         kind = "fp8_wo" if shape.quantization.startswith("fp8") else f"int{given['num_bits']}_wo"
-    hidden_size, groups = given["w1"].size(1) * _MARLIN_TILE, given["w1_scale"].size(1)
+    hidden_size, groups = given["w1"].size(1) * marlin.WEIGHT_TILE, given["w1_scale"].size(1)
     shape = dataclasses.replace(
         shape,
         quantization=kind,
         quant_block=hidden_size // groups if groups > 1 else 0,
         quant_detail="" if given["w1_zeros"] is None else "with zero points",
     )
-    held = _as_held(shape, hidden_size, given["w2"].size(1) * _MARLIN_TILE)
+    held = as_held(shape, hidden_size, given["w2"].size(1) * marlin.WEIGHT_TILE)
     return shape, Backend(MARLIN_SOURCE, lambda t: marlin.of_size(reached.stock(t)), held)
 
 
@@ -99,9 +97,3 @@ def guess_quantization(module: Any) -> tuple[str, int]:
     bits = getattr(scheme, "num_bits", None) or getattr(config, "weight_bits", None)
     otherwise = f"int{bits}_wo" if bits else config.get_name()
     return next((kind for part, kind in _KINDS.items() if part in name), otherwise), 0
-
-
-def _as_held(shape: LayerShape, hidden_size: int, sharded_intermediate: int) -> LayerShape:
-    """Returns the shape with the padding that the weights have."""
-    inter_size = sharded_intermediate * shape.tp_size
-    return dataclasses.replace(shape, hidden_size=hidden_size, inter_size=inter_size)

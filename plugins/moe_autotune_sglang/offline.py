@@ -8,7 +8,8 @@ import torch
 
 from moe_autotune.engine.group import group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline.first_rank import Built, Deployment, as_first_rank, without_weights
+from moe_autotune.offline.first_rank import Built, as_first_rank, without_weights
+from moe_autotune.offline.installed import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_sglang import emulation, symbols
 from moe_autotune_sglang.discovery import find_layers
@@ -16,29 +17,24 @@ from moe_autotune_sglang.launch import hook_triton
 
 
 @contextlib.contextmanager
-def build(deployment: Deployment) -> Iterator[Built]:
+def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Built]:
     if symbols.resolved_options is None:
         raise UnsupportedError(
             f"building a model by itself needs SGLang 1.0, and this is {symbols.version}; "
             "upgrade it, or start the server once with --moe-autotune"
         )
     symbols.verify(symbols.SERVER | symbols.OFFLINE)
-    state, device = symbols.parallel_state, deployment.device
     arguments = symbols.ServerArgs(
-        model_path=deployment.model,
-        quantization=deployment.quantization,
-        moe_runner_backend=deployment.moe_backend,
-        trust_remote_code=deployment.trust_remote_code,
-        tp_size=deployment.ranks,
-        ep_size=deployment.ep,
+        model_path=target.model,
+        quantization=target.quantization or None,
+        moe_runner_backend=target.moe_backend,
+        trust_remote_code=target.trust_remote_code,
+        tp_size=target.ranks,
+        ep_size=target.ep,
         skip_tokenizer_init=True,
         **emulation.OPTIONS if device.type == "cpu" else {},
     )
-    place = symbols.SpawnRanks(0, gpu_id=device.index or 0)
-    symbols.publish(arguments, role="scheduler", ranks=place)
-    with as_first_rank(deployment.ranks, state.GroupCoordinator):
-        state.init_distributed_environment(deployment.ranks, 0, "", device.index or 0, "fake")
-        state.initialize_model_parallel()
+    become_first_rank(arguments, target.ranks, device)
     symbols.initialize_dp_attention(server_args=arguments)
     symbols.initialize_moe_config()
     hook_triton()
@@ -54,9 +50,16 @@ def build(deployment: Deployment) -> Iterator[Built]:
         layers = list(find_layers(blocks, device))
     decode = symbols.option(None, "cuda_graph_config").decode
     captured = () if device.type == "cpu" else decode.bs or ()
-    yield Built(
-        group_layers("sglang", symbols.version, layers, deployment.max_tokens), captured, False
-    )
+    yield Built(group_layers("sglang", symbols.version, layers, max_tokens), captured, False)
+
+
+def become_first_rank(arguments: Any, ranks: int, device: torch.device) -> None:
+    """Set SGLang's global options and process groups as the first of `ranks` schedulers would."""
+    state, index = symbols.parallel_state, device.index or 0
+    symbols.publish(arguments, role="scheduler", ranks=symbols.SpawnRanks(0, gpu_id=index))
+    with as_first_rank(ranks, state.GroupCoordinator):
+        state.init_distributed_environment(ranks, 0, "", index, "fake")
+        state.initialize_model_parallel()
 
 
 def _hollow_model(config: Any, device: torch.device) -> Any:

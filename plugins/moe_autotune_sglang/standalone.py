@@ -7,12 +7,13 @@ import torch
 
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline.first_rank import as_first_rank, without_weights
+from moe_autotune.offline.first_rank import without_weights
 from moe_autotune.offline.random_weights import fill
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
+from moe_autotune_sglang.offline import become_first_rank
 
 
 def standalone_adapter(
@@ -49,11 +50,7 @@ def standalone_adapter(
 
 @functools.cache
 def _be_the_only_rank(device: torch.device) -> None:
-    state, index = symbols.parallel_state, device.index or 0
     arguments = symbols.ServerArgs("dummy", device=device.type, moe_runner_backend="triton")
-    symbols.publish(arguments, role="scheduler", ranks=symbols.SpawnRanks(0, gpu_id=index))
-    with as_first_rank(1, state.GroupCoordinator):
-        state.init_distributed_environment(1, 0, "", index, "fake")
-        state.initialize_model_parallel()
+    become_first_rank(arguments, 1, device)
     symbols.initialize_moe_config()
     hook_triton()

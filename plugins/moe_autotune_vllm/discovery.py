@@ -85,7 +85,7 @@ def _why_hands_off(module: Any, device: torch.device) -> str:
         if on_host or module.w13_weight.device.type != device.type:
             return "the experts' weights are offloaded to host memory"
     if getattr(experts, "post_gemm2_hook", None) is not None:
-        return "the model finishes the experts' output itself"
+        return "the model runs code of its own after the experts' second GEMM"
     if module.expert_map_manager.num_fused_shared_experts:
         return "shared experts are fused into vLLM's kernel, as on AITER"
     if config.num_experts != config.num_logical_experts:

@@ -1,6 +1,5 @@
 """Describes one of vLLM's MoE layers to the core, and runs its local experts."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -9,16 +8,13 @@ from typing import Any
 import torch
 
 from moe_autotune.engine.layer import Backend, Slot
-from moe_autotune.kernels import Features, marlin, triton
+from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import slot_of
-
-_MARLIN_TILE = 16
-"""The number of weight rows that Marlin packs into one."""
 
 
 class ExpertsLayer:
@@ -71,15 +67,9 @@ class ExpertsLayer:
     def _local_kernel(self) -> Any:
         return symbols.FusedMoEKernel(symbols.NoCommunication(), self.experts)
 
-    def _as_held(self, sharded_intermediate: int) -> LayerShape:
-        """Returns the shape with the padding that the weights have."""
-        inter_size = sharded_intermediate * self.shape.tp_size
-        return dataclasses.replace(
-            self.shape, hidden_size=self.padded_hidden_size, inter_size=inter_size
-        )
-
     def _marlin(self) -> Backend:
-        shape, local = self._as_held(self.w2.size(1) * _MARLIN_TILE), self.w1.size(0)
+        shape = as_held(self.shape, self.padded_hidden_size, self.w2.size(1) * marlin.WEIGHT_TILE)
+        local = self.w1.size(0)
 
         def stock(tokens: int) -> Candidate:
             return marlin.usual(math.ceil(tokens * local / shape.num_experts) * shape.topk / local)
@@ -87,7 +77,8 @@ class ExpertsLayer:
         return Backend("vllm_marlin_moe", stock, shape, DESCRIPTION.features)
 
     def _triton(self) -> Backend:
-        shape = self._as_held(self.w1.size(1) // (1 + self.shape.gated))
+        width = self.w1.size(1) // (1 + self.shape.gated)
+        shape = as_held(self.shape, self.padded_hidden_size, width)
         grouped = type(self.experts) is symbols.TritonWNA16Experts
 
         def stock(tokens: int) -> Candidate:
