@@ -107,7 +107,7 @@ def _cache(path: Path, mode: Mode) -> Finding:
     decisions, scopes = len(known), {(d.environment, d.shape, d.workload) for d in known}
     if mode is Mode.USE and not any(served_next(cache, path, *s).decisions for s in scopes):
         return Finding(
-            "cache", "fail", f"mode use finds no winner in {path}", "fill it with `tune`"
+            "cache", "fail", f"mode use can serve nothing from {path}", "fill it with `tune`"
         )
     try:
         if mode is not Mode.USE:

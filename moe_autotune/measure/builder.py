@@ -53,7 +53,7 @@ class _NoKernels:
         self._described = described
 
     def get(self, key: str, default: None = None) -> _NoKernel | None:
-        """A known variant must hit, as describing a missed one doubles the call's time."""
+        """Answer for a variant that we know, so that Triton does not spend time describing it."""
         self.asked_for.add(key)
         return _NoKernel() if key in self._described else default
 
@@ -73,8 +73,9 @@ class Builder:
             self._job = {
                 "kernel": describe_kernel(kernel),
                 "source_hash": kernel.cache_key,
-                # With the rest of the job, these two say whether an earlier build still holds.
-                "triton": triton.__version__,
+                # With the rest of the job, these three say whether an earlier build still holds.
+                "triton": triton.runtime.cache.triton_key(),
+                "switches": triton._C.libtriton.get_cache_invalidating_env_vars(),
                 "variables": sorted(item for item in os.environ.items() if "TRITON" in item[0]),
                 "target": vars(triton.runtime.driver.active.get_current_target()),
             }

@@ -20,12 +20,8 @@ def profile_latency_ms(
     interpreted = adapter.environment.interpreted
 
     def measure() -> float:
-        inputs = Inputs(
-            adapter,
-            tokens,
-            runner.observed,
-            # The token count is the seed, so that tuned and stock rows get the same draws.
-        )
+        # The token count is the seed, so that tuned and stock rows get the same draws.
+        inputs = Inputs(adapter, tokens, runner.observed)
         hidden = inputs.hidden(tokens)
         draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 

@@ -92,7 +92,8 @@ class CompilerPool:
                 remember(note, build := _ask(child, line))
             except (OSError, ValueError) as error:
                 build = Build(error=f"the compiler process failed: {describe(error)}")
-                child = self._reap(child)
+                self._reap(child)
+                child = None
             with self._changed:
                 self.builds[key] = build
                 self._changed.notify_all()
@@ -127,14 +128,13 @@ class CompilerPool:
                 _kill(child)
         return child
 
-    def _reap(self, child: subprocess.Popen[str] | None) -> Any:
+    def _reap(self, child: subprocess.Popen[str] | None) -> None:
         if child is not None:
             with self._changed:
                 self._children.remove(child)
             _kill(child)
             with contextlib.suppress(OSError), child:
                 pass  # Leaving the block closes the pipes and waits for the process.
-        return None
 
 
 def _ask(child: subprocess.Popen[str], line: str) -> Build:

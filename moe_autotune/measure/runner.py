@@ -43,7 +43,7 @@ _LEAST_FAILED_BUILD_S = 2.0
 class Runner:
     """The only way in which a candidate is launched on a layer group.
 
-    It launches nothing before it is built, vetted and on record in the crash journal.
+    A candidate is built and vetted first. Its first launch is recorded in the crash journal.
     """
 
     def __init__(
@@ -74,6 +74,8 @@ class Runner:
             self._find_variants(stock, tokens)
         elif not self.failure:
             self._contain(stock, tokens, functools.partial(self._run_blank, stock, tokens))
+            # A fault must show here, or else the next candidate would be blamed for it.
+            self.timer.synchronize()
 
     def prepare(self, candidate: Candidate, tokens: int, priority: Priority) -> Variants | None:
         """Start building what a call at `tokens` needs. Returns None if it cannot be made."""
@@ -194,7 +196,9 @@ class Runner:
             self.timer.synchronize()  # This raises if the device itself has faulted.
             if self.rules.is_stock(candidate, tokens) or slow.passed:
                 self.failure = f"the engine could not build or run the layer ({describe(error)})"
-                log.warn_once(f"not tuned, serving on stock [{self.adapter.shape}]: {self.failure}")
+                log.warn_once(
+                    f"not tuned any further [{self.adapter.shape}]: {self.failure}"
+                )
             else:
                 self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
         return None

@@ -112,7 +112,7 @@ class GraphTimer(EventTimer):
             self._anchor = self._capture(_trivial_work, self._pool)
         try:
             graph = self._capture(work, self._pool)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, DeviceLostError):
             raise
         except Exception as error:
             self._leave_capture_mode()

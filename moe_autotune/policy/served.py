@@ -32,7 +32,7 @@ class Rules:
     def is_stock(self, candidate: Candidate, tokens: int) -> bool:
         """Whether this is the engine's own config for a kernel that we tune.
 
-        Only those run without a crash journal entry. Our made-up inputs may fault other backends.
+        Those need no crash journal entry. Other backends do, as our made-up inputs may fault them.
         """
         return candidate == self.stock(tokens) and candidate.family != UNTUNED
 

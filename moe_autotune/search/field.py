@@ -111,6 +111,12 @@ class Field:
             self._reported[race] = race.result.winner
             yield race.result
 
+    def withdraw(self, bucket: Bucket) -> None:
+        """Forget a result whose timings turned out to be unsound."""
+        race = next(race for race in self.races if race.bucket == bucket)
+        race.withdraw()
+        self._reported.pop(race, None)
+
     def final_results(self, races: Iterable[Race]) -> Iterator[Result]:
         """Yields the final results of races that have had all their rounds."""
         for race in races:

@@ -70,6 +70,10 @@ class Race:
     def standings(self) -> list[Candidate]:
         return sorted(self.estimates, key=lambda candidate: self.estimates[candidate].mean)
 
+    def withdraw(self) -> None:
+        """Forget the result, so that the leader must win a fresh final to be promoted again."""
+        self.result = self._unsplit = None
+
     def run(
         self,
         entrants: Sequence[Candidate],

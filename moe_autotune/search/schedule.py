@@ -95,6 +95,7 @@ class Search:
         self._proposer = Proposer(family, prior, self._field.compiled)
         self._unopened = list(self._field.races)
         self._seconds_per_config = 0.0
+        self.withdraw = self._field.withdraw
 
     def open(self, buckets: Collection[Bucket]) -> Iterator[Result]:
         """Run the opening round for these buckets."""

@@ -40,12 +40,21 @@ class Budget:
         return self._at(_OPENING_SHARE)
 
     @property
+    def start_of_install(self) -> Deadline:
+        """When all waiting must end, so that there is time to install the winners."""
+        return self._at(_OPENING_SHARE + _LATE_SHARE)
+
+    @property
     def end(self) -> Deadline:
         return self._at(1)
 
     @property
     def end_of_grace(self) -> Deadline:
         return self.end.shifted(GRACE_S)
+
+    def restart(self) -> None:
+        """Count from now. Ranks do this when they meet, so that their deadlines agree."""
+        self._began = Deadline.after(0).shifted(-self.engine_builds_s)
 
     @contextlib.contextmanager
     def engine_may_build(self) -> Iterator[None]:

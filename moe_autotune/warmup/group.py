@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from moe_autotune import log
-from moe_autotune.errors import CacheError, describe
+from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.kernels import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Variants
@@ -86,8 +86,10 @@ class GroupState:
                 with budget.engine_may_build():
                     self.runner.use_once(tokens)
 
-    def close(self) -> None:
-        self.runner.close(self.variants)
+    def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Free the scratch memory, unless the start ends because the device no longer answers."""
+        if not isinstance(error, DeviceLostError):
+            self.runner.close(self.variants)
 
     def _journal_if_writable(self) -> Journal | None:
         """Returns None if the cache or the journal cannot be written.

@@ -96,6 +96,8 @@ def probe_counts(counts: Sequence[int], num_experts: int, platform: str) -> list
     small = max(_EXHAUSTIVE_TOKENS, num_experts)
     probes = [tokens for tokens in counts if tokens <= small]
     large = counts[len(probes) :]
+    # Take the smallest count of each remainder, and the largest count. On HIP, take the largest of
+    # each remainder too.
     for order in (large[::-1], large if platform == "hip" else large[-1:]):
         probes += {tokens % _PERIOD: tokens for tokens in order}.values()
     return sorted(set(probes))

@@ -36,7 +36,9 @@ def plan(team: Team, context: Context) -> Iterator[None]:
         yield
         if team.led and any(group.to_race for group in team.groups):
             # The replica whose turn is next must find our decisions in the file.
-            context.writer.flush(min(LOCK_TIMEOUT_S + 1, context.budget.patience_s))
+            budget = context.budget
+            wait_s = min(LOCK_TIMEOUT_S + 1, budget.patience_s, budget.start_of_install.left_s)
+            context.writer.flush(wait_s)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from moe_autotune import log
-from moe_autotune.errors import CaptureError, describe
+from moe_autotune.errors import CacheError, CaptureError, describe
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.latency import profile_latency_ms
 from moe_autotune.measure.routing import POWER_LAWS
@@ -29,7 +29,7 @@ def profile(team: Team, context: Context) -> None:
                 group.summary.rows_wanted = len(missing)
                 steady = [point for point in missing if point[0] not in group.summary.unstable]
                 _measure(group, [] if group.device_is_busy else steady, context)
-    except CaptureError as error:
+    except (CaptureError, CacheError) as error:
         log.warn_once(f"measuring no more latency rows: {describe(error)}")
 
 

@@ -32,8 +32,9 @@ def race(team: Team, context: Context) -> None:
     The groups then share the remaining time evenly, and the leaders collect all ranks' decisions.
     """
     budget, races = context.budget, []
+    will_race = any(group.to_race for group in team.groups)
     for group in team.groups:
-        if group.to_race or not group.leads:
+        if will_race or not group.leads:
             compile_ahead(group, group.decisions.values(), budget.end_of_opening)
         if group.to_race:
             races.append(_GroupRace(group, context))
@@ -106,6 +107,7 @@ class _GroupRace:
 
     def _drop(self, bucket: Bucket) -> None:
         """Discard an unstable bucket's result, and stop racing if the device seems to be busy."""
+        self._search.withdraw(bucket)
         unstable = self.group.summary.unstable
         unstable.add(bucket.tokens)
         steady = sum(done > 0 and b.tokens not in unstable for b, done in self._done.items())

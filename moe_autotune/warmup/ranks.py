@@ -152,6 +152,8 @@ class Team:
         topics = {_topic(group): group.can_race for group in groups}
         with self._budget.engine_may_build():
             present = ranks.roll_call(topics, self._to_enter, Deadline.after(BUILDS_WAIT_S))
+        if ranks.size > 1:
+            self._budget.restart()
         for group in groups:
             can_race = present[_topic(group)]
             group.leads = ranks.elect(_topic(group), min(can_race))
@@ -186,7 +188,7 @@ class Team:
 
     def gather(self) -> None:
         """As a leader, take the other ranks' new decisions, and send the whole set to them all."""
-        deadline = self._budget.end_of_opening.shifted(self._budget.patience_s)
+        deadline = self._budget.start_of_install
         for group in self.led:
             for rank in self._helpers[group]:
                 results = self._accept(group, f"results/{rank}", deadline)

@@ -75,7 +75,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
             groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
             for group in groups:
-                cleanup.callback(group.close)
+                cleanup.push(group.close)
             cleanup.callback(gc.collect)
             cleanup.callback(pool.close)
         for group in groups:

@@ -82,12 +82,12 @@ def test_an_entry_of_the_released_crash_journal_still_bars_its_candidate(command
         command("export --format vllm -o out")
         return json.loads(Path("out", VLLM_FILE).read_text()).values()
 
-    assert knobs(n=128) in exported()
+    assert knobs(n=128) | {"SPLIT_K": 1} in exported()
     suspect = {"family": "triton", "up": knobs(n=128), "down": knobs(n=128)}
     entry = Path("cache.msgpack.journal/f2689891e401d39a-77e7a0f5eabb64a0-0123456789ab.json")
     entry.parent.mkdir()
     entry.write_text(json.dumps({"candidate": suspect, "at": WRITTEN_AT, "device_fault": False}))
-    assert knobs(n=128) not in exported()
+    assert knobs(n=128) | {"SPLIT_K": 1} not in exported()
 
 
 def test_the_metrics_keep_their_names_and_labels(monkeypatch, tmp_path):

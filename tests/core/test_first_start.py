@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch.distributed import HashStore
 
+from moe_autotune.measure.live import LiveBench
 from moe_autotune.records import Decision, Measurement, Start
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.ranks import Ranks
+from moe_autotune.warmup.budget import Budget
+from moe_autotune.warmup.ranks import Ranks, Team
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
@@ -148,3 +150,34 @@ def test_a_few_stalled_timings_do_not_make_a_bucket_unstable(cache):
     stalls = itertools.cycle([1, 1, 1, 8, 1, 1, 1, 1, 5])
     (summary,) = OnGpu(noise=lambda: next(stalls)).start(cache).led
     assert summary.decided == [1, 2, 4, 8]
+
+
+def test_a_winner_from_unstable_timings_must_win_again_once_they_are_steady(cache, monkeypatch):
+    """Every rival takes 11 ms. Stock takes 10 ms, but far longer at 128 tokens at first."""
+    slowdowns, is_steady, verdicts = itertools.cycle([1.4, 2, 1.7]), LiveBench.is_steady, []
+
+    def is_noisy():
+        return CLOCK.last[1] == 128 and False not in verdicts
+
+    def noise():
+        usual = CLOCK.last[2]
+        return 11 / usual if usual != 10 else next(slowdowns) if is_noisy() else 1
+
+    def judged(bench, bucket):
+        verdicts.append(is_steady(bench, bucket))
+        return verdicts[-1]
+
+    monkeypatch.setattr(LiveBench, "is_steady", judged)
+    layer = OnGpu(128, noise=noise)
+    warm_up(lambda: [layer], Server(token_counts=[128, 64]), Settings(cache), Ranks())
+    assert False in verdicts and layer.winners == {}
+    assert [decision.stock_won for decision in read_cache(cache).read(Decision)] == [True, True]
+
+
+def test_the_time_that_one_rank_spends_before_they_meet_is_not_in_its_budget(cache, pass_time):
+    store, budget = HashStore(), Budget(60)
+    Ranks(store, 1, 2).publish("present/1", b"{}")
+    Ranks(store, 1, 2).publish("entered/1", b"1")
+    pass_time(9)
+    Team(Ranks(store, 0, 2), budget).meet([])
+    assert budget.spent_s < 1

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from moe_autotune.errors import DeviceLostError
+from moe_autotune.errors import CacheError, DeviceLostError
 from moe_autotune.kernels.base import H100
 from moe_autotune.measure.builds import Build
 from moe_autotune.records import Decision, Measurement, Rejection
@@ -255,3 +255,18 @@ def test_a_warmup_ahead_reports_a_layer_that_the_engine_cannot_build(cache):
     assert "could not build or run the layer (RuntimeError: ninja failed)" in summary.failure
     assert layer.winners == {}
     assert read_cache(cache).read(Decision) == read_cache(cache).read(Measurement) == []
+
+
+def test_a_lost_device_is_not_waited_for_again(cache, monkeypatch):
+    closed = []
+    monkeypatch.setattr("moe_autotune.measure.timers.ClockTimer.close", lambda _: closed.append(1))
+    with pytest.raises(DeviceLostError):
+        Compiled(on_launch=raising(DeviceLostError, lambda *launch: True)).start(cache)
+    assert closed == []
+
+
+def test_a_full_disk_while_profiling_costs_only_the_latency_rows(cache, monkeypatch):
+    full = raising(CacheError("no space left"), lambda *_: True)
+    monkeypatch.setattr("moe_autotune.warmup.profile.profile_latency_ms", lambda *_: full(0, 0))
+    (summary,) = Compiled().start(cache).led
+    assert summary.winners and summary.rows_measured == 0

@@ -128,3 +128,13 @@ def test_a_fault_or_a_hang_loses_the_device(timer, device, monkeypatch, state, c
     device.state = state
     with pytest.raises(DeviceLostError, match=cause):
         stopwatch()
+
+
+def test_a_hang_before_a_capture_is_not_taken_for_a_failed_capture(timer, device, monkeypatch):
+    monkeypatch.setattr(timers, "HANG_S", 0.01)
+    timer.prepare(device.launch)
+    device.state = "busy"
+    # The kernel ends while the timer cleans up, so that the cleaning raises nothing itself.
+    monkeypatch.setattr(timer, "_leave_capture_mode", lambda: None)
+    with pytest.raises(DeviceLostError):
+        timer.prepare(device.launch)
