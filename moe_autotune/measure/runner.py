@@ -196,9 +196,7 @@ class Runner:
             self.timer.synchronize()  # This raises if the device itself has faulted.
             if self.rules.is_stock(candidate, tokens) or slow.passed:
                 self.failure = f"the engine could not build or run the layer ({describe(error)})"
-                log.warn_once(
-                    f"not tuned any further [{self.adapter.shape}]: {self.failure}"
-                )
+                log.warn_once(f"not tuned any further [{self.adapter.shape}]: {self.failure}")
             else:
                 self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
         return None
