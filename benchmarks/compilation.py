@@ -22,9 +22,8 @@ from moe_autotune.policy.buckets import token_range
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import search
 from moe_autotune.warmup.examples import read_folder
-from sweep import ReplayBench, Sweep, read_sweep
+from sweep import ReplayBench, Sweep, read_sweep, search
 
 if TYPE_CHECKING:
     from moe_autotune.measure.live import LiveBench

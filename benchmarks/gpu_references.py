@@ -49,11 +49,37 @@ def _measure(adapter: LayerGroup, report: Report) -> str:
 
 
 def _default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | None]:
+    """Returns the backend that vLLM would choose here, and a function to run it if it compares.
+
+    The function takes hidden states, top-k weights and ids.
+    """
     if adapter.environment.engine != "vllm":
         return "not compared in SGLang", None
-    from moe_autotune_vllm.standalone import default_backend
+    from moe_autotune_vllm import symbols
+    from moe_autotune_vllm.layer import ExpertsLayer
 
-    return default_backend(adapter)
+    if adapter.shape.quantization:
+        return "not compared for quantized layers", None
+    layer, oracle = adapter.layers[0], symbols.unquantized_oracle
+    assert isinstance(layer, ExpertsLayer)
+    config = layer.experts.moe_config
+    with symbols.set_current_config(symbols.VllmConfig()):
+        backend, experts_class = oracle.select_unquantized_moe_backend(config)
+        if experts_class is symbols.TritonExperts:
+            return "Triton", None
+        if experts_class.is_monolithic():
+            return f"{backend.value}, which does its own routing and is not compared", None
+        w1, w2 = oracle.convert_to_unquantized_kernel_format(
+            backend, config, layer.w1.clone(), layer.w2.clone()
+        )
+        quantization = symbols.FusedMoEQuantConfig.make()
+        kernel = oracle.make_unquantized_moe_kernel(quantization, config, backend, experts_class)
+
+    def run(hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> object:
+        experts = config.num_experts
+        return kernel.apply(hidden, w1, w2, weights, ids, config.activation, experts, None, False)
+
+    return backend.value, run
 
 
 def _peaks(adapter: LayerGroup, timer: Timer) -> tuple[float, float]:

@@ -15,8 +15,7 @@ from moe_autotune.kernels.triton import NAME, TritonFamily
 from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import search
-from sweep import DEFAULT_DEVICE, default_config, timing_error
+from sweep import DEFAULT_DEVICE, default_config, search, timing_error
 
 SHAPE = LayerShape(64, 6, 2048, 1408, "bfloat16")
 DRIFT, DRIFT_PERIOD = 0.03, 200

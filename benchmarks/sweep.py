@@ -5,17 +5,18 @@ import json
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.kernels.base import H100, DeviceLimits
+from moe_autotune.kernels.base import H100, DeviceLimits, KernelFamily
 from moe_autotune.kernels.triton import NAME, TritonFamily
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import Bench, State
 from moe_autotune.search.prior import Example, Prior
-from moe_autotune.search.schedule import search
+from moe_autotune.search.race import Result
+from moe_autotune.search.schedule import FULL_SEARCH, Search
 
 DEFAULT_DEVICE = "NVIDIA H100 80GB HBM3"
 COMPILE_S = 4.0
@@ -172,6 +173,17 @@ class ReplayBench:
 
     def time_left_s(self) -> float:
         return max(0.0, self._host.seconds - self.clock_s)
+
+
+def search(
+    bench: Bench,
+    family: KernelFamily,
+    prior: Prior,
+    stocks: Mapping[Bucket, Candidate],
+    seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
+) -> Iterator[Result]:
+    """Run a whole `Search` at full effort."""
+    return Search(bench, family, prior, stocks, seeds or {}, FULL_SEARCH).finish()
 
 
 def replayer(sweep: Sweep, examples: Iterable[Example]) -> Callable[[Bench], dict[int, Config]]:

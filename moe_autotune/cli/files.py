@@ -31,7 +31,7 @@ def import_(
     workload: WorkloadOption = "",
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Import the other files.")] = False,
 ) -> None:
-    """Take shape logs and tactic caches as workload, and engines' config files as candidates."""
+    """Take shape logs and tactic caches as traffic, and engines' config files as candidates."""
     path = cache_path(cache)
     imported = api.import_files(
         files, cache=path, model=model, workload=workload, skip_bad=skip_bad

@@ -106,9 +106,7 @@ def _cache(path: Path, mode: Mode) -> Finding:
         return Finding("cache", "note", describe(error), "restore it, or a start sets it aside")
     decisions, scopes = len(known), {(d.environment, d.shape, d.workload) for d in known}
     if mode is Mode.USE and not any(served_next(cache, path, *s).decisions for s in scopes):
-        return Finding(
-            "cache", "fail", f"mode use can serve nothing from {path}", "fill it with `tune`"
-        )
+        return Finding("cache", "fail", f"mode use serves nothing of {path}", "fill it with `tune`")
     try:
         if mode is not Mode.USE:
             verify_usable(path)

@@ -14,7 +14,7 @@ from moe_autotune.formats.model_config import read_model
 from moe_autotune.kernels.untuned import AS_IT_IS
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.next_start import served_next
-from moe_autotune.policy.buckets import TOKEN_GRID, plan_buckets
+from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID, plan_buckets
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.quantization import is_tunable
 from moe_autotune.records import (
@@ -69,8 +69,8 @@ class Plan:
 def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workload: str) -> Plan:
     shape, cache = read_model(model).sharded(tp, ep), read_cache(path)
     largest = TOKEN_GRID[-1] if max_tokens is None else max_tokens
-    if not 0 < largest <= 1 << 20:
-        raise InputError(f"--max-tokens must be from 1 to {1 << 20}")
+    if not 0 < largest <= MOST_TOKENS:
+        raise InputError(f"--max-tokens must be from 1 to {MOST_TOKENS}")
     served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
 
     def is_alike(live: LayerShape) -> bool:

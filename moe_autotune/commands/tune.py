@@ -10,7 +10,7 @@ from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
-from moe_autotune.policy.buckets import TOKEN_GRID
+from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID
 from moe_autotune.records import LayerShape
 from moe_autotune.settings import MAX_BUDGET_S, Settings
 from moe_autotune.store.file import verify_usable
@@ -91,9 +91,7 @@ def _advice(engine: EngineDescription, why_untuned: str) -> str:
 def _check_limits(budget_s: float, tokens: Sequence[int], max_tokens: int | None) -> None:
     if not 0 < budget_s <= MAX_BUDGET_S:
         raise InputError(f"--budget must be above 0 and up to {MAX_BUDGET_S} seconds")
-    if not all(
-        0 < count <= 1 << 20 for count in (*tokens, 1 if max_tokens is None else max_tokens)
-    ):
-        raise InputError(f"--tokens and --max-tokens must be from 1 to {1 << 20}")
+    if not all(count is None or 0 < count <= MOST_TOKENS for count in (*tokens, max_tokens)):
+        raise InputError(f"--tokens and --max-tokens must be from 1 to {MOST_TOKENS}")
     if max(tokens, default=0) > (max_tokens or math.inf):
         raise InputError(f"--tokens {max(tokens)} is above --max-tokens {max_tokens}; raise that")

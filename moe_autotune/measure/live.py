@@ -18,7 +18,6 @@ from moe_autotune.search.bench import State
 
 _MIN_CALLS, _MAX_CALLS = 4, 32
 _L2_TURNOVERS = 4
-_WAIT_S = 0.2
 _STEADY_TIMINGS, _STALLS_FORGIVEN = 6, 2
 _MAX_SPREAD, _INTERPRETER_SPREAD = 1.2, 3.0
 
@@ -60,7 +59,7 @@ class LiveBench:
         return self._runner.state(candidate, bucket.tokens)
 
     def wait(self) -> None:
-        self._runner.pool.wait(min(_WAIT_S, self.deadline.left_s))
+        self._runner.pool.wait(self.deadline.left_s)
 
     def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
         if bucket != self._bucket:

@@ -21,6 +21,8 @@ from moe_autotune.errors import describe
 from moe_autotune.measure.builds import Build, note_of, recall, remember
 
 JOB_TIMEOUT_S = 60.0
+_WAIT_S = 0.2
+"""The longest wait, because the job that the caller needs may have ended just before it."""
 _HIDE_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
 
@@ -72,7 +74,7 @@ class CompilerPool:
         """Wait until some job ends, or until the timeout."""
         with self._changed:
             done = len(self.builds)
-            self._changed.wait_for(lambda: len(self.builds) > done, timeout_s)
+            self._changed.wait_for(lambda: len(self.builds) > done, min(timeout_s, _WAIT_S))
 
     def close(self) -> None:
         with self._changed:

@@ -15,6 +15,8 @@ TOKEN_GRID = (
     *(1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
 )
 """The token counts at which the common schema (`formats/latency.py`) has rows."""
+MOST_TOKENS = 1 << 20
+"""The largest token count that a command accepts."""
 MAX_BUCKETS = 24
 SIGNIFICANT_SHARE = 0.05
 """A token count that holds this much of the MoE time is raced exactly."""

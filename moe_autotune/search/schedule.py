@@ -62,17 +62,6 @@ QUICK_SEARCH = Effort(opening_entrants=4, opening_samples=14)
 """The effort under the interpreter, where a timing is a thousand times slower and meaningless."""
 
 
-def search(
-    bench: Bench,
-    family: KernelFamily,
-    prior: Prior,
-    stocks: Mapping[Bucket, Candidate],
-    seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
-) -> Iterator[Result]:
-    """Run a whole `Search` at full effort."""
-    return Search(bench, family, prior, stocks, seeds or {}, FULL_SEARCH).finish()
-
-
 class Search:
     """The search over one layer group's buckets.
 

@@ -21,7 +21,6 @@ from moe_autotune.warmup.ranks import Team
 
 _EXHAUSTIVE_TOKENS = 256
 _PERIOD = 16
-_WAIT_S = 0.2
 
 
 def install(team: Team, context: Context) -> None:
@@ -123,7 +122,7 @@ def request_variants(
 def wait_until_built(runner: Runner, candidate: Candidate, tokens: int, deadline: Deadline) -> bool:
     """Returns False if the candidate was rejected, or if the deadline has passed."""
     while runner.state(candidate, tokens) is State.COMPILING and not deadline.passed:
-        runner.pool.wait(min(_WAIT_S, deadline.left_s))
+        runner.pool.wait(deadline.left_s)
     return runner.state(candidate, tokens) is State.READY and not deadline.passed
 
 

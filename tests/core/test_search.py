@@ -12,8 +12,8 @@ from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.records import Bucket
 from moe_autotune.search.bench import State
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import search
 from promotion import promotion_rate
+from sweep import search
 from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, candidate
 
 FAMILY = TritonFamily(MIXTRAL, H100)
