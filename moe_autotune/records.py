@@ -79,8 +79,14 @@ class Environment:
     engine: str
     engine_version: str
     kernel_hash: str
+    """A hash of the kernel's source, and then a `+` and a name for each of `switches`."""
     triton_version: str
     device: str
+
+    @property
+    def switches(self) -> list[str]:
+        """The engine's options that change the kernel, where they are not at their defaults."""
+        return self.kernel_hash.split("+")[1:]
 
     @property
     def interpreted(self) -> bool:

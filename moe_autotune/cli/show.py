@@ -119,6 +119,7 @@ def _print_heading(environment: Environment, shape: LayerShape, models: list[Mod
     say(
         f"{environment.engine} {environment.engine_version}, "
         f"Triton {environment.triton_version}, {environment.device}"
+        + "".join(f", with {switch}" for switch in environment.switches)
     )
     say(str(shape) + "".join(f"; {model.name}" for model in models))
 

@@ -183,7 +183,7 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
     last = max(rows, key=lambda row: row.at, default=None)
     if last and last.candidate.family == UNTUNED:
         text = f"the last start ran [{last.shape}] on {last.kernel_source}, which is not tuned"
-        return Finding("backend", "note", text, f"compare with `{engine.backend_flag} triton`")
+        return Finding("backend", "note", text, engine.advice(last.shape, last.kernel_source))
     text = "it depends on the model, and only Triton and Marlin are tuned"
     return Finding("backend", "note", text, "give MODEL and the server's options, to check it")
 

@@ -1,6 +1,7 @@
 """The `tune` command: makes a server's start ahead of the server."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -85,7 +86,7 @@ def _advice(engine: EngineDescription, why_untuned: str) -> str:
     """Returns the reason that a server would log, with our name for the engine's flag."""
     flag = engine.backend_flag
     aside = "" if flag == "--moe-backend" else f" (its `{flag}`)"
-    return why_untuned.replace(f"`{flag} triton`", f"`--moe-backend triton`{aside}")
+    return re.sub(rf"`{flag} (\w+)`", rf"`--moe-backend \1`{aside}", why_untuned)
 
 
 def _check_limits(budget_s: float, tokens: Sequence[int], max_tokens: int | None) -> None:

@@ -3,6 +3,7 @@
 Each plugin, a package named `moe_autotune_<engine>`, has a `description.py` with a `DESCRIPTION`.
 """
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -51,12 +52,32 @@ class EngineDescription:
     """The variables that stop the engine from looking up its own address or reporting its use."""
     features: Features
     files: ConfigFiles
+    tunable_backends: Mapping[str, str]
+    """By kind of weights, a backend that we tune and that the engine accepts for them."""
+    as_launched: Callable[[LayerShape], LayerShape] = dataclasses.replace
+    """A function that turns a cached shape into the one that limits the kernel's configs."""
     is_default: bool = False
     """Whether `demo` starts this engine if none is named."""
 
     def module(self, name: str) -> Any:
         """Import a module of this engine's plugin."""
         return importlib.import_module(f"moe_autotune_{self.name}.{name}")
+
+    def advice(self, shape: LayerShape, backend: str) -> str:
+        """Returns a sentence on how to move a layer from `backend` to one that can be tuned."""
+        name = self.tunable_backends.get(shape.quantization)
+        if name is None or shape.dtype not in ("float16", "bfloat16"):
+            return "Keep it, as no flag is known to select a tuned kernel for these weights"
+        arithmetic = ""
+        if shape.quantization.startswith("w4a8"):
+            arithmetic = "; it also changes the arithmetic, to 16-bit activations"
+        elif shape.quantization and "deepgemm" in backend.lower().replace("_", ""):
+            arithmetic = "; it may also change the arithmetic, as DeepGEMM rounds the scales"
+        return (
+            f"`{self.backend_flag} {name}` selects a kernel that can be tuned, but it may be "
+            "slower than the engine's choice, even when tuned: compare the two before you switch"
+            f"{arithmetic}"
+        )
 
     def installed_at(self) -> Path | None:
         # A folder of this name in the working directory is found too, but it has no origin.

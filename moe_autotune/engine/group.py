@@ -20,10 +20,12 @@ def group_layers(
 ) -> list["LayerGroup"]:
     groups: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
-        group = groups[layer.shape, layer.backend.kernel_source, bool(layer.backend.why_untuned)]
+        backend = layer.backend
+        kind = backend.kernel_source, backend.switches, bool(backend.why_untuned)
+        group = groups[layer.shape, kind]
         if not group or layer.signature == group[0].signature:
             group.append(layer)
-        elif not layer.backend.why_untuned:
+        elif not backend.why_untuned:
             log.warn_once("not tuned: a layer that is launched unlike others of its shape")
     return [LayerGroup(engine, version, group, max_tokens) for group in groups.values()]
 
@@ -42,7 +44,7 @@ class LayerGroup:
         # its rows are marked.
         self.kernel_source = backend.kernel_source + WITH_SHARED * bool(self.shape.fused_shared)
         self.environment = describe_environment(
-            engine, version, self.kernel or backend.kernel_source, self.device
+            engine, version, self.kernel or backend.kernel_source, self.device, backend.switches
         )
         self.limits = read_limits(self.device)
         self.stock, self.select = functools.cache(backend.stock), first.select

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from moe_autotune.engine.description import EngineDescription
 from moe_autotune.kernels import Features, untuned
 from moe_autotune.records import Candidate, LayerShape
 
@@ -36,6 +37,8 @@ class Backend:
     runs_alone: bool = True
     """Whether the local experts can run without communication."""
     config_file: Callable[[], str] = str
+    switches: frozenset[str] = frozenset()
+    """The engine's options that change this kernel, where they are not at their defaults."""
 
     @classmethod
     def untuned(cls, kernel_source: str, why: str, *, runs_alone: bool) -> "Backend":
@@ -47,13 +50,14 @@ class Backend:
         )
 
 
-def not_triton(backend: str, flag: str) -> str:
-    """Returns the reason to log for a backend that is not tuned, with the flag that changes it."""
-    return (
-        f"the MoE layers run on {backend}, not on Triton. `{flag}` selects the kernel that can be "
-        "tuned, but it may be slower than the engine's choice, even when tuned: compare the two "
-        "before you switch"
-    )
+def switched_on(switches: Mapping[str, object]) -> frozenset[str]:
+    """Returns the names whose value is true."""
+    return frozenset(name for name, is_on in switches.items() if is_on)
+
+
+def on_other_backend(engine: EngineDescription, backend: str, shape: LayerShape) -> str:
+    """Returns the reason to log for a backend that is not tuned, and what the operator can do."""
+    return f"the MoE layers run on {backend}, which is not tuned. {engine.advice(shape, backend)}"
 
 
 class Layer(Protocol):

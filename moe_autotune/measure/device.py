@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def require_accelerator(device: torch.device) -> None:
 
 
 def describe_environment(
-    engine: str, engine_version: str, kernel: Any, device: torch.device
+    engine: str, engine_version: str, kernel: Any, device: torch.device, switches: Iterable[str]
 ) -> Environment:
     """`kernel` is a Triton kernel, or the name of one that the engine ships compiled."""
     if isinstance(kernel, str):
@@ -45,7 +46,7 @@ def describe_environment(
         name = torch.get_device_module(device).get_device_name(device)
     else:
         name = device.type
-    kernel_hash = hashlib.sha256(source).hexdigest()[:16]
+    kernel_hash = "+".join([hashlib.sha256(source).hexdigest()[:16], *sorted(switches)])
     return Environment(engine, engine_version, kernel_hash, triton.__version__, name)
 
 

@@ -40,7 +40,8 @@ def served_next(
     found = (p for p, names in _PLATFORMS.items() if re.search(names, environment.device, re.I))
     limits = dataclasses.replace(H100, platform=next(found, "cuda"))
     engine = known_engines().get(environment.engine)
-    held = _padded(shape) if name == marlin.NAME else shape
+    held = engine.as_launched(shape) if engine else shape
+    held = _padded(held) if name == marlin.NAME else held
     family = family_of(name, held, limits, engine.features if engine else Features())
     return what_is_served(known, Rules(stock, family, barred), workload)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.layer import Backend
+from moe_autotune.engine.layer import Backend, switched_on
 from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
@@ -26,7 +26,7 @@ _KINDS = {
 """The kinds of weights, by a part of the quantization scheme's name. The first match holds."""
 
 
-def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
+def on_triton(module: Any, shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:
     given = reached.arguments
     block = min((size for size in given["block_shape"] or () if size > 0), default=0)
     kinds = {
@@ -43,6 +43,9 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
     )
     grouped = bool(block) and shape.quantization.endswith("_wo")
     held = as_held(shape, given["w2"].size(1), given["w1"].size(1) // (1 + shape.gated))
+    if given.get("w2_block_shape"):
+        # The blocks are narrower than they are deep, and only their depth limits the K tile.
+        held = dataclasses.replace(held, quant_block=given["block_shape"][1])
     platform = current_platform()
 
     def stock(tokens: int) -> Candidate:
@@ -58,7 +61,22 @@ def on_triton(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]
 
     kernel = symbols.grouped_kernel if grouped else symbols.kernel
     features = DESCRIPTION.features if symbols.has_tma() else Features()
-    return shape, Backend(TRITON_SOURCE, stock, held, features, kernel, config_file=config_file)
+    backend = Backend(TRITON_SOURCE, stock, held, features, kernel, config_file=config_file)
+    return shape, dataclasses.replace(backend, switches=_triton_switches(module, shape))
+
+
+def _triton_switches(module: Any, shape: LayerShape) -> frozenset[str]:
+    can_sum = shape.topk + shape.fused_shared > 2 and not shape.quantization.endswith("_wo")
+    sums = can_sum and symbols.option(None, "enable_fused_moe_sum_all_reduce")
+    interleaved = getattr(module.quant_method, "w13_swiglu_interleaved", False)
+    padded = shape.quantization in ("fp8", "int8") and getattr(symbols.fused_moe, "padding_size", 0)
+    return switched_on(
+        {
+            "--enable-fused-moe-sum-all-reduce": sums,
+            "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED": interleaved,
+            "SGLANG_MOE_PADDING": padded,
+        }
+    )
 
 
 def on_marlin(shape: LayerShape, reached: Reached) -> tuple[LayerShape, Backend]:

@@ -1,5 +1,7 @@
 """What the commands know about SGLang. This module does not import it."""
 
+import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +11,26 @@ from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.kernels import Features
 from moe_autotune.records import Candidate, LayerShape
 
+_FP8_BLOCK = 128
+
 
 def _sizes_in_name(shape: LayerShape) -> list[tuple[int, int]]:
     """SGLang counts a fused shared expert, and names int4 weights by their packed width."""
     width = shape.sharded_intermediate // (2 if shape.quantization == "int4_wo" else 1)
     return [(shape.local_experts + shared, width) for shared in (0, 1)]
+
+
+def _as_launched(shape: LayerShape) -> LayerShape:
+    """Returns the shape with the block size that limits the K tile.
+
+    Where a TP shard would split an fp8 block, SGLang uses narrower blocks, and the shape records
+    their width. The up GEMM's blocks keep their depth, and SGLang caps the down GEMM's tile itself.
+    """
+    narrowed = math.gcd(_FP8_BLOCK, shape.sharded_intermediate)
+    is_narrowed = shape.quant_block == narrowed and shape.inter_size % _FP8_BLOCK == 0
+    if shape.quantization == "fp8_block" and is_narrowed:
+        return dataclasses.replace(shape, quant_block=_FP8_BLOCK)
+    return shape
 
 
 def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dict[Path, bytes]:
@@ -43,4 +60,7 @@ DESCRIPTION = EngineDescription(
         has_down_config=True,
         warning="that folder takes the place of SGLang's own, for every other model too",
     ),
+    # For fp4 weights, `triton` fails or unpacks them to bf16, and `marlin` fails on some GPUs.
+    tunable_backends={**dict.fromkeys(("", "fp8", "fp8_block"), "triton"), "int4_wo": "marlin"},
+    as_launched=_as_launched,
 )

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.layer import Backend, Slot, not_triton
+from moe_autotune.engine.layer import Backend, Slot, on_other_backend
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.kernels import triton
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import backends, symbols
-from moe_autotune_sglang.launch import Reached, hook_marlin, probing, slot_of
+from moe_autotune_sglang.description import DESCRIPTION
+from moe_autotune_sglang.launch import Reached, hook_marlin, probing
 from moe_autotune_sglang.layer import SglangLayer
+from moe_autotune_sglang.slots import slot_of
 
-_FLAG = "--moe-runner-backend triton"
 _SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
 _SOURCES = {"triton": backends.TRITON_SOURCE, "marlin": backends.MARLIN_SOURCE}
 _TRTLLM_PADDING = 128
@@ -50,7 +51,7 @@ def _describe(
 
     hands_off = _why_hands_off(module, device, redundant)
     if name not in (*_SOURCES, ""):
-        return untuned(not_triton(name, _FLAG), runs_alone=not hands_off)
+        return untuned(on_other_backend(DESCRIPTION, name, shape), runs_alone=not hands_off)
     if hands_off:
         name = name or type(module.quant_method).__name__
         return untuned(hands_off, runs_alone=False)
@@ -74,9 +75,11 @@ def _describe(
     # The probe reached none of our hooks, so the quantization method has a kernel of its own.
     if reached is None:
         name = type(module.quant_method).__name__
-        return untuned(not_triton(name, _FLAG))
-    on_kernel = backends.on_triton if reached.family == triton.NAME else backends.on_marlin
-    return SglangLayer(module, device, *on_kernel(shape, reached), slot_of(reached.arguments["w1"]))
+        return untuned(f"{name} runs the MoE layers on a kernel of its own, which is not tuned")
+    slot = slot_of(module, reached.arguments["w1"])
+    if reached.family == triton.NAME:
+        return SglangLayer(module, device, *backends.on_triton(module, shape, reached), slot)
+    return SglangLayer(module, device, *backends.on_marlin(shape, reached), slot)
 
 
 def _probe(layer: SglangLayer) -> Reached | None:

@@ -7,21 +7,20 @@ its weights. A layer without winners, as under LoRA, goes on reading SGLang's ow
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from moe_autotune.engine.layer import Slot
 from moe_autotune.kernels import marlin, triton, triton_knobs
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
+from moe_autotune_sglang.slots import slot_for
 
 _TOKENS_ARGUMENT = 4
 
-_slots: dict[Hashable, Slot] = {}
 _call: ContextVar[tuple[Any, ...] | None] = ContextVar("moe_autotune", default=None)
 """The top-k ids, weights and quantization of the Triton launch that is being prepared."""
 _probing: ContextVar[bool] = ContextVar("moe_autotune_probing", default=False)
@@ -39,10 +38,6 @@ class Reached(Exception):
     """
     stock: Callable[[int], Any]
     """A function that returns the engine's own choice for a token count."""
-
-
-def slot_of(w1: torch.Tensor) -> Slot:
-    return _slots.setdefault(_key(w1), Slot())
 
 
 @contextlib.contextmanager
@@ -112,7 +107,7 @@ def hook_marlin() -> None:
 
 
 def _winner(w1: torch.Tensor, ids: torch.Tensor) -> Candidate | None:
-    slot = _slots.get(_key(w1))
+    slot = slot_for(w1)
     if slot and slot.observe:
         slot.observe(ids)
     if slot is None or symbols.overriding_config():
@@ -121,7 +116,3 @@ def _winner(w1: torch.Tensor, ids: torch.Tensor) -> Candidate | None:
     if symbols.overriding_lookup and symbols.overriding_lookup():
         return None
     return slot.winners.get(len(ids))
-
-
-def _key(w1: torch.Tensor) -> Hashable:
-    return w1.data_ptr(), w1.shape, w1.dtype

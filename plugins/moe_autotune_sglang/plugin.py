@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from moe_autotune import log, settings
+from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
@@ -32,8 +33,10 @@ def enable(*, listed: bool) -> None:
             log.warn_once(
                 "not tuned: SGLang loads no plugins in the schedulers that it runs on Ray"
             )
+        # Importing the model runner takes seconds, and only a scheduler needs it.
         with falling_back_to_stock():
-            _hook_graph_capture(chosen)
+            hook = functools.partial(_hook_graph_capture, chosen)
+            after_import(symbols.MODEL_RUNNER_MODULE, hook)
 
 
 def add_flags() -> None:
@@ -75,6 +78,7 @@ def _export(arguments: argparse.Namespace) -> None:
         enable(listed=False)
 
 
+@falling_back_to_stock()
 def _hook_graph_capture(chosen: settings.Settings) -> None:
     owner = symbols.ModelRunner
     # `symbols` keeps the method as it was first found, so hooking twice wraps it only once.

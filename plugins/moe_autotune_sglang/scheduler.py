@@ -42,6 +42,8 @@ def attach(runner: Any, settings: Settings) -> "Scheduler | None":
         raise UnsupportedError("elastic EP is not supported")
     if option("startup_weight_load_mode") == "overlap":
         raise UnsupportedError("--startup-weight-load-mode overlap loads the weights after tuning")
+    if getattr(runner.server_args, "cuda_graph_persistence", None):
+        raise UnsupportedError("--cuda-graph-persistence restores graphs that hold other configs")
     hook_triton()
     return _scheduler(settings)
 

@@ -85,7 +85,10 @@ OFFLINE = {
 """These names are needed only by `tune`, and are known only in releases since 1.0."""
 _STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")}
 """This name is needed, with some of `OFFLINE`, only to build a layer outside a model."""
+_OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
+"""This name is needed only in releases that have no `resolved_options`."""
 
+MODEL_RUNNER_MODULE = _RUNNER.partition(":")[0]
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """We touch this module only if SGLang has imported it."""
 
@@ -96,6 +99,7 @@ _OPTIONS = {
     "enable_deterministic_inference": ("get_exec", "deterministic."),
     "elastic_ep_backend": ("get_exec", "moe."),
     "ep_num_redundant_experts": ("get_exec", "moe."),
+    "enable_fused_moe_sum_all_reduce": ("get_exec", "moe."),
     "enable_lora": ("get_lora", ""),
     "speculative_algorithm": ("get_spec", ""),
     "speculative_num_draft_tokens": ("get_spec", ""),
@@ -105,7 +109,7 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE | _STANDALONE)
+_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE | _STANDALONE | _OLD)
 verify = _POINTS.verify
 
 
@@ -114,8 +118,12 @@ def __getattr__(name: str) -> Any:
 
 
 def option(runner: Any, name: str) -> Any:
-    """Returns the resolved value of one of the server's options, in any supported release."""
+    """Returns the resolved value of one of the server's options, in any supported release.
+
+    `runner` is a model runner, or None where there is none at hand.
+    """
     if _POINTS.get("resolved_options") is None:
-        return getattr(runner.server_args, name, None)
+        arguments = runner.server_args if runner else _POINTS.get("global_arguments")()
+        return getattr(arguments, name, None)
     getter, prefix = _OPTIONS[name]
     return operator.attrgetter(prefix + name)(getattr(_POINTS.get("context"), getter)())

@@ -44,5 +44,11 @@ DESCRIPTION = EngineDescription(
         write=_write,
         has_down_config=False,
     ),
+    # For 4-bit weights, vLLM refuses `triton` or takes it to mean OpenAI's kernels.
+    tunable_backends={
+        **dict.fromkeys(("", "fp8", "fp8_block", "int8"), "triton"),
+        **dict.fromkeys(("fp8_wo", "int4_wo", "w4a16_mxfp4", "w4a16_nvfp4"), "marlin"),
+        **dict.fromkeys(("w4a8_mxfp4_fp8", "w4a8_mxfp4_mxfp8"), "marlin"),
+    },
     is_default=True,
 )

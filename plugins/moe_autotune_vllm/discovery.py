@@ -8,10 +8,11 @@ import torch
 
 from moe_autotune import log
 from moe_autotune.engine.group import LayerGroup, group_layers
-from moe_autotune.engine.layer import Backend, Layer, not_triton
+from moe_autotune.engine.layer import Backend, Layer, on_other_backend
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.quantization import is_tunable
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import hook_marlin
 from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, is_marlin, shape_of
 
@@ -52,7 +53,8 @@ def _describe(module: Any, device: torch.device) -> Layer:
             return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
         why = _why_untuned(module, exchange)
     else:
-        why = not_triton(name, "--moe-backend triton")
+        shape = shape_of(config, module.quant_method.moe_quant_config)
+        why = on_other_backend(DESCRIPTION, name, shape)
 
     # Behind any other exchange of tokens, or as a legacy method, the experts may communicate
     # themselves. They could also grow the workspace for good, since they expect only their own

@@ -1,6 +1,6 @@
 """Hooks between vLLM's Triton and Marlin experts and their kernel launches.
 
-They act on one experts object at a time, so LoRA, batched experts and every layer that we did not
+They act on one layer at a time, so LoRA, batched experts and every layer that we did not
 tune go on reading vLLM's own table. `override_config` is not used: it is global, and it turns off
 the down GEMM's own path.
 """
@@ -18,7 +18,7 @@ from moe_autotune_vllm import symbols
 
 Function = Callable[..., Any]
 
-_SLOT = "_moe_autotune_slot"
+_SLOTS = "_moe_autotune_slots"
 _WEIGHTS_ARGUMENT, _CONFIG_ARGUMENT = 1, 11
 _MARLIN_WEIGHTS_ARGUMENT = 2
 
@@ -35,8 +35,9 @@ class ExpertsSlot(Slot):
 
 
 def slot_of(experts: Any) -> ExpertsSlot:
-    slot: ExpertsSlot = vars(experts).get(_SLOT) or vars(experts).setdefault(_SLOT, ExpertsSlot())
-    return slot
+    """The layer's config holds the slot, since reloading weights makes a new experts object."""
+    slots: dict[type, ExpertsSlot] = vars(experts.moe_config).setdefault(_SLOTS, {})
+    return slots.get(type(experts)) or slots.setdefault(type(experts), ExpertsSlot())
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Describes one of vLLM's MoE layers to the core, and runs its local experts."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.layer import Backend, Slot
+from moe_autotune.engine.layer import Backend, Slot, switched_on
 from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
@@ -74,7 +75,12 @@ class ExpertsLayer:
         def stock(tokens: int) -> Candidate:
             return marlin.usual(math.ceil(tokens * local / shape.num_experts) * shape.topk / local)
 
-        return Backend("vllm_marlin_moe", stock, shape, DESCRIPTION.features)
+        switches = frozenset[str]()
+        # vLLM's description of fp8 weights on Marlin has no block size, so the shape has none.
+        if shape.quantization == "fp8_wo" and (groups := self.experts.w1_scale.size(1)) > 1:
+            shape = dataclasses.replace(shape, quant_block=shape.hidden_size // groups)
+            switches = frozenset([f"fp8 blocks of {shape.quant_block}"])
+        return Backend("vllm_marlin_moe", stock, shape, DESCRIPTION.features, switches=switches)
 
     def _triton(self) -> Backend:
         width = self.w1.size(1) // (1 + self.shape.gated)
@@ -101,7 +107,27 @@ class ExpertsLayer:
         features = Features() if symbols.down_file is None else DESCRIPTION.features
         kernel = symbols.grouped_kernel if grouped else symbols.kernel
         return Backend(
-            "vllm_fused_moe", stock, shape, features, kernel, config_file=self._config_file
+            "vllm_fused_moe",
+            stock,
+            shape,
+            features,
+            kernel,
+            config_file=self._config_file,
+            switches=self._triton_switches(platform, grouped=grouped),
+        )
+
+    def _triton_switches(self, platform: str, *, grouped: bool) -> frozenset[str]:
+        envs, weights = symbols.envs, self.shape.quantization
+        descriptors = getattr(envs, "VLLM_TRITON_USE_TD", None)
+        # Tensor descriptors are on by default only on XPU, and most quantized kernels ignore them.
+        has_changed = descriptors not in (None, platform == "xpu") and (grouped or not weights)
+        # With DeepGEMM at hand, activation scales are powers of two, and take other kernels.
+        powers_of_two = envs.VLLM_USE_DEEP_GEMM and envs.VLLM_USE_DEEP_GEMM_E8M0
+        return switched_on(
+            {
+                f"VLLM_TRITON_USE_TD={bool(descriptors):d}": has_changed,
+                "VLLM_USE_DEEP_GEMM_E8M0=0": weights == "fp8_block" and not powers_of_two,
+            }
         )
 
     def _config_file(self) -> str:

@@ -1,8 +1,10 @@
+import importlib.util
 import sys
 import types
 
 import pytest
 
+from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.hookpoints import HookPoints, Name
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.monitor.counter import StepCounter
@@ -59,3 +61,19 @@ def test_a_step_that_cannot_be_counted_is_served_all_the_same(caplog):
     counter.stop()
     assert saved[0].counts == ((3, 3, 2),)
     assert caplog.text.count("cannot count steps") == 1
+
+
+def test_a_delayed_hook_runs_once_its_module_has_been_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    for _ in range(2):
+        after_import("late_module", lambda: seen.append(sys.modules["late_module"].VALUE))
+    assert importlib.util.find_spec("late_module") and seen == []
+    importlib.import_module("late_module")
+    assert seen == [7, 7]
+    for name in ("late_module", "a_module_that_was_renamed"):
+        after_import(name, lambda name=name: seen.append(name))
+        assert seen[-1] == name
+    del sys.modules["late_module"]

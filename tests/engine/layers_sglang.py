@@ -24,8 +24,8 @@ from tests.engine import marlin_op
 
 
 class Model:
-    def __init__(self, folder, backend="triton"):
-        arguments = ServerArgs(model_path="dummy", device="cpu")
+    def __init__(self, folder, backend="triton", **options):
+        arguments = ServerArgs(model_path="dummy", device="cpu", **options)
         publish(arguments, role="scheduler", ranks=SpawnRanks(0, gpu_id=0))
         parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         parallel_state.initialize_model_parallel()
@@ -59,6 +59,10 @@ class Model:
         layer.quant_method.process_weights_after_loading(layer)
         self.layers.append(layer)
         return layer
+
+    def reload(self, layer):
+        """As the quantization methods that repack their weights do: into new memory."""
+        layer.w13_weight = torch.nn.Parameter(layer.w13_weight.clone(), requires_grad=False)
 
     def groups(self, max_tokens):
         layers = find_layers(self.layers, torch.device("cpu"))

@@ -60,6 +60,13 @@ class Model:
         self.layers.append(layer)
         return layer
 
+    def reload(self, layer):
+        """As vLLM's layerwise reload ends: the quantization method sets its kernel up anew."""
+        routed = layer.routed_experts
+        experts, routed.quant_method.moe_kernel = routed.quant_method.moe_kernel.fused_experts, None
+        routed.quant_method.process_weights_after_loading(routed)
+        assert routed.quant_method.moe_kernel.fused_experts is not experts
+
     def groups(self, max_tokens):
         modules = [layer.routed_experts for layer in self.layers]
         return describe_groups(modules, torch.device("cpu"), max_tokens)

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from moe_autotune.errors import UnsupportedError
 from moe_autotune.kernels import marlin
 from moe_autotune.kernels.base import H100
 from moe_autotune.records import LayerShape
-from moe_autotune.settings import Mode, load_settings
-from tests.engine.forks import forked
+from moe_autotune.settings import Mode, Settings, load_settings
+from tests.engine.forks import forked, run
 
 pytestmark = pytest.mark.only("sglang")
 
@@ -90,3 +91,31 @@ def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered,
     )
     steps = Steps(runner, dp_size, warms_up=False)
     assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (real, padded)
+
+
+def test_a_process_that_runs_no_model_does_not_import_the_model_runner():
+    code = (
+        "import sys, moe_autotune_sglang as plugin; plugin.register();"
+        "from moe_autotune_sglang.symbols import MODEL_RUNNER_MODULE as name;"
+        "print('imported', name in sys.modules)"
+    )
+    exit_code, output = run([sys.executable, "-c", code], {**os.environ, "MOE_AUTOTUNE": "1"})
+    assert exit_code == 0 and output.endswith("imported False\n"), output
+
+
+@forked
+def test_a_server_that_persists_its_graphs_is_left_alone(tmp_path):
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    from moe_autotune_sglang.scheduler import attach
+
+    def runner(persistence):
+        arguments = SimpleNamespace(cuda_graph_persistence=persistence)
+        return SimpleNamespace(device="cpu", server_args=arguments)
+
+    arguments = ServerArgs(model_path="dummy", device="cpu")
+    publish(arguments, role="scheduler", ranks=SpawnRanks(0, gpu_id=0))
+    assert attach(runner(arguments.cuda_graph_persistence), Settings(tmp_path / "cache"))
+    with pytest.raises(UnsupportedError, match="--cuda-graph-persistence"):
+        attach(runner("load"), Settings(tmp_path / "cache"))
