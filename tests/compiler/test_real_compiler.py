@@ -190,9 +190,13 @@ def test_a_kernel_in_tritons_cache_needs_no_compiler_process_until_it_is_removed
     flawed = candidate(128, 256, 32, warps=2, stages=2)
     for runner in (first, second):
         assert build(runner, candidate(n=32), 64) and not build(runner, flawed, 64)
+        # The first flawed variant rejects a candidate, while its other one may still be compiling.
+        patience = Deadline.after(PATIENT_S)
+        while len(runner.pool.builds) < len(runner.pool._priorities) and not patience.passed:
+            runner.pool.wait(1)
     assert first.pool._threads and not second.pool._threads
 
-    for binary in (tmp_path / "triton").rglob("*.cubin"):
+    for binary in list((tmp_path / "triton").rglob("*.cubin")):
         shutil.rmtree(binary.parent)
     assert build(third, candidate(n=32), 64)
     third.builder.load(frozenset(third.pool.builds))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.measure import latency, timers
+from moe_autotune.records import Config
 from tests.engine.engine import NAME, driver
 
 KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -63,7 +64,8 @@ def watch_kernels(record, faults=()):
             profiled = bool(_timing) and _timing[0].__module__ == latency.__name__
             record(facts | {"loads": _loads(given), "timed": bool(_timing), "profiled": profiled})
             fault = next((does for when, does in faults if when.items() <= config.items()), None)
-            if fault == "kill":
+            # The same config with TMA is another candidate, and would cost a start of its own.
+            if fault == "kill" and (Config(config), "kill") in faults:
                 os.kill(os.getpid(), signal.SIGKILL)
             if fault == "raise":
                 raise RuntimeError("this config is made to fail")
