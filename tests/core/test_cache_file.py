@@ -108,6 +108,25 @@ def test_a_stale_handle_is_tried_again(path, monkeypatch):
     assert (saved(path), failures) == ([1], [])
 
 
+def test_a_handle_that_stays_stale_ends_in_an_error(path, monkeypatch):
+    def stale(*args, **kwargs):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    save(path, 1)
+    monkeypatch.setattr(Path, "open", stale)
+    with pytest.raises(CacheError, match="Stale file handle"):
+        read_cache(path)
+
+
+def test_a_save_removes_a_dead_writers_temporary_file_and_not_a_live_ones(path):
+    dead, live = (path.with_name(f".{path.name}.{name}.tmp") for name in ("dead", "live"))
+    for temporary in (dead, live):
+        temporary.touch()
+    os.utime(dead, (0, time.time() - DAY_S))
+    save(path, 1)
+    assert (dead.exists(), live.exists()) == (False, True)
+
+
 def test_traffic_is_dropped_after_four_weeks(path):
     counts, now = (StepCount(1, 1, 1),), time.time()
     ages = [Traffic(MIXTRAL, "default", "w", d, counts, now - d * DAY_S) for d in (27, 29)]

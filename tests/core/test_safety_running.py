@@ -15,6 +15,7 @@ from moe_autotune.records import Decision, Measurement, Rejection
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.journal import QUARANTINE_S, Journal
+from moe_autotune.warmup.install import probe_counts
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
@@ -270,3 +271,8 @@ def test_a_full_disk_while_profiling_costs_only_the_latency_rows(cache, monkeypa
     monkeypatch.setattr("moe_autotune.warmup.profile.profile_latency_ms", lambda *_: full(0, 0))
     (summary,) = Compiled().start(cache).led
     assert summary.winners and summary.rows_measured == 0
+
+
+@pytest.mark.parametrize(("platform", "top"), [("cuda", [2000]), ("hip", range(1985, 2001))])
+def test_large_counts_are_probed_at_each_remainder_and_on_hip_at_both_ends(platform, top):
+    assert probe_counts(range(1000, 2001), 8, platform) == [*range(1000, 1016), *top]

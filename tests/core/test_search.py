@@ -11,6 +11,7 @@ from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.records import Bucket
 from moe_autotune.search.bench import State
+from moe_autotune.search.field import Field
 from moe_autotune.search.prior import Prior
 from promotion import promotion_rate
 from sweep import search
@@ -230,3 +231,13 @@ def test_no_single_stalled_timing_changes_the_result(stalled):
 def test_stalls_promote_nothing_that_is_no_faster():
     assert promotion_rate(100, 1.0, noise=0.02, seed=2, stalls=0.1) <= 0.02
     assert promotion_rate(100, 1.1, noise=0.02, seed=2, stalls=0.1) >= 0.9
+
+
+def test_a_bucket_is_decided_even_when_the_others_have_used_every_timing():
+    bench, rivals = Bench(), [candidate(n=32), candidate(n=128)]
+    field = Field(bench, MIXTRAL, {ONE: STOCK})
+    (race,) = field.races
+    bench.prepare(ONE, STOCK)
+    heats = {race: list(field.admit(race, rivals))}
+    assert field.granted_samples == 0
+    assert list(field.run_heat(race, heats)) and race.rivals == set(rivals)
