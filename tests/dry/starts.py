@@ -51,7 +51,9 @@ class Start:
         assert winners_in_graphs
 
 
-def start(folder: Path, variables=(), model=MODEL, prompts=PROMPTS, **options):
+def start(
+    folder: Path, variables=(), model=MODEL, prompts=PROMPTS, new_tokens=NEW_TOKENS, **options
+):
     """Starts in one folder share our cache and every compile cache."""
     path, log_file = folder / "cache.msgpack", folder / f"start-{len([*folder.iterdir()])}.log"
     ours = {"MOE_AUTOTUNE_CACHE": str(path), "MOE_AUTOTUNE_BUDGET": str(BUDGET_S)}
@@ -66,7 +68,7 @@ def start(folder: Path, variables=(), model=MODEL, prompts=PROMPTS, **options):
                 dry=True,
                 options=_LIMITS[ENGINE_NAME] | options,
                 prompts=prompts,
-                new_tokens=NEW_TOKENS,
+                new_tokens=new_tokens,
                 output=output,
             )
         except benchmark.StartFailed as error:

@@ -30,7 +30,8 @@ def assert_sound(started):
 
 def test_fp8_blocks_with_routing_sampled(tmp_path):
     model = quantized(tmp_path, CONFIGS["fp8 blocks"])
-    started = start(tmp_path, {"MOE_AUTOTUNE_ROUTING": "1"}, model)
+    # Only a few steps are sampled each second, and SGLang is killed without a last save.
+    started = start(tmp_path, {"MOE_AUTOTUNE_ROUTING": "1"}, model, new_tokens=300)
     assert_sound(started)
     assert {d.shape.quantization for d in started.cache.read(Decision)} == {"fp8_block"}
     # The ids are whatever the memory held, but the steps that were sampled are real.
