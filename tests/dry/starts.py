@@ -21,7 +21,12 @@ BUDGET_S = 80
 """Several times what deciding every bucket takes, so that a slow host changes no result."""
 _LIMITS = {
     "vllm": {"max_num_batched_tokens": MAX_TOKENS, "max_model_len": 512, "max_num_seqs": 8},
-    "sglang": {"chunked_prefill_size": MAX_TOKENS, "cuda_graph_max_bs_decode": 8},
+    "sglang": {
+        "chunked_prefill_size": MAX_TOKENS,
+        "cuda_graph_max_bs_decode": 8,
+        # The longest prompt then runs without a graph, on kernels that no capture has compiled.
+        "cuda_graph_max_bs_prefill": 128,
+    },
 }
 
 
