@@ -14,6 +14,9 @@ from moe_autotune.measure.inputs import Inputs, RoutingDraw
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import Timer, make_timer
 
+_RESOLUTION_MS = 0.0005
+"""The resolution of CUDA's events."""
+
 
 def add_references(adapter: LayerGroup, report: Report) -> None:
     """Both are worked out on the routing draws that the report's rows were timed on."""
@@ -102,4 +105,5 @@ def _run_all(run: Callable[..., object], hidden: torch.Tensor, routings: list[Ro
 def _median_ms(timer: Timer, work: Callable[[], object]) -> float:
     work()
     stopwatch = timer.prepare(work)
-    return statistics.median(stopwatch() for _ in range(9))
+    # In a rehearsal, a copy or a library's kernel takes no time at all.
+    return max(statistics.median(stopwatch() for _ in range(9)), _RESOLUTION_MS)
