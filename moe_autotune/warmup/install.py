@@ -86,18 +86,18 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
 
 
-def probe_counts(counts: Sequence[int], num_experts: int, platform: str) -> list[int]:
+def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
     """A few of the sorted `counts`, which together reach every variant that all of them do.
 
     An engine changes its launch only while tokens are fewer than the tile's rows or the experts.
-    Above that, the variant depends on the count modulo 16, and on HIP on buffers passing 2 GiB.
+    Above that, the variant depends on the count modulo 16, and on one threshold: SGLang launches
+    batches of over 512 rows in another way, and so does Triton on HIP for buffers over 2 GiB.
     """
     small = max(_EXHAUSTIVE_TOKENS, num_experts)
     probes = [tokens for tokens in counts if tokens <= small]
     large = counts[len(probes) :]
-    # Take the smallest count of each remainder, and the largest count. On HIP, take the largest of
-    # each remainder too.
-    for order in (large[::-1], large if platform == "hip" else large[-1:]):
+    # Take the smallest and the largest count of each remainder.
+    for order in (large[::-1], large):
         probes += {tokens % _PERIOD: tokens for tokens in order}.values()
     return sorted(set(probes))
 
@@ -110,8 +110,7 @@ def request_variants(
     Returns a token count for each set of variants, or None if the candidate cannot be served.
     """
     reached: dict[Variants, int] = {}
-    adapter = runner.adapter
-    for tokens in probe_counts(counts, adapter.shape.num_experts, adapter.limits.platform):
+    for tokens in probe_counts(counts, runner.adapter.shape.num_experts):
         variants = None if deadline.passed else runner.prepare(candidate, tokens, Priority.SERVING)
         if variants is None:
             return None

@@ -273,6 +273,5 @@ def test_a_full_disk_while_profiling_costs_only_the_latency_rows(cache, monkeypa
     assert summary.winners and summary.rows_measured == 0
 
 
-@pytest.mark.parametrize(("platform", "top"), [("cuda", [2000]), ("hip", range(1985, 2001))])
-def test_large_counts_are_probed_at_each_remainder_and_on_hip_at_both_ends(platform, top):
-    assert probe_counts(range(1000, 2001), 8, platform) == [*range(1000, 1016), *top]
+def test_large_counts_are_probed_at_both_ends_of_each_remainder():
+    assert probe_counts(range(1000, 2001), 8) == [*range(1000, 1016), *range(1985, 2001)]
