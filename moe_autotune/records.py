@@ -23,6 +23,8 @@ RETENTION_S = 28 * DAY_S
 """How long the cache keeps traffic."""
 BANNED = "an operator banned it"
 """The reason of a rejection that holds in every environment."""
+DEFAULT_BACKEND = "auto"
+"""The value of an engine's backend flag that leaves the choice to the engine."""
 
 
 class Config(Mapping[str, Knob]):
@@ -348,8 +350,58 @@ class ImportedTraffic:
         )
 
 
+@dataclass(frozen=True)
+class BackendCurve:
+    """A model's MoE layer on one backend. The curves of one backend race have the same `at`.
+
+    `environment` and `shape` are those of the default backend in every curve of the race.
+    """
+
+    environment: Environment
+    shape: LayerShape
+    checkpoint: str
+    """A digest of all that decides the model's MoE layers, whichever backend runs them."""
+    libraries: str
+    """The versions of the kernel libraries that the backends come from."""
+    backend: str
+    """The value of the engine's backend flag."""
+    at: float
+    problem: str = ""
+    """Why the backend lost whatever its speed, such as a crash or a wrong output."""
+    kernel: str = ""
+    """What really ran, as the `kernel_source` column of latency rows names it."""
+    implementation: str = ""
+    """The engine's classes for the layer, by which a server sees that it would get this kernel."""
+    backend_shape: LayerShape | None = None
+    """The shape on this backend, whose kind of weights may differ from the default's."""
+    tokens: tuple[int, ...] = ()
+    nanoseconds: tuple[int, ...] = ()
+    """The layer's time from the router's logits, at each of `tokens`."""
+    memory_mib: float = 0
+    """The memory of all MoE layers' weights and of their workspace, on one rank."""
+    device_mib: float = 0
+    capability: int = 0
+    """The GPU's compute capability, such as 90, or 0 if it has none."""
+
+
+@dataclass(frozen=True)
+class TunedTactic:
+    """An entry of FlashInfer's tuner: the kernel that it chose for an op at some input sizes."""
+
+    environment: Environment
+    shape: LayerShape
+    """This and `environment` are those of the model's first layer group."""
+    libraries: str
+    """FlashInfer's own description of the GPU and the libraries, as JSON."""
+    op: str
+    """FlashInfer's key for the entry."""
+    tactic: str
+    """FlashInfer's value for the entry, as JSON."""
+    at: float
+
+
 Record = (Decision | Rejection | Measurement | Traffic | Routing | Table | Start | ModelName) | (
-    StockRange | ImportedConfig | ImportedTraffic
+    StockRange | ImportedConfig | ImportedTraffic | BackendCurve | TunedTactic
 )
 
 

@@ -16,7 +16,16 @@ T = TypeVar("T")
 
 SWITCH = "MOE_AUTOTUNE"
 MAX_BUDGET_S = 86_400
-NAMES = ("cache", "budget", "mode", "workload", "routing")
+HELP = {
+    "cache": "The cache file.",
+    "budget": "Seconds that a start may spend (60).",
+    "mode": "tune, use, observe or off.",
+    "workload": "A name that keeps the traffic of different pools apart.",
+    "routing": "1 to sample the experts' loads while serving, and tune for them.",
+    "backend": "keep, or best to take the backend that `tune --moe-backend best` found fastest.",
+}
+"""Each setting, with a line for the help of an engine that has a flag for it."""
+NAMES = tuple(HELP)
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -29,6 +38,13 @@ class Mode(StrEnum):
     OFF = "off"
 
 
+class BackendPolicy(StrEnum):
+    """Whether a server keeps the engine's backend, or takes the fastest that the cache knows."""
+
+    KEEP = "keep"
+    BEST = "best"
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of an enabled plugin."""
@@ -38,6 +54,7 @@ class Settings:
     mode: Mode = Mode.TUNE
     workload: str = "default"
     routing: bool = False
+    backend: BackendPolicy = BackendPolicy.KEEP
 
 
 def default_cache() -> Path:
@@ -73,12 +90,13 @@ def load_settings(
         mode=mode,
         workload=sources.get("workload", _text) or Settings.workload,
         routing=sources.get("routing", _switch) or Settings.routing,
+        backend=sources.get("backend", _backend) or Settings.backend,
     )
 
 
 def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
-    dict(zip(NAMES, (_path, _seconds, _mode, _text, _switch), strict=True))[name](value)
+    dict(zip(NAMES, (_path, _seconds, _mode, _text, _switch, _backend), strict=True))[name](value)
 
 
 def is_switched_off() -> bool:
@@ -168,6 +186,13 @@ def _mode(value: object) -> Mode:
         return Mode(str(value).strip().lower())
     except ValueError:
         raise ValueError(f"must be one of {', '.join(Mode)}") from None
+
+
+def _backend(value: object) -> BackendPolicy:
+    try:
+        return BackendPolicy(str(value).strip().lower())
+    except ValueError:
+        raise ValueError("must be keep or best; the engine's own flag names a backend") from None
 
 
 def _user_cache() -> Path:

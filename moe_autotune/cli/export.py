@@ -50,4 +50,4 @@ def export(
         system=system,
     )
     for note in notes:
-        say(note, err=file_format in (None, "csv", "parquet", "shapes"))
+        say(note, err=file_format in (None, "csv", "parquet", "shapes", "flashinfer"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moe_autotune.commands.documents import table_bytes, write_file
 from moe_autotune.commands.export_filters import Filters, Selection
+from moe_autotune.commands.export_tactics import export_tactics
 from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.latency import LatencyTable, latency_rows
@@ -23,7 +24,7 @@ _OPS = {
 
 def export_formats() -> list[str]:
     """Returns the formats' names. An engine's name stands for its own config files."""
-    return ["csv", "parquet", "aiconfigurator", *known_engines(), "shapes"]
+    return ["csv", "parquet", "aiconfigurator", *known_engines(), "shapes", "flashinfer"]
 
 
 def export(
@@ -39,7 +40,7 @@ def export(
     selection = Selection(cache, filters)
     if not form:
         form = "parquet" if output and output.suffix.lower() == ".parquet" else "csv"
-    if filters.stock and form in (*known_engines(), "shapes"):
+    if filters.stock and form in (*known_engines(), "shapes", "flashinfer"):
         raise AutotuneError(f"--stock chooses latency rows, and --format {form} has none")
     if output and output.exists() and output.samefile(path):
         raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
@@ -47,6 +48,8 @@ def export(
         log = _shape_log(path, selection)
         write_file(output, log.to_bytes())
         return [f"wrote {len(log.counts)} shapes to {output}"] if output else []
+    if form == "flashinfer":
+        return export_tactics(selection, path, output)
     if form == "csv" or (form == "parquet" and output):
         rows = latency_rows(_measurements(path, selection))
         write_file(output, table_bytes(LatencyTable(rows), parquet=form == "parquet"))

@@ -11,6 +11,7 @@ from moe_autotune.records import (
     Measurement,
     ModelName,
     StockRange,
+    TunedTactic,
 )
 from moe_autotune.store.cache import Cache
 
@@ -44,8 +45,9 @@ class Selection:
 
     @cached_property
     def _devices(self) -> set[str]:
-        timed: list[Decision | Measurement | StockRange]
+        timed: list[Decision | Measurement | StockRange | TunedTactic]
         timed = [*self.cache.read(Decision), *self._measured, *self.cache.read(StockRange)]
+        timed += self.cache.read(TunedTactic)
         return named(self.filters.device, {each.environment.device for each in timed})
 
     def has_shape(self, shape: LayerShape) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.kernels import Features
-from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.records import BackendCurve, Candidate, LayerShape
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class EngineDescription:
     files: ConfigFiles
     tunable_backends: Mapping[str, str]
     """By kind of weights, a backend that we tune and that the engine accepts for them."""
+    why_never: Callable[[BackendCurve, BackendCurve], str]
+    """A function that says why a default must not be swapped for a rival in this engine, or ""."""
     as_launched: Callable[[LayerShape], LayerShape] = dataclasses.replace
     """A function that turns a cached shape into the one that limits the kernel's configs."""
     is_default: bool = False

@@ -17,6 +17,7 @@ from moe_autotune import log
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import (
     BANNED,
+    BackendCurve,
     Candidate,
     Decision,
     Environment,
@@ -32,6 +33,7 @@ from moe_autotune.records import (
     StockRange,
     Table,
     Traffic,
+    TunedTactic,
 )
 from moe_autotune.store.codec import SHARED, Plain, decode, encode, id_of, pack
 
@@ -57,6 +59,8 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
         ("local_experts", "sharded_intermediate", "tokens", "candidate", "quantization", "device"),
     ),
     ImportedTraffic: ("imported_workloads", ("source", "name")),
+    BackendCurve: ("backend_curves", ("environment", "checkpoint", "libraries", "backend")),
+    TunedTactic: ("tactics", ("environment", "shape", "libraries", "op")),
 }
 _MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, ImportedTraffic: 512}
 """The most records of these kinds per shape and workload. Every process adds some."""

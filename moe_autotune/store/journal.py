@@ -84,6 +84,13 @@ class Journal:
             raise
         self._remove(entry)
 
+    def begin(self, candidate: Candidate) -> TextIO:
+        """Write an entry for a run that another process may end, by deleting the returned file.
+
+        The entry counts as a death once that file has been closed without being deleted.
+        """
+        return self._add(candidate, device_fault=False)
+
     @contextlib.contextmanager
     def turn(self, deadline: Deadline) -> Iterator[bool]:
         """Wait until no other replica races this group. Yields False if one still does in the end.

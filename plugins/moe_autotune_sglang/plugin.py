@@ -12,14 +12,6 @@ from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
 
-_HELP = {
-    "cache": "The cache file.",
-    "budget": "Seconds that a start may spend (60).",
-    "mode": "tune, use, observe or off.",
-    "workload": "A name that keeps the traffic of different pools apart.",
-    "routing": "1 to sample the experts' loads while serving, and tune for them.",
-}
-
 
 def enable(*, listed: bool) -> None:
     """Hook graph capture. This runs in every SGLang process, and only a scheduler goes further."""
@@ -50,7 +42,7 @@ def add_flags() -> None:
             parser.add_argument(FLAG, action="store_true", help="Tune the MoE kernels at warmup.")
             for name in settings.NAMES:
                 checked = functools.partial(_checked, name)
-                parser.add_argument(f"{FLAG}-{name}", type=checked, help=_HELP[name])
+                parser.add_argument(f"{FLAG}-{name}", type=checked, help=settings.HELP[name])
 
         @functools.wraps(from_cli_args)
         def read(cls: Any, arguments: argparse.Namespace) -> Any:

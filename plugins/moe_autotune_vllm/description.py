@@ -7,6 +7,7 @@ from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.kernels import Features
 from moe_autotune.records import Candidate, Knob
+from moe_autotune_vllm.swaps import why_never
 
 
 def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dict[Path, bytes]:
@@ -50,5 +51,6 @@ DESCRIPTION = EngineDescription(
         **dict.fromkeys(("fp8_wo", "int4_wo", "w4a16_mxfp4", "w4a16_nvfp4"), "marlin"),
         **dict.fromkeys(("w4a8_mxfp4_fp8", "w4a8_mxfp4_mxfp8"), "marlin"),
     },
+    why_never=why_never,
     is_default=True,
 )

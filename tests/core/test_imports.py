@@ -159,5 +159,7 @@ def test_the_core_names_no_engine_in_its_code():
 def test_a_plugins_description_imports_no_engine_and_nothing_heavy(plugin):
     barred, module = {*HEAVY, "numpy"}, f"{plugin}.description"
     # The plugin's other modules are barred too, since they reach into the engine.
-    assert not {name.partition(".")[0] for name in imports_of(module)} & {*barred, *PLUGINS}
+    imported = {*imports_of(module), *imports_of(f"{plugin}.swaps")}
+    imported = {name for name in imported if not name.startswith(f"{plugin}.swaps")}
+    assert not {name.partition(".")[0] for name in imported} & {*barred, *PLUGINS}
     assert not imported_by(f"import {module}") & barred

@@ -1,0 +1,41 @@
+"""Reads the backend races in a cache, and says which backend each leads to for a workload."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from moe_autotune.engine.description import known_engines
+from moe_autotune.policy.backends import Choice, choose, has_times
+from moe_autotune.policy.traffic import Load, summarize
+from moe_autotune.records import DEFAULT_BACKEND, BackendCurve, ImportedTraffic, Traffic
+from moe_autotune.store.cache import Cache
+
+BackendRace = list[BackendCurve]
+"""The curves that one run of `tune --moe-backend best` measured, with the default's first."""
+
+
+def backend_races(cache: Cache) -> list[BackendRace]:
+    """Returns each model's latest race in each environment and set of libraries, latest first."""
+    by_race: dict[object, BackendRace] = defaultdict(list)
+    for curve in cache.read(BackendCurve):
+        by_race[curve.environment, curve.checkpoint, curve.libraries, curve.at].append(curve)
+    # A later race replaces the default's curve, so what is left of an earlier race has none.
+    races = [sorted(race, key=lambda c: c.backend != DEFAULT_BACKEND) for race in by_race.values()]
+    whole = [race for race in races if race[0].backend == DEFAULT_BACKEND and has_times(race[0])]
+    known = [race for race in whole if race[0].environment.engine in known_engines()]
+    return sorted(known, key=lambda race: -race[0].at)
+
+
+def choice_for(cache: Cache, race: Sequence[BackendCurve], workload: str) -> Choice:
+    steps = {tokens: load.steps for tokens, load in _traffic(cache, race, workload).items()}
+    return choose(race, steps, known_engines()[race[0].environment.engine].why_never)
+
+
+def _traffic(cache: Cache, race: Sequence[BackendCurve], workload: str) -> dict[int, Load]:
+    """Traffic is counted by shape, and the model may have been served on any of the backends."""
+    shapes = {curve.backend_shape or curve.shape for curve in race}
+    records: list[Traffic | ImportedTraffic] = [
+        *(each for shape in shapes for each in cache.read(Traffic, shape=shape)),
+        *(each for each in cache.read(ImportedTraffic) if each.fits(race[0].shape)),
+    ]
+    return summarize((each for each in records if each.name == workload), time.time())
