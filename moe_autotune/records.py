@@ -6,7 +6,7 @@ Field names are part of the cache format (docs/cache.md). A new field needs a de
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +41,13 @@ class Config(Mapping[str, Knob]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._knobs)
+
+    # `Mapping` would derive these two, at five times the cost of checking a config.
+    def __contains__(self, name: object) -> bool:
+        return name in self._knobs
+
+    def items(self) -> ItemsView[str, Knob]:
+        return self._knobs.items()
 
     def __len__(self) -> int:
         return len(self._knobs)

@@ -1,22 +1,27 @@
 """What the next start would serve, told from the cache alone, with no engine and no GPU."""
 
+import bisect
 import dataclasses
+import functools
 import re
 import time
+import weakref
 from pathlib import Path
 
 from moe_autotune.engine.description import known_engines
 from moe_autotune.kernels import Features, as_held, family_of, marlin
-from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.base import H100, DeviceLimits
 from moe_autotune.policy.buckets import distance
 from moe_autotune.policy.served import Rules, Served, rejected_in, what_is_served
 from moe_autotune.records import UNTUNED, Candidate, Decision, Environment, LayerShape, StockRange
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.journal import Journal
+from moe_autotune.store.journal import Journal, scope_name, scopes_with_entries
 
 _PLATFORMS = {"hip": r"AMD|Radeon|Instinct|\bMI\d", "xpu": r"Intel"}
 """Patterns of device names. Any other device is taken to run CUDA."""
 _MARLIN_PADDING = 256
+_journal_listings = weakref.WeakKeyDictionary[Cache, dict[Path, set[str]]]()
+"""The journal is listed once for each reading of the cache, and not for each layer group."""
 
 
 def served_next(
@@ -26,24 +31,30 @@ def served_next(
 
     The cache does not record a device's limits, so those of an H100 stand in for them.
     """
-    known, ranges = cache.read(Decision, environment, shape), last_stock(cache, environment, shape)
+    known = cache.read(Decision, environment, shape)
+    return what_is_served(known, rules_next(cache, path, environment, shape, known), workload)
+
+
+def rules_next(
+    cache: Cache, path: Path, environment: Environment, shape: LayerShape, known: list[Decision]
+) -> Rules:
+    """Returns the rules of `served_next`, for a caller that has read the group's decisions."""
+    ranges = last_stock(cache, environment, shape)
+    highs = [each.high for each in ranges]
 
     def stock(tokens: int) -> Candidate:
         if ranges:
-            return next((r for r in ranges if tokens <= r.high), ranges[-1]).stock
+            return ranges[min(bisect.bisect_left(highs, tokens), len(ranges) - 1)].stock
         # Marlin has no config file, so its stock is on record only where it was raced.
         return min(known, key=lambda d: (distance(tokens, d.tokens), -d.at)).stock
 
-    barred = rejected_in(cache, environment, shape)
-    barred |= Journal(path, environment, shape).suspects(time.time()).barred
+    barred = rejected_in(cache, environment, shape) | _suspects(cache, path, environment, shape)
     name = stock(1).family if known else UNTUNED
-    found = (p for p, names in _PLATFORMS.items() if re.search(names, environment.device, re.I))
-    limits = dataclasses.replace(H100, platform=next(found, "cuda"))
     engine = known_engines().get(environment.engine)
     held = engine.as_launched(shape) if engine else shape
     held = _padded(held) if name == marlin.NAME else held
-    family = family_of(name, held, limits, engine.features if engine else Features())
-    return what_is_served(known, Rules(stock, family, barred), workload)
+    features = engine.features if engine else Features()
+    return Rules(stock, family_of(name, held, _limits(environment.device), features), barred)
 
 
 def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> list[StockRange]:
@@ -51,6 +62,23 @@ def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> lis
     ranges = cache.read(StockRange, environment, shape)
     latest = max((each.at for each in ranges), default=0)
     return sorted((each for each in ranges if each.at == latest), key=lambda each: each.low)
+
+
+def _suspects(
+    cache: Cache, path: Path, environment: Environment, shape: LayerShape
+) -> frozenset[Candidate]:
+    listings = _journal_listings.setdefault(cache, {})
+    if path not in listings:
+        listings[path] = scopes_with_entries(path)
+    if scope_name(environment, shape) not in listings[path]:
+        return frozenset()
+    return Journal(path, environment, shape).suspects(time.time()).barred
+
+
+@functools.cache
+def _limits(device: str) -> DeviceLimits:
+    found = (platform for platform, names in _PLATFORMS.items() if re.search(names, device, re.I))
+    return dataclasses.replace(H100, platform=next(found, "cuda"))
 
 
 def _padded(shape: LayerShape) -> LayerShape:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from moe_autotune.policy.buckets import Stock, distance
 from moe_autotune.records import (
-    BANNED,
     UNTUNED,
     Candidate,
     Decision,
@@ -37,8 +36,8 @@ class Rules:
         return candidate == self.stock(tokens) and candidate.family != UNTUNED
 
     def may_run(self, candidate: Candidate, tokens: int) -> bool:
-        return self.is_stock(candidate, tokens) or (
-            candidate not in self.barred and self.family.is_valid(candidate)
+        return (candidate not in self.barred and self.family.is_valid(candidate)) or self.is_stock(
+            candidate, tokens
         )
 
 
@@ -80,5 +79,4 @@ def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -
 
 def rejected_in(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
     """Returns the candidates that were rejected in this environment, or banned in any."""
-    rejections = cache.read(Rejection, shape=shape)
-    return {r.candidate for r in rejections if r.environment == environment or r.reason == BANNED}
+    return {r.candidate for r in cache.read(Rejection, environment, shape)} | cache.banned(shape)

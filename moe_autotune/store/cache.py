@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import hashlib
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -42,6 +42,9 @@ R = TypeVar("R", bound=Record)
 FORMAT = "moe-autotune"
 VERSION = 1
 
+Scope = tuple[Environment, LayerShape]
+_Index = dict[tuple[str, ...], list[Plain]]
+
 _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     # Stock and workload are in a decision's key, so that servers with different config folders or
     # traffic share a file without undoing each other's work.
@@ -67,7 +70,7 @@ _MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, Imp
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Pause the garbage collector, which takes a third of the time to read a million records.
 
     Records form no cycles, so it would find nothing.
@@ -92,7 +95,10 @@ class Cache:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._envelope: Plain = {}
         self._tables: dict[str, bytes | dict[str, Plain]] = {}
-        self._by_shape: dict[str, dict[str, list[Plain]]] = {}
+        self._indexes: dict[str, dict[tuple[str, ...], _Index]] = {}
+        """For each table, its records by the values of some of their fields."""
+        self._shared: dict[tuple[type, str], Any] = {}
+        """The shared values that have been decoded. Equal ones are then the same object."""
         self.add(records)
 
     @classmethod
@@ -148,11 +154,11 @@ class Cache:
                 seen[owner] += 1
                 if seen[owner] <= most and (kind is Table or _time(plain) >= traffic_from):
                     kept[key] = plain
-            self._tables[name], self._by_shape = kept, {}
+            self._tables[name], self._indexes = kept, {}
 
     def drop(self, unwanted: Callable[[Plain], bool]) -> int:
         """Drop these records and the shared values that only they name. Returns how many went."""
-        before, self._by_shape = self.size(), {}
+        before, self._indexes, self._shared = self.size(), {}, {}
         for name, _ in _TABLES.values():
             self._tables[name] = {k: v for k, v in self._table(name).items() if not unwanted(v)}
         # A value stays if any table names it, including the tables of later releases.
@@ -173,6 +179,25 @@ class Cache:
         """Returns the records of one kind, and skips malformed ones with a warning."""
         return self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
 
+    def banned(self, shape: LayerShape) -> set[Candidate]:
+        """Returns the candidates that are banned on this shape, in whichever environment."""
+        index, found = self._index(_TABLES[Rejection][0], ("shape", "reason")), set()
+        for plain in index.get((id_of(shape), BANNED), ()):
+            with contextlib.suppress(ValueError, TypeError):
+                found.add(decode(Rejection, plain, self._resolve).candidate)
+        return found
+
+    @without_collection()
+    def count_latencies(self) -> dict[Scope, int]:
+        """Returns the number of latency rows by layer group, without the cost of decoding them."""
+        rows = self._table(_TABLES[Measurement][0]).values()
+        return self._count_by_scope(plain for plain in rows if plain.get("latency_ms") is not None)
+
+    @without_collection()
+    def scopes(self, kind: type[Record]) -> list[Scope]:
+        """Returns each pair of an environment and a shape that has a record of this kind."""
+        return list(self._count_by_scope(self._table(_TABLES[kind][0]).values()))
+
     def candidates(self) -> list[Candidate]:
         """Returns every stored candidate, including those whose records have been replaced."""
         found = []
@@ -190,7 +215,6 @@ class Cache:
     def size(self) -> int:
         return sum(len(self._table(name)) for name, _ in _TABLES.values())
 
-    @_without_collection()
     def _read(
         self,
         kind: type[R],
@@ -198,37 +222,52 @@ class Cache:
         shape: LayerShape | None,
         complain: Callable[[str], None],
     ) -> list[R]:
-        name = _TABLES[kind][0]
-        scope = {"environment": environment, "shape": shape}
-        wanted = {field: id_of(value) for field, value in scope.items() if value}.items()
-
-        @functools.cache
-        def resolve(shared: type, key: str) -> Any:
-            return decode(shared, self._table(SHARED[shared]).get(key, {}), resolve)
-
-        records = []
-        for plain in self._of_shape(name, shape) if shape else self._in_order(name):
-            if wanted <= plain.items():
+        records, resolve = [], self._resolve
+        with without_collection():
+            for plain in self._select(kind, environment, shape):
                 try:
                     records.append(decode(kind, plain, resolve))
                 except (ValueError, TypeError) as error:
-                    complain(f"a malformed entry in the cache's {name}: {error}")
+                    complain(f"a malformed entry in the cache's {_TABLES[kind][0]}: {error}")
         return records
 
-    def _in_order(self, name: str) -> Iterator[Plain]:
-        table = self._table(name)
-        return map(table.__getitem__, sorted(table))
+    def _count_by_scope(self, records: Iterable[Plain]) -> dict[Scope, int]:
+        ids = Counter(f"{plain.get('environment')}/{plain.get('shape')}" for plain in records)
+        counts = {}
+        for both, count in ids.items():
+            with contextlib.suppress(ValueError, TypeError):
+                where, shape = both.split("/")
+                counts[self._resolve(Environment, where), self._resolve(LayerShape, shape)] = count
+        return counts
 
-    def _of_shape(self, name: str, shape: LayerShape) -> list[Plain]:
-        """Index the table on first use, because a command reads it once for each shape."""
-        if name not in self._by_shape:
-            index = self._by_shape[name] = {}
-            for plain in self._in_order(name):
-                index.setdefault(str(plain.get("shape")), []).append(plain)
-        return self._by_shape[name].get(id_of(shape), [])
+    def _resolve(self, kind: type, key: str) -> Any:
+        if (value := self._shared.get((kind, key))) is None:
+            plain = self._table(SHARED[kind]).get(key, {})
+            value = self._shared[kind, key] = decode(kind, plain, self._resolve)
+        return value
+
+    def _select(
+        self, kind: type[Record], environment: Environment | None, shape: LayerShape | None
+    ) -> list[Plain]:
+        scope = {"environment": environment, "shape": shape}
+        wanted = {field: id_of(value) for field, value in scope.items() if value}
+        return self._index(_TABLES[kind][0], tuple(wanted)).get(tuple(wanted.values()), [])
+
+    def _index(self, name: str, fields: tuple[str, ...]) -> _Index:
+        """Index the table on first use, because a command reads it once for each layer group."""
+        indexes = self._indexes.setdefault(name, {})
+        if fields not in indexes:
+            with without_collection():
+                table, index = self._table(name), defaultdict(list)
+                in_order = map(table.__getitem__, sorted(table))
+                # A group's records are neighbours, as its ids begin their keys.
+                for ids, run in itertools.groupby(in_order, lambda p: [*map(p.get, fields)]):
+                    index[tuple(map(str, ids))] += run
+            indexes[fields] = dict(index)
+        return indexes[fields]
 
     def _put(self, name: str, key: str, plain: Plain) -> None:
-        self._by_shape.pop(name, None)
+        self._indexes.pop(name, None)
         table = self._table(name)
         table[key] = max(table[key], plain, key=_precedence) if key in table else plain
 

@@ -34,7 +34,7 @@ def pack(value: object) -> bytes:
     return bytes(msgpack.packb(value))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 15)
 def id_of(value: Environment | LayerShape | Candidate) -> str:
     return hashlib.sha256(pack(sorted(encode(value).items()))).hexdigest()[:16]
 
@@ -67,19 +67,28 @@ def _encode_value(value: Any) -> object:
 def decode(kind: type[T], plain: Plain, resolve: Resolve) -> T:
     """Raises ValueError or TypeError if the record is malformed. Unknown fields are ignored."""
     values = {}
-    for name, shared, parse in _fields(typing.cast(type, kind)):
+    for name, shared, parse, is_required in _fields(typing.cast(type, kind)):
         if name in plain:
             values[name] = value = resolve(shared, plain[name]) if shared else parse(plain[name])
             if value is _NONSENSE:
                 raise ValueError(f"{name} cannot be {plain[name]!r:.40}")
-    return kind(**values)
+        elif is_required:
+            raise ValueError(f"{name} is missing")
+    # A frozen dataclass's own constructor would take as long as all of the above. A field that is
+    # left out finds its default in the class.
+    record = object.__new__(kind)
+    object.__setattr__(record, "__dict__", values)
+    return record
 
 
 @functools.cache
-def _fields(kind: type) -> list[tuple[str, type | None, Callable[[Any], object]]]:
+def _fields(kind: type) -> list[tuple[str, type | None, Callable[[Any], object], bool]]:
     hints = typing.get_type_hints(kind).items()
     shared = {hint: each for each in SHARED for hint in (each, each | None)}
-    return [(name, shared.get(hint), _parser(name, hint)) for name, hint in hints]
+    return [
+        (name, shared.get(hint), _parser(name, hint), not hasattr(kind, name))
+        for name, hint in hints
+    ]
 
 
 def _parser(name: str, hint: Any) -> Callable[[Any], object]:

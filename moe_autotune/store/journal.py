@@ -43,12 +43,23 @@ class Suspects:
     """The candidates whose quarantine is over, each with the time at which it ended."""
 
 
+def scope_name(environment: Environment, shape: LayerShape) -> str:
+    """Returns what the names of a layer group's files in the journal begin with."""
+    return f"{id_of(environment)}-{id_of(shape)}"
+
+
+def scopes_with_entries(cache: Path) -> set[str]:
+    """Returns the `scope_name` of every layer group that may have a suspect."""
+    entries = cache.with_name(f"{cache.name}.journal").glob("*.json")
+    return {entry.name.rpartition("-")[0] for entry in entries}
+
+
 class Journal:
     """One layer group's crash journal, and the lock by which replicas take turns to race it."""
 
     def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
         self.folder = cache.with_name(f"{cache.name}.journal")
-        self._scope = f"{id_of(environment)}-{id_of(shape)}"
+        self._scope = scope_name(environment, shape)
 
     def suspects(self, now: float) -> Suspects:
         deaths: dict[Candidate, list[float]] = defaultdict(list)
