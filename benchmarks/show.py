@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from moe_autotune.measure.routing import POWER_LAWS
 from moe_autotune.policy.buckets import TOKEN_GRID, token_ladder, token_range
 from moe_autotune.records import (
     DAY_S,
@@ -61,11 +62,11 @@ def records() -> Iterator[Record]:
         yield StockRange(*scope, "E=8,N=128.json", 1, 65536, stock, now)
         yield Rejection(*scope, rng.choice(rivals), "it spills registers", now)
         for tokens in token_ladder(8192):
-            raced = tokens, tokens, *token_range(tokens), stock, rng.choice(rivals)
-            yield Decision(*scope, *raced, 1.1, 1.0, "power_law_1.01", True, now)
-        for tokens, routing in itertools.product(TOKEN_GRID[:25], ("1.01", "1.2")):
-            served = f"power_law_{routing}", rng.choice(rivals), "vllm_fused_moe"
-            yield Measurement(*scope, True, tokens, *served, tokens / 7, now)
+            (low, high), winner = token_range(tokens), rng.choice(rivals)
+            yield Decision(*scope, tokens, tokens, low, high, stock, winner, 1.1, 1, "", True, now)
+        for tokens, routing in itertools.product(TOKEN_GRID[:25], POWER_LAWS):
+            served = rng.choice(rivals)
+            yield Measurement(*scope, True, tokens, routing, served, "vllm_fused_moe", 0.5, now)
     for shape in {shape for _, shape in scopes()}:
         yield ModelName(shape, f"model-{shape.inter_size}", now)
         yield Traffic(shape, "default", "writer", int(now // DAY_S), counts, now)

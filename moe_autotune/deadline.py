@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_SPELL_S, _PAUSE_S = 0.0001, 0.001
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,19 @@ class Deadline:
     @property
     def passed(self) -> bool:
         return self.left_s == 0
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Yields the items to a background thread, with a pause after each short spell of work.
+
+    Python lets a thread keep the GIL for 5 ms, for all of which a server's step would stall.
+    """
+    spell_ends = time.perf_counter() + _SPELL_S
+    for item in items:
+        if time.perf_counter() > spell_ends:
+            time.sleep(_PAUSE_S)
+            spell_ends = time.perf_counter() + _SPELL_S
+        yield item
 
 
 def call_within(seconds: float, function: Callable[[], T]) -> T:

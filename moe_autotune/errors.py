@@ -14,7 +14,7 @@ class CacheError(AutotuneError):
 
 
 class DamagedCacheError(CacheError):
-    """The file's bytes are not those of a cache."""
+    """The file begins as a cache does, but is cut short or has changed."""
 
 
 class InputError(AutotuneError):

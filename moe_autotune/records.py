@@ -6,7 +6,7 @@ Field names are part of the cache format (docs/cache.md). A new field needs a de
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ RETENTION_S = 28 * DAY_S
 """How long the cache keeps traffic."""
 BANNED = "an operator banned it"
 """The reason of a rejection that holds in every environment."""
+PINNED = "pinned"
+"""The routing of a decision that stands for a part of a pinned table, and was not raced."""
 DEFAULT_BACKEND = "auto"
 """The value of an engine's backend flag that leaves the choice to the engine."""
 
@@ -204,6 +206,11 @@ class Decision:
         return self.winner == self.stock
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether it was made up from a pinned table. It then has no timings, and is not saved."""
+        return self.routing == PINNED
+
+    @property
     def gain(self) -> float:
         return self.stock_ms / self.winner_ms
 
@@ -216,6 +223,15 @@ class Rejection:
     shape: LayerShape
     candidate: Candidate
     reason: str
+    at: float
+
+
+@dataclass(frozen=True)
+class LiftedBan:
+    """The end of every earlier ban of a candidate on this shape, in whichever cache it was made."""
+
+    shape: LayerShape
+    candidate: Candidate
     at: float
 
 
@@ -408,8 +424,13 @@ class TunedTactic:
 
 
 Record = (Decision | Rejection | Measurement | Traffic | Routing | Table | Start | ModelName) | (
-    StockRange | ImportedConfig | ImportedTraffic | BackendCurve | TunedTactic
+    StockRange | ImportedConfig | ImportedTraffic | BackendCurve | TunedTactic | LiftedBan
 )
+
+
+def after(now: float, earlier: Iterable[float]) -> float:
+    """Returns the `at` for a record that must replace others, whose hosts' clocks may be ahead."""
+    return max([now, *(at + 0.001 for at in earlier)])
 
 
 class LatencyRow(NamedTuple):

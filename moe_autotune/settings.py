@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -23,6 +24,7 @@ HELP = {
     "workload": "A name that keeps the traffic of different pools apart.",
     "routing": "1 to sample the experts' loads while serving, and tune for them.",
     "backend": "keep, or best to take the backend that `tune --moe-backend best` found fastest.",
+    "pin": "Digests of the config tables to serve, one for each layer group, with commas between.",
 }
 """Each setting, with a line for the help of an engine that has a flag for it."""
 NAMES = tuple(HELP)
@@ -55,6 +57,13 @@ class Settings:
     workload: str = "default"
     routing: bool = False
     backend: BackendPolicy = BackendPolicy.KEEP
+    pin: tuple[str, ...] = ()
+    """If there are any digests here, a layer group serves the table of one, or else stock."""
+
+    def __post_init__(self) -> None:
+        # A pinned server races nothing.
+        if self.pin and self.mode is Mode.TUNE:
+            object.__setattr__(self, "mode", Mode.USE)
 
 
 def default_cache() -> Path:
@@ -91,12 +100,14 @@ def load_settings(
         workload=sources.get("workload", _text) or Settings.workload,
         routing=sources.get("routing", _switch) or Settings.routing,
         backend=sources.get("backend", _backend) or Settings.backend,
+        pin=sources.get("pin", _digests) or Settings.pin,
     )
 
 
 def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
-    dict(zip(NAMES, (_path, _seconds, _mode, _text, _switch, _backend), strict=True))[name](value)
+    parsers = _path, _seconds, _mode, _text, _switch, _backend, _digests
+    dict(zip(NAMES, parsers, strict=True))[name](value)
 
 
 def is_switched_off() -> bool:
@@ -193,6 +204,14 @@ def _backend(value: object) -> BackendPolicy:
         return BackendPolicy(str(value).strip().lower())
     except ValueError:
         raise ValueError("must be keep or best; the engine's own flag names a backend") from None
+
+
+def _digests(value: object) -> tuple[str, ...]:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    digests = tuple(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if not all(re.fullmatch(r"[0-9a-f]{12}", digest) for digest in digests):
+        raise ValueError("must be digests of 12 hex digits, as `cache tables` lists them")
+    return digests
 
 
 def _user_cache() -> Path:

@@ -1,19 +1,27 @@
 """The `cache` commands. Each is safe to run while servers use the file."""
 
+import dataclasses
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moe_autotune.cli.options import CacheOption
+from moe_autotune.cli.options import CacheOption, JsonOption
+from moe_autotune.cli.printing import say, say_json
 from moe_autotune.commands import cache as command
 from moe_autotune.commands.paths import cache_path, existing_cache
+from moe_autotune.commands.show import date_of
+from moe_autotune.commands.show_text import heading, layer_name
 from moe_autotune.errors import CacheError
 from moe_autotune.kernels import label
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import changing, read_cache, update_cache
+from moe_autotune.store.file import changing, update_cache
 
-app = typer.Typer(help="Merge, prune or verify a cache, or ban a winner.", rich_markup_mode=None)
+app = typer.Typer(
+    help="Merge, prune or verify a cache, list the tables that were served, or ban a winner.",
+    rich_markup_mode=None,
+)
 
 
 @app.command()
@@ -22,21 +30,33 @@ def merge(files: list[Path], cache: CacheOption = None) -> None:
     path, changes = cache_path(cache), Cache()
     for file in files:
         changes.merge(existing_cache(file)[1])
-    # A server would set a damaged cache aside. Reading it first makes that an error here.
-    read_cache(path)
-    typer.echo(f"{path} now holds {update_cache(path, changes).size()} records")
+    say(f"{path} now holds {update_cache(path, changes).size()} records")
 
 
 @app.command()
 def prune(
     cache: CacheOption = None,
     keep_versions: Annotated[int, typer.Option(min=1, help="Per engine and device.")] = 2,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Drop what was measured on older engine versions. Bans stay."""
-    path, _ = existing_cache(cache)
-    with changing(path) as contents:
-        dropped = command.prune(contents, keep_versions)
-    typer.echo(f"dropped {dropped} records from {path}")
+    """Drop what was measured on older engine versions.
+
+    Bans stay, and so do the latest results of every layer that still has traffic.
+    """
+    path, contents = existing_cache(cache, any_size=True)
+    if dry_run:
+        pruned = command.prune(contents, keep_versions)
+    else:
+        with changing(path, any_size=True) as contents:
+            pruned = command.prune(contents, keep_versions)
+    say(
+        f"{'would drop' if dry_run else 'dropped'} {pruned.records} records from {path}",
+        *(
+            f"  {e.engine} {e.engine_version} on {e.device}, {layer_name(contents, shape)}: "
+            f"{winners} winners"
+            for (e, shape), winners in pruned.groups.items()
+        ),
+    )
 
 
 @app.command()
@@ -48,7 +68,7 @@ def verify(
     path, contents = existing_cache(file or cache)
     if problem := contents.first_problem():
         raise CacheError(f"{path} has {problem}")
-    typer.echo(f"{path} is sound, and holds {contents.size()} records")
+    say(f"{path} is sound, and holds {contents.size()} records")
 
 
 @app.command()
@@ -56,10 +76,50 @@ def reject(
     winner: Annotated[str, typer.Argument(help="Its id, as `show` and the log give it.")],
     cache: CacheOption = None,
 ) -> None:
-    """Ban a winner for good, on the layers where it has won. It takes effect at the next start."""
+    """Ban a winner on the layers where it has won. It takes effect at the next start."""
     path, contents = existing_cache(cache)
     bans = command.bans(contents, winner)
     update_cache(path, Cache(bans))
     typer.echo(
         f"banned {label(bans[0].candidate)!a} on {len({b.shape for b in bans})} layer shapes"
     )
+
+
+@app.command()
+def unban(
+    winner: Annotated[str, typer.Argument(help="Its id, as `show` gives it.")],
+    cache: CacheOption = None,
+) -> None:
+    """Lift a winner's ban, here and in every cache that this one is merged with."""
+    path, contents = existing_cache(cache)
+    lifts = command.lifts(contents, winner)
+    update_cache(path, Cache(lifts))
+    typer.echo(f"lifted the ban of {label(lifts[0].candidate)!a} on {len(lifts)} layer shapes")
+
+
+@app.command()
+def tables(
+    cache: CacheOption = None,
+    model: Annotated[str, typer.Option(help="Only models whose name contains this.")] = "",
+    as_json: JsonOption = False,
+) -> None:
+    """List the config tables that were served, the latest first, to choose one to pin."""
+    path, contents = existing_cache(cache)
+    found = command.served_tables(contents, model)
+    if as_json:
+        others = [{"winners": each.winners, "problem": each.problem} for each in found]
+        plain = (dataclasses.asdict(each.table) for each in found)
+        say_json({"tables": [table | rest for table, rest in zip(plain, others, strict=True)]})
+        return
+    if not found:
+        raise CacheError(f"{path} has no config table{' of that model' * bool(model)} yet")
+    groups = defaultdict(list)
+    for each in found:
+        winners = " ".join(each.winners) or ("" if each.problem else "none, only stock")
+        row = f"{each.table.digest}  {date_of(each.table.at)}  {winners}"
+        groups[each.table.environment, each.table.shape].append(
+            f"{row.rstrip()}  ({each.problem})" if each.problem else row
+        )
+    say("To go back to a table, restart with MOE_AUTOTUNE_PIN set to its digest.")
+    for scope, rows in groups.items():
+        say(*heading(contents, *scope), f"{'digest':<14}{'last start':<25}winners' ids", *rows)

@@ -1,49 +1,155 @@
-"""What `cache prune`, `verify` and `reject` do to a cache's contents."""
+"""What the `cache` commands do to a cache's contents."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from moe_autotune.errors import AutotuneError
-from moe_autotune.records import BANNED, Decision, Environment, Measurement, Rejection, Table
-from moe_autotune.store.cache import Cache
-from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.commands.names import named
+from moe_autotune.errors import AutotuneError, CacheError, describe
+from moe_autotune.policy.pins import by_short_id, winners_of
+from moe_autotune.policy.traffic import fade
+from moe_autotune.records import (
+    BANNED,
+    BackendCurve,
+    Candidate,
+    Decision,
+    Environment,
+    LayerShape,
+    LiftedBan,
+    Measurement,
+    ModelName,
+    Rejection,
+    Table,
+    Traffic,
+    TunedTactic,
+    after,
+)
+from moe_autotune.store.cache import Cache, Scope
+from moe_autotune.store.codec import Plain, id_of, short_id
 
 _SHORTEST_ID = 4
+_Measured = Decision | Measurement | Table | BackendCurve | TunedTactic
 
 
-def prune(cache: Cache, versions: int) -> int:
-    """Keep each engine and device's `versions` last used versions. Returns the records dropped."""
+@dataclass(frozen=True)
+class Pruned:
+    """What `prune` dropped."""
+
+    records: int
+    groups: dict[Scope, int]
+    """The layer groups that went, each with the number of winners that it had."""
+
+
+@dataclass(frozen=True)
+class ServedTable:
+    """A config table that a server installed."""
+
+    table: Table
+    winners: list[str]
+    """The ids of its winners."""
+    problem: str
+    """Why a server that is pinned to it would not serve it whole, or ""."""
+
+
+def prune(cache: Cache, versions: int) -> Pruned:
+    """Keep each engine and device's `versions` last used versions.
+
+    A shape that still has traffic also keeps the last version that has each kind of its results.
+    """
+    kinds: tuple[Any, ...] = Decision, Measurement, Table, BackendCurve, TunedTactic
+    by_kind: list[list[_Measured]] = [cache.read(kind) for kind in kinds]
+    measured = [record for records in by_kind for record in records]
+    recent = _last_used(measured, versions)
+    live = {t.shape for t in cache.read(Traffic) if fade(t.at, time.time())}
+    # A model that serves on another backend has its traffic under that backend's shape.
+    live |= {curve.shape for curve in cache.read(BackendCurve) if curve.backend_shape in live}
+    needed: set[Scope] = set()
+    for records in by_kind:
+        by_shape: dict[LayerShape, list[_Measured]] = defaultdict(list)
+        for record in records:
+            by_shape[record.shape].append(record)
+        needed |= {(e, shape) for shape in live for e in _last_used(by_shape[shape], 1)}
+    old = {r.environment for r in measured} - recent
+    old_ids, spared = set(map(id_of, old)), {"/".join(map(id_of, scope)) for scope in needed}
+
+    def is_unwanted(plain: Plain) -> bool:
+        where = str(plain.get("environment"))
+        is_spared = f"{where}/{plain.get('shape')}" in spared or plain.get("reason") == BANNED
+        return where in old_ids and not is_spared
+
+    winners = Counter((d.environment, d.shape) for d in cache.read(Decision) if not d.stock_won)
+    scopes = {(r.environment, r.shape) for r in measured if r.environment in old} - needed
+    return Pruned(cache.drop(is_unwanted), {s: winners[s] for s in sorted(scopes, key=str)})
+
+
+def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
+    """Returns the environments of the `versions` last used versions of each engine and device."""
     used: dict[Environment, float] = defaultdict(float)
-    records: list[Decision | Measurement | Table] = [*cache.read(Decision), *cache.read(Table)]
-    for record in records + cache.read(Measurement):
+    for record in records:
         used[record.environment] = max(used[record.environment], record.at)
     recent: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for environment in sorted(used, key=used.__getitem__, reverse=True):
         recent[environment.engine, environment.device][environment.engine_version] = None
-    old = {
-        id_of(e)
-        for e in used
-        if e.engine_version not in list(recent[e.engine, e.device])[:versions]
-    }
-    return cache.drop(
-        lambda plain: plain.get("environment") in old and plain.get("reason") != BANNED
-    )
+    return {e for e in used if e.engine_version in list(recent[e.engine, e.device])[:versions]}
+
+
+def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
+    """Returns the tables, with the one that a server started on most recently first."""
+    tables, candidates, found = cache.read(Table), by_short_id(cache.candidates()), []
+    if model:
+        models = cache.read(ModelName)
+        names = named(model, {each.name for each in models})
+        shapes = {each.shape for each in models if each.name in names}
+        tables = [table for table in tables if table.shape in shapes]
+    for table in sorted(tables, key=lambda table: -table.at):
+        try:
+            winners = dict.fromkeys(each.winner for each in winners_of(table, candidates))
+        except CacheError as error:
+            found.append(ServedTable(table, [], describe(error)))
+            continue
+        banned = sorted(map(short_id, cache.banned(table.shape) & winners.keys()))
+        problem = f"stock would replace the banned {', '.join(banned)}" if banned else ""
+        found.append(ServedTable(table, [short_id(winner) for winner in winners], problem))
+    return found
 
 
 def bans(cache: Cache, winner_id: str) -> list[Rejection]:
     """Returns a ban for each layer group where this winner has won. A prefix of its id will do."""
-    wanted = winner_id.strip().lower()
     wins = [(d.environment, d.shape, d.winner) for d in cache.read(Decision) if not d.stock_won]
     # A server may still run a winner that a later race has replaced. Only its table names it then.
-    named = [candidate for candidate in cache.candidates() if id_of(candidate).startswith(wanted)]
+    fitting = [candidate for candidate in cache.candidates() if _has_id(candidate, winner_id)]
     for table in cache.read(Table):
         tuned = "\n".join(line for line in table.text.splitlines() if not line.endswith("(stock)"))
-        wins += [(table.environment, table.shape, c) for c in named if f": {short_id(c)} " in tuned]
-    wins = [win for win in dict.fromkeys(wins) if win[2] in named]
-    if len(wanted) < _SHORTEST_ID or len({winner for _, _, winner in wins}) > 1:
+        wins += [
+            (table.environment, table.shape, c) for c in fitting if f": {short_id(c)} " in tuned
+        ]
+    wins = [win for win in dict.fromkeys(wins) if win[2] in fitting]
+    _verify_one({winner for _, _, winner in wins}, winner_id, "winner")
+    at = after(
+        time.time(), (lift.at for lift in cache.read(LiftedBan) if lift.candidate in fitting)
+    )
+    return [Rejection(*win, BANNED, at) for win in wins]
+
+
+def lifts(cache: Cache, winner_id: str) -> list[LiftedBan]:
+    """Returns a lift for each shape on which this winner is banned."""
+    rejections = cache.read(Rejection)
+    found = [r for r in rejections if r.reason == BANNED and _has_id(r.candidate, winner_id)]
+    _verify_one({ban.candidate for ban in found}, winner_id, "banned winner")
+    at = after(time.time(), (ban.at for ban in found))
+    return list(dict.fromkeys(LiftedBan(ban.shape, ban.candidate, at) for ban in found))
+
+
+def _has_id(candidate: Candidate, prefix: str) -> bool:
+    return id_of(candidate).startswith(prefix.strip().lower())
+
+
+def _verify_one(found: set[Candidate], winner_id: str, what: str) -> None:
+    if len(winner_id.strip()) < _SHORTEST_ID or len(found) > 1:
         raise AutotuneError(
-            f"{winner_id!r} is too short to name one winner; `show` lists their ids"
+            f"{winner_id!r} is too short to name one {what}; `show` lists their ids"
         )
-    if not wins:
-        raise AutotuneError(f"no winner has the id {winner_id!r}; `show` lists their ids")
-    return [Rejection(*win, BANNED, time.time()) for win in wins]
+    if not found:
+        raise AutotuneError(f"no {what} has the id {winner_id!r}; `show` lists their ids")

@@ -22,8 +22,10 @@ def cache_path(path: AnyPath | None) -> Path:
     return expanded(path) if path else default_cache()
 
 
-def existing_cache(given: AnyPath | None) -> tuple[Path, Cache]:
+def existing_cache(given: AnyPath | None, *, any_size: bool = False) -> tuple[Path, Cache]:
     path = cache_path(given)
     if not path.exists():
         raise CacheError(f"there is no cache at {path}; start a server with MOE_AUTOTUNE=1 first")
-    return path, read_cache(path)
+    if path.is_file() and not path.stat().st_size:
+        raise CacheError(f"the cache {path} is an empty file; nothing has been saved to it")
+    return path, read_cache(path, any_size=any_size)

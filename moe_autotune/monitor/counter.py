@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from moe_autotune import log
-from moe_autotune.policy.traffic import compact
+from moe_autotune.deadline import paced
+from moe_autotune.policy.traffic import Pace, compact
 from moe_autotune.records import DAY_S, LayerShape, Traffic
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class StepCounter:
         self._early_saves = _BURST_SAVES
         self._saving = threading.Lock()
         self._stopped = threading.Event()
+        self.pace: Pace = iter
+        """How the background thread goes through the counts. It pauses only while serving."""
         self.between_steps: list[Callable[[int], None]] = []
         """Each is called in the serving path, with the real tokens of the step that ran last."""
         self.every_tick: Callable[[float], None] = lambda now: None
@@ -81,15 +84,17 @@ class StepCounter:
     def steps(self) -> dict[int, int]:
         """Returns the number of steps at each token count, padding included."""
         steps = Counter[int]()
-        for (_, padded_tokens), count in self._steps.copy().items():
+        for (_, padded_tokens), count in self.pace(self._steps.copy().items()):
             steps[padded_tokens] += count
         return steps
 
     def start(self) -> None:
+        self.pace = paced
         threading.Thread(target=self._run, name="moe-autotune-counter", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
+        self.pace = iter
         self._save_changes(time.time())
 
     def tick(self, now: float) -> None:
@@ -114,8 +119,11 @@ class StepCounter:
             day = int(now // DAY_S)
             if day != self._saved_at // DAY_S:
                 self._before_today = self._saved
-            today = {key: count - self._before_today.get(key, 0) for key, count in steps.items()}
-            counts = compact({key: count for key, count in today.items() if count})
+            today = (
+                (key, count - self._before_today.get(key, 0))
+                for key, count in self.pace(steps.items())
+            )
+            counts = compact({key: count for key, count in today if count}, self.pace)
             self._saved, self._saved_at = steps, now
             self._save(
                 [

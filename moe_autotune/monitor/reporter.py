@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from moe_autotune import log
+from moe_autotune.deadline import paced
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import describe
 from moe_autotune.monitor import metrics
@@ -96,10 +97,11 @@ class Reporter:
             labels = {"layer": str(shape)}
             if summary.digest:
                 yield "table_info", {**labels, "digest": summary.digest}, 1
-            yield "buckets_tuned", labels, len({d.tokens for d in summary.winners.values()})
+            yield "buckets_tuned", labels, len({d.tokens for d in paced(summary.winners.values())})
             yield "ranks_differing", labels, summary.ranks_differing
             if steps:
-                tuned_steps = sum(n for tokens, n in steps.items() if tokens in summary.winners)
+                tuned_steps = sum(n for t, n in paced(steps.items()) if t in summary.winners)
                 yield "tuned_step_ratio", labels, tuned_steps / sum(steps.values())
-                if not summary.environment.interpreted:
-                    yield "layer_gain_ratio", labels, weighted_gain(shape, steps, summary.winners)
+                if not (summary.environment.interpreted or summary.pin):
+                    gain = weighted_gain(shape, steps, summary.winners, paced)
+                    yield "layer_gain_ratio", labels, gain

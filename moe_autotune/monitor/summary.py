@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from moe_autotune.records import Decision, Environment, LayerShape
+from moe_autotune.records import Decision, Environment, LayerShape, Table
 from moe_autotune.settings import Mode
 
 
@@ -30,6 +30,12 @@ class Summary:
     """The decision for every token count at which a winner is installed. Others are on stock."""
     digest: str = ""
     """A digest of the configs that are served at all token counts."""
+    pin: Table | None = None
+    """The table that the group is pinned to. `decisions` are then made up from it."""
+    why_not_pinned: str = ""
+    """If this is not empty, the server is pinned, and this group has no table that it can serve."""
+    replaces_default: bool = False
+    """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0
     """The number of other ranks that have this group, or may have it, and serve other configs."""
     timings: int = 0

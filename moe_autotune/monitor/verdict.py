@@ -3,7 +3,7 @@
 from moe_autotune import log
 from moe_autotune.kernels import label
 from moe_autotune.monitor.summary import Summary
-from moe_autotune.records import INTERPRETER_NOTE, Decision
+from moe_autotune.records import INTERPRETER_NOTE, Decision, Table
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import short_id
 
@@ -22,6 +22,12 @@ def log_verdict(summary: Summary, *, leads: bool) -> None:
         return
     if leads:
         log.info(_verdict(summary))
+        if summary.replaces_default:
+            log.info(
+                f'the engine\'s "Using default MoE config" is out of date for [{summary.shape}]: '
+                f"our winners replace that default at {len(summary.winners)} of "
+                f"{summary.max_tokens} token counts"
+            )
     elif summary.not_installed:
         log.warn_once(f"this rank did not install the winners at {summary.not_installed} tokens")
 
@@ -39,6 +45,10 @@ def _verdict(summary: Summary) -> str:
         return f"not tuned [{shape}]: {summary.why_untuned} ({cost})"
     if summary.mode is Mode.OBSERVE:
         return f"not tuned [{shape}]: mode observe only counts and measures ({cost})"
+    if summary.why_not_pinned:
+        return f"not tuned [{shape}]: {summary.why_not_pinned}"
+    if summary.pin:
+        return _pinned(summary, summary.pin)
     if not decisions:
         return "\n".join([f"not tuned [{shape}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
     serving = sum(summary.winners.get(tokens) == d for tokens, d in decisions.items())
@@ -49,6 +59,21 @@ def _verdict(summary: Summary) -> str:
         f"{cost}; table {summary.digest}"
     )
     return "\n".join([headline, _table(summary), *_left(summary)])
+
+
+def _pinned(summary: Summary, pin: Table) -> str:
+    headline = f"pinned [{summary.shape}] in {summary.seconds:.1f} s; table {summary.digest}"
+    if summary.digest == pin.digest:
+        return f"{headline}\ntokens: id config\n{pin.text}"
+    cause = "the server's largest batch or its stock has changed since"
+    if left_out := [d for t, d in summary.decisions.items() if t not in summary.winners]:
+        counts = ", ".join(f"{d.low}-{d.high}" for d in left_out)
+        cause = (
+            f"stock is served at {counts} tokens, where the winner is banned, rejected, suspected "
+            "of a crash, or was not compiled within MOE_AUTOTUNE_BUDGET"
+        )
+    log.warn_once(f"[{summary.shape}] does not serve all of the pinned table {pin.digest}: {cause}")
+    return headline
 
 
 def _left(summary: Summary) -> list[str]:

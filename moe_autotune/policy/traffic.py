@@ -1,9 +1,10 @@
 """Saved step counts, summed over writers and faded by age."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moe_autotune.records import (
     DAY_S,
@@ -22,6 +23,9 @@ HALF_LIFE_S = 7 * DAY_S
 EXACT_COUNTS = 256
 _ROWS_PER_WEIGHT_READ = 256
 """About the rows that an expert multiplies in the time its weights take to read (A100 to H100)."""
+
+Pace = Callable[[Iterable[Any]], Iterable[Any]]
+"""A function that passes items on. A live server's pauses between them, so that no step stalls."""
 
 
 @dataclass(frozen=True)
@@ -70,30 +74,37 @@ def roofline_cost(shape: LayerShape, tokens: int) -> float:
 
 
 def weighted_gain(
-    shape: LayerShape, steps: Mapping[int, float], winners: Mapping[int, Decision]
+    shape: LayerShape,
+    steps: Mapping[int, float],
+    winners: Mapping[int, Decision],
+    pace: Pace = iter,
 ) -> float:
     """Returns stock's MoE time over ours, across these steps.
 
     A count that is served by stock may never have been timed, so all counts are weighted by
     `step_cost`.
     """
-    stock = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
-    ours = (cost / winners[t].gain if t in winners else cost for t, cost in stock.items())
-    return sum(stock.values()) / sum(ours)
+    stock = ours = 0.0
+    for tokens, count in pace(steps.items()):
+        cost = count * step_cost(shape, tokens)
+        stock += cost
+        ours += cost / winners[tokens].gain if tokens in winners else cost
+    return stock / ours
 
 
-def compact(steps: Mapping[tuple[int, int], int]) -> tuple[StepCount, ...]:
+def compact(steps: Mapping[tuple[int, int], int], pace: Pace = iter) -> tuple[StepCount, ...]:
     """Keep the most frequent (real, padded) pairs exact, and round the rest down by under 1/8.
 
     Prefill produces thousands of distinct counts, and a whole fleet writes to one file.
     """
+    exact = set(heapq.nlargest(EXACT_COUNTS, pace(steps), key=steps.__getitem__))
     kept: Counter[tuple[int, int]] = Counter()
-    for rank, ((real, padded), count) in enumerate(Counter(steps).most_common()):
-        if rank >= EXACT_COUNTS:
+    for (real, padded), count in pace(steps.items()):
+        if (real, padded) not in exact:
             padded = _round_down(padded) if real == padded else padded
             real = _round_down(real)
         kept[real, padded] += count
-    return tuple(StepCount(real, padded, count) for (real, padded), count in sorted(kept.items()))
+    return tuple(StepCount(real, padded, kept[real, padded]) for real, padded in pace(sorted(kept)))
 
 
 def _round_down(tokens: int) -> int:

@@ -17,6 +17,8 @@ from moe_autotune import log
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import (
     BANNED,
+    DAY_S,
+    RETENTION_S,
     BackendCurve,
     Candidate,
     Decision,
@@ -24,6 +26,7 @@ from moe_autotune.records import (
     ImportedConfig,
     ImportedTraffic,
     LayerShape,
+    LiftedBan,
     Measurement,
     ModelName,
     Record,
@@ -35,7 +38,7 @@ from moe_autotune.records import (
     Traffic,
     TunedTactic,
 )
-from moe_autotune.store.codec import SHARED, Plain, decode, encode, id_of, pack
+from moe_autotune.store.codec import SHARED, SHORT_ID_LENGTH, Plain, decode, encode, id_of, pack
 
 R = TypeVar("R", bound=Record)
 
@@ -64,9 +67,20 @@ _TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     ImportedTraffic: ("imported_workloads", ("source", "name")),
     BackendCurve: ("backend_curves", ("environment", "checkpoint", "libraries", "backend")),
     TunedTactic: ("tactics", ("environment", "shape", "libraries", "op")),
+    LiftedBan: ("lifted_bans", ("shape", "candidate")),
 }
+_REJECTIONS, _LIFTS = _TABLES[Rejection][0], _TABLES[LiftedBan][0]
 _MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, ImportedTraffic: 512}
 """The most records of these kinds per shape and workload. Every process adds some."""
+
+
+_TRAFFIC = (Traffic, Routing, ImportedTraffic)
+_HEADER = pack("format") + pack(FORMAT)
+
+
+def has_header(data: bytes) -> bool:
+    """Whether a file begins as every cache does, with a small map whose first key is `format`."""
+    return data.startswith(_HEADER, 1)
 
 
 @contextlib.contextmanager
@@ -88,8 +102,7 @@ class Cache:
     """A cache's records in memory.
 
     Records are kept as they were read, so that the tables and fields of later releases survive. A
-    table stays packed until it is needed. Saving traffic in a live server therefore holds the GIL
-    only for the traffic tables, however many latency rows there are.
+    table stays packed until it is needed, so saving traffic does not unpack the latency rows.
     """
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
@@ -116,6 +129,7 @@ class Cache:
         cache = cls()
         cache._envelope = envelope
         cache._tables = _unpack_map(envelope.pop("body"))
+        cache._drop_lifted_bans()
         return cache
 
     def to_bytes(self) -> bytes:
@@ -126,7 +140,7 @@ class Cache:
             }
         )
         ours = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "body": body}
-        return pack(self._envelope | ours)
+        return pack({"format": FORMAT} | self._envelope | ours)
 
     def add(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -137,11 +151,35 @@ class Cache:
             name, key_fields = _TABLES[type(record)]
             plain = encode(record)
             self._put(name, "/".join(str(plain[f]) for f in key_fields if f in plain), plain)
+        self._drop_lifted_bans()
 
     def merge(self, other: Cache) -> None:
-        for name in list(other._tables):
+        # Lifts come first, so that a lifted ban does not displace a later rejection.
+        for name in sorted(other._tables, key=lambda name: name != _LIFTS):
             for key, plain in other._table(name).items():
-                self._put(name, key, plain)
+                if name != _REJECTIONS or not self._is_lifted(plain):
+                    self._put(name, key, plain)
+            if name == _LIFTS:
+                self._drop_lifted_bans()
+
+    def only_traffic(self) -> Cache:
+        """Returns a cache with this one's traffic and routing."""
+        part = Cache()
+        for name in (SHARED[LayerShape], *(_TABLES[kind][0] for kind in _TRAFFIC)):
+            if name in self._tables:
+                part._tables[name] = dict(self._table(name))
+        return part
+
+    def retained_from(self) -> float:
+        """Returns the time at which the latest four weeks of days with traffic begin, or else 0.
+
+        A writer keeps what is later, whatever its clock says. A clock that is far ahead therefore
+        costs the fleet one day of its traffic for each day that it runs, and not all at once.
+        """
+        names = (name for kind in _TRAFFIC if (name := _TABLES[kind][0]) in self._tables)
+        days = {_time(plain) // DAY_S for name in names for plain in self._table(name).values()}
+        latest_first = sorted(days, reverse=True)[RETENTION_S // DAY_S :]
+        return latest_first[0] * DAY_S if latest_first else 0
 
     def trim(self, traffic_from: float) -> None:
         """Drop expired and surplus records, which bounds the file however many processes write."""
@@ -166,8 +204,15 @@ class Cache:
         named = {
             v for t in others for plain in t.values() for v in plain.values() if type(v) is str
         }
+        # A config table names its candidates by their short ids, and a pin needs them all.
+        texts = (str(plain.get("text")) for plain in self._table(_TABLES[Table][0]).values())
+        in_tables = {word for text in texts for word in text.split()}
         for name in SHARED.values():
-            self._tables[name] = {k: v for k, v in self._table(name).items() if k in named}
+            self._tables[name] = {
+                key: plain
+                for key, plain in self._table(name).items()
+                if key in named or key[:SHORT_ID_LENGTH] in in_tables
+            }
         return before - self.size()
 
     def read(
@@ -176,12 +221,21 @@ class Cache:
         environment: Environment | None = None,
         shape: LayerShape | None = None,
     ) -> list[R]:
-        """Returns the records of one kind, and skips malformed ones with a warning."""
-        return self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
+        """Returns the records of one kind, and skips malformed ones with a warning.
+
+        The latency row of a banned winner is returned as withdrawn.
+        """
+        records: list[Any]
+        records = self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
+        if kind is Measurement and (withdrawn := self._of_banned_winners(shape)):
+            return [
+                dataclasses.replace(r, latency_ms=None) if r in withdrawn else r for r in records
+            ]
+        return records
 
     def banned(self, shape: LayerShape) -> set[Candidate]:
         """Returns the candidates that are banned on this shape, in whichever environment."""
-        index, found = self._index(_TABLES[Rejection][0], ("shape", "reason")), set()
+        index, found = self._index(_REJECTIONS, ("shape", "reason")), set()
         for plain in index.get((id_of(shape), BANNED), ()):
             with contextlib.suppress(ValueError, TypeError):
                 found.add(decode(Rejection, plain, self._resolve).candidate)
@@ -191,7 +245,8 @@ class Cache:
     def count_latencies(self) -> dict[Scope, int]:
         """Returns the number of latency rows by layer group, without the cost of decoding them."""
         rows = self._table(_TABLES[Measurement][0]).values()
-        return self._count_by_scope(plain for plain in rows if plain.get("latency_ms") is not None)
+        counts = Counter(self._count_by_scope(r for r in rows if r.get("latency_ms") is not None))
+        return counts - Counter((m.environment, m.shape) for m in self._of_banned_winners(None))
 
     @without_collection()
     def scopes(self, kind: type[Record]) -> list[Scope]:
@@ -231,6 +286,39 @@ class Cache:
                     complain(f"a malformed entry in the cache's {_TABLES[kind][0]}: {error}")
         return records
 
+    def _of_banned_winners(self, shape: LayerShape | None) -> set[Measurement]:
+        """Returns the latency rows of banned candidates, except where such a one is stock."""
+        rows: set[Measurement] = set()
+        for each in {r.shape for r in self.read(Rejection, shape=shape) if r.reason == BANNED}:
+            banned = self.banned(each)
+            ranges: list[Decision | StockRange]
+            ranges = [*self.read(Decision, shape=each), *self.read(StockRange, shape=each)]
+            ranges = [r for r in ranges if r.stock in banned]
+            rows.update(
+                m
+                for m in self._read(Measurement, None, each, lambda why: None)
+                if m.tuned and m.latency_ms is not None and m.candidate in banned
+                if not any(
+                    (r.environment, r.stock) == (m.environment, m.candidate)
+                    and r.low <= m.tokens <= r.high
+                    for r in ranges
+                )
+            )
+        return rows
+
+    def _is_lifted(self, rejection: Plain) -> bool:
+        if _LIFTS not in self._tables or rejection.get("reason") != BANNED:
+            return False
+        lift = self._table(_LIFTS).get(f"{rejection.get('shape')}/{rejection.get('candidate')}")
+        return lift is not None and _time(lift) > _time(rejection)
+
+    def _drop_lifted_bans(self) -> None:
+        """The ban itself goes, so that a release which knows nothing of lifts obeys them too."""
+        if _LIFTS in self._tables:
+            rejections = self._table(_REJECTIONS).items()
+            self._tables[_REJECTIONS] = {k: v for k, v in rejections if not self._is_lifted(v)}
+            self._indexes.pop(_REJECTIONS, None)
+
     def _count_by_scope(self, records: Iterable[Plain]) -> dict[Scope, int]:
         ids = Counter(f"{plain.get('environment')}/{plain.get('shape')}" for plain in records)
         counts = {}
@@ -247,7 +335,7 @@ class Cache:
         return value
 
     def _select(
-        self, kind: type[Record], environment: Environment | None, shape: LayerShape | None
+        self, kind: type, environment: Environment | None, shape: LayerShape | None
     ) -> list[Plain]:
         scope = {"environment": environment, "shape": shape}
         wanted = {field: id_of(value) for field, value in scope.items() if value}
@@ -258,7 +346,8 @@ class Cache:
         indexes = self._indexes.setdefault(name, {})
         if fields not in indexes:
             with without_collection():
-                table, index = self._table(name), defaultdict(list)
+                table = self._table(name)
+                index: _Index = defaultdict(list)
                 in_order = map(table.__getitem__, sorted(table))
                 # A group's records are neighbours, as its ids begin their keys.
                 for ids, run in itertools.groupby(in_order, lambda p: [*map(p.get, fields)]):

@@ -24,6 +24,8 @@ SHARED: dict[type, str] = {
 }
 """Values that many records refer to. Each is stored once in its table, under its id."""
 
+SHORT_ID_LENGTH = 8
+
 _MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared", "active_experts", "busiest_load"}
 _NONSENSE = object()
 # This is above any size, and as a Unix time it is still before the year 9999.
@@ -41,7 +43,7 @@ def id_of(value: Environment | LayerShape | Candidate) -> str:
 
 def short_id(candidate: Candidate) -> str:
     """Returns the id that an operator sees in logs and tables."""
-    return id_of(candidate)[:8]
+    return id_of(candidate)[:SHORT_ID_LENGTH]
 
 
 def encode(record: Any) -> Plain:
@@ -53,11 +55,19 @@ def encode(record: Any) -> Plain:
     }
 
 
+def storable(text: str) -> str:
+    """Returns the text as the cache holds it."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _encode_value(value: Any) -> object:
     if type(value) in SHARED:
         return id_of(value)
     if isinstance(value, Config):
         return dict(value)
+    if isinstance(value, str):
+        # A name from a path or a variable may hold bytes that are not UTF-8, which msgpack refuses.
+        return storable(value)
     if isinstance(value, tuple):
         # A tuple is kept packed, so that a merge does not have to walk it.
         return pack(value)

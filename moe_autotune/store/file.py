@@ -4,32 +4,41 @@ import contextlib
 import errno
 import glob
 import os
-import tempfile
+import stat
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from moe_autotune import log
 from moe_autotune.deadline import call_within
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import RETENTION_S
-from moe_autotune.store.cache import Cache
+from moe_autotune.store.cache import Cache, has_header
+from moe_autotune.store.lock import locked, open_lock
+from moe_autotune.store.sharing import copy_permissions
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 5.0
 READ_TIMEOUT_S = 10.0
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_ABANDONED_S = 600
+QUIET_S = 600
+"""A file that has not changed for this long is no longer being written or copied."""
 _STALE_HANDLE_TRIES = 4
 
 
-def read_cache(path: Path) -> Cache:
-    """A missing file is an empty cache. Changes nothing on disk."""
+def read_cache(path: Path, *, any_size: bool = False) -> Cache:
+    """A missing or empty file is an empty cache. Changes nothing on disk.
+
+    Only a file with our header raises DamagedCacheError. Any other is somebody else's.
+    """
     try:
-        return Cache.from_bytes(_read_bytes(path))
+        data = _read_bytes(path, any_size=any_size)
+        try:
+            return Cache.from_bytes(data) if data else Cache()
+        except DamagedCacheError:
+            if has_header(data):
+                raise
+            raise CacheError("it is not a moe-autotune cache, so it is left alone") from None
     except FileNotFoundError:
         return Cache()
     except OSError as error:
@@ -38,17 +47,24 @@ def read_cache(path: Path) -> Cache:
         raise type(error)(f"cannot read the cache {path}: {error}") from error
 
 
-def open_cache(path: Path) -> Cache:
-    """Read the cache. A damaged file is set aside, and an empty cache takes its place."""
+def open_cache(path: Path, *, may_begin_anew: bool = True) -> Cache:
+    """Read the cache for a start, which may begin a new one in place of a damaged or empty file."""
     try:
-        return read_cache(path)
+        cache = read_cache(path)
     except DamagedCacheError:
-        return update_cache(path, Cache())
+        if not may_begin_anew:
+            raise
+        return _set_aside(path)
+    if not may_begin_anew and path.exists() and not path.stat().st_size:
+        raise CacheError(f"cannot read the cache {path}: it is an empty file")
+    return cache
 
 
-def open_in_time(path: Path, seconds: float) -> Cache:
+def open_in_time(path: Path, seconds: float, *, may_begin_anew: bool = False) -> Cache:
     try:
-        return call_within(min(READ_TIMEOUT_S, seconds), lambda: open_cache(path))
+        return call_within(
+            min(READ_TIMEOUT_S, seconds), lambda: open_cache(path, may_begin_anew=may_begin_anew)
+        )
     except TimeoutError as error:
         raise CacheError(f"cannot read the cache {path}: {error}") from error
 
@@ -66,83 +82,102 @@ def verify_writable(path: Path) -> None:
 
 
 def update_cache(path: Path, changes: Cache) -> Cache:
-    """Merge `changes` into the file, and return what it then holds."""
+    """Merge `changes`, less their expired traffic, into the file. Returns what it then holds."""
+    changes.trim(time.time() - RETENTION_S)
     with changing(path) as cache:
         cache.merge(changes)
     return cache
 
 
 @contextlib.contextmanager
-def changing(path: Path) -> Iterator[Cache]:
+def changing(path: Path, *, any_size: bool = False) -> Iterator[Cache]:
     """Yields the file's contents under its lock, and writes them back when the block ends."""
+    with _writing(path) as real:
+        cache = read_cache(real, any_size=any_size)
+        yield cache
+        cache.trim(min(time.time() - RETENTION_S, cache.retained_from()))
+        data = cache.to_bytes()
+        if len(data) > MAX_BYTES and not any_size:
+            raise CacheError(
+                f"cannot write the cache {path}: it would be larger than {MAX_BYTES >> 20} MiB; "
+                "shrink it with `moe-autotune cache prune`"
+            )
+        replace_file(real, data)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    """Yields the file that `path` leads to, with its lock held. All links to it share that lock."""
     verify_writable(path)
     try:
-        # We replace the file that a link points at, and share that file's lock.
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(path):
-            cache = _read_or_set_aside(path)
-            yield cache
-            cache.trim(time.time() - RETENTION_S)
-            replace_file(path, cache.to_bytes())
-    except Timeout as error:
-        raise CacheError(f"cannot write the cache {path}: its lock stays held") from error
+        real = Path(os.path.realpath(path))
+        if not _looks_like_ours(real):
+            read_cache(path)  # This refuses somebody else's file before a lock is left beside it.
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with locked(real, LOCK_TIMEOUT_S):
+            yield real
     except OSError as error:
         raise CacheError(f"cannot write the cache {path}: {error.strerror}") from error
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Hold the cache's lock, or go on without it where the file system has no locks.
-
-    That is safe, because a writer's next save merges again what another has overwritten.
-    """
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S))
-        except (NotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
-                raise
-        yield
+def _looks_like_ours(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return has_header(file.read(64))
+    return False
 
 
-def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES) -> bytes:
+def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES, *, any_size: bool) -> bytes:
     try:
+        # Opening a pipe would wait for a writer, and reading a device might never end.
+        found = path.stat()
+        if not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
+            raise CacheError("it is not a regular file")
+        if found.st_size > MAX_BYTES and not any_size:
+            raise CacheError(
+                f"it is larger than {MAX_BYTES >> 20} MiB; "
+                "if it is a cache, shrink it with `moe-autotune cache prune`"
+            )
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES:
-                raise CacheError(f"it is larger than {MAX_BYTES >> 20} MiB")
             return file.read()
     except OSError as error:
         # On NFS, ESTALE means that another host replaced the file. Its name leads to the new one.
         if error.errno != errno.ESTALE or tries == 1:
             raise
-    return _read_bytes(path, tries - 1)
+    return _read_bytes(path, tries - 1, any_size=any_size)
 
 
-def _read_or_set_aside(path: Path) -> Cache:
-    try:
-        return read_cache(path)
-    except DamagedCacheError as error:
-        # A special file, such as /dev/null, must not be moved.
-        if not path.is_file():
-            raise
-        aside = path.rename(f"{path}.damaged-{uuid.uuid4().hex[:8]}")
-        log.warn_once(f"{error}; moved it to {aside.name} and began a new one")
-        return Cache()
+def _set_aside(path: Path) -> Cache:
+    with _writing(path) as real:
+        try:
+            # Another replica may have done it while we waited for the lock.
+            return read_cache(real)
+        except DamagedCacheError as error:
+            damaged = real.stat()
+            if time.time() - damaged.st_mtime < QUIET_S:
+                raise DamagedCacheError(
+                    f"{error}; it changed in the last {QUIET_S // 60} minutes, so it is left "
+                    "alone in case it is still being copied"
+                ) from error
+            aside = real.rename(f"{real}.damaged-{uuid.uuid4().hex[:8]}")
+            replace_file(real, Cache().to_bytes(), like=aside)
+            log.warn_once(f"{error}; moved it to {aside.name} and began a new one")
+            return Cache()
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Replace the file atomically, and keep its permissions."""
+def replace_file(path: Path, data: bytes, like: Path | None = None) -> None:
+    """Replace the file atomically. It keeps its permissions, or takes those of `like`."""
     # Writers that were killed leave their temporary files behind.
     for left in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         with contextlib.suppress(OSError):
-            if left.stat().st_mtime < time.time() - _ABANDONED_S:
+            if left.stat().st_mtime < time.time() - QUIET_S:
                 left.unlink()
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = _temporary(path)
     try:
         with temporary.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
-                _copy_permissions(path.stat(), file.fileno())
+                copy_permissions((like or path).stat(), file.fileno())
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -151,23 +186,39 @@ def replace_file(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
-    # Only root may give a file away, only a member may set its group, and some mounts refuse.
-    for owner in (old.st_uid, -1):
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, owner, old.st_gid)
-    with contextlib.suppress(PermissionError):
-        os.fchmod(descriptor, old.st_mode & 0o777)
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
 def verify_usable(path: Path) -> None:
-    """Raises CacheError unless a start could read the cache and save to it. Changes nothing."""
+    """Raises CacheError unless this user could read the cache, lock it, save and keep its journal.
+
+    It changes nothing.
+    """
     read_cache(path)
     verify_writable(path)
-    for wanted in (path.resolve().parent, path.with_name(f"{path.name}.journal")):
-        folder = next(place for place in (wanted, *wanted.parents) if place.exists())
-        try:
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-                probe.write(b"probe")
-        except OSError as error:
-            raise CacheError(f"cannot write the cache in {folder}: {error.strerror}") from None
+    real = Path(os.path.realpath(path))
+    _probe(real.parent, "write the cache")
+    _probe(real.with_name(f"{real.name}.journal"), "keep the crash journal")
+    with contextlib.suppress(FileNotFoundError):
+        os.close(open_lock(real))
+    with contextlib.suppress(FileNotFoundError):
+        folder = real.parent.stat()
+        may_replace = 0, folder.st_uid, real.stat().st_uid
+        if folder.st_mode & stat.S_ISVTX and os.geteuid() not in may_replace:
+            raise CacheError(
+                f"cannot write the cache {path}: in a sticky folder, only its owner may replace it"
+            )
+
+
+def _probe(wanted: Path, purpose: str) -> None:
+    """Write a file in the folder, or in the nearest one above it if it has yet to be made."""
+    folder = next(place for place in (wanted, *wanted.parents) if os.path.lexists(place))
+    probe = _temporary(folder / "probe")
+    try:
+        probe.write_bytes(b"probe")
+    except OSError as error:
+        raise CacheError(f"cannot {purpose} in {folder}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()

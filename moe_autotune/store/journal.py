@@ -26,6 +26,8 @@ from moe_autotune.deadline import Deadline, call_within
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.records import Candidate, Environment, LayerShape
 from moe_autotune.store.codec import decode, encode, id_of
+from moe_autotune.store.lock import try_lock
+from moe_autotune.store.sharing import share
 
 T = TypeVar("T")
 
@@ -50,16 +52,32 @@ def scope_name(environment: Environment, shape: LayerShape) -> str:
 
 def scopes_with_entries(cache: Path) -> set[str]:
     """Returns the `scope_name` of every layer group that may have a suspect."""
-    entries = cache.with_name(f"{cache.name}.journal").glob("*.json")
-    return {entry.name.rpartition("-")[0] for entry in entries}
+    return {entry.name.rpartition("-")[0] for entry in _entry_files(cache, "")}
+
+
+def _entry_files(cache: Path, prefix: str) -> Iterator[Path]:
+    # An earlier release kept the journal beside a link to the cache, and its entries still count.
+    folders = (f"{os.path.realpath(cache)}.journal", f"{cache}.journal")
+    for folder in set(map(os.path.realpath, folders)):
+        yield from Path(folder).glob(f"{prefix}*.json")
 
 
 class Journal:
     """One layer group's crash journal, and the lock by which replicas take turns to race it."""
 
     def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
-        self.folder = cache.with_name(f"{cache.name}.journal")
-        self._scope = scope_name(environment, shape)
+        self._cache, self._scope = cache, scope_name(environment, shape)
+        self._resolved: Path | None = None
+
+    @property
+    def _real_cache(self) -> Path:
+        self._resolved = self._resolved or Path(self._io(lambda: os.path.realpath(self._cache)))
+        return self._resolved
+
+    @property
+    def folder(self) -> Path:
+        """It lies beside the file that a link leads to, so that all links share one journal."""
+        return Path(f"{self._real_cache}.journal")
 
     def suspects(self, now: float) -> Suspects:
         deaths: dict[Candidate, list[float]] = defaultdict(list)
@@ -111,7 +129,7 @@ class Journal:
         path = self.folder / f"{self._scope}.turn"
         # Replicas may run as different users, and NFS locks only a file that is open for writing.
         with self._io(lambda: _open_for_all(path)) as file:
-            attempt = functools.partial(self._io, lambda: _try_lock(file, fcntl.LOCK_EX))
+            attempt = functools.partial(self._io, lambda: try_lock(file.fileno(), fcntl.LOCK_EX))
             if not (has_turn := attempt()):
                 log.info(f"waiting up to {deadline.left_s:.0f} s for a replica that is tuning")
             while not has_turn and not deadline.passed:
@@ -128,11 +146,20 @@ class Journal:
 
     def _write(self, name: str, text: str) -> TextIO:
         """Returns the entry open and locked, which tells other replicas that we are alive."""
+        folder, cache = self.folder, self._real_cache
 
         def write() -> TextIO:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file = (self.folder / name).open("x")
-            _try_lock(file, fcntl.LOCK_EX)
+            folder.mkdir(parents=True, exist_ok=True)
+            # An operator may have made the folder a link, whose target keeps its permissions.
+            if not folder.is_symlink():
+                descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    share(descriptor, cache)
+                finally:
+                    os.close(descriptor)
+            file = (folder / name).open("x")
+            try_lock(file.fileno(), fcntl.LOCK_EX)
+            share(file.fileno(), cache)
             print(text, file=file, flush=True)
             return file
 
@@ -143,12 +170,12 @@ class Journal:
         self._io(file.close)
 
     def _entries(self) -> Iterator[tuple[Candidate, float, bool]]:
-        for path in self.folder.glob(f"{self._scope}-*.json"):
+        for path in filter(Path.is_file, _entry_files(self._cache, f"{self._scope}-")):
             # Another replica may be writing, running or removing the entry, and none of that is a
-            # death.
+            # death. Where locks do not work, every whole entry counts as one.
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:
                 entry = json.load(file)
-                if _try_lock(file, fcntl.LOCK_SH) and path.exists():
+                if try_lock(file.fileno(), fcntl.LOCK_SH) and path.exists():
                     candidate = decode(Candidate, entry["candidate"], lambda kind, key: None)
                     yield candidate, float(entry["at"]), bool(entry["device_fault"])
 
@@ -157,23 +184,11 @@ class Journal:
             return call_within(_IO_TIMEOUT_S, function)
         except OSError as error:
             cause = error.strerror or describe(error)
-            raise CacheError(f"cannot use the crash journal {self.folder}: {cause}") from error
+            raise CacheError(f"cannot use the crash journal of {self._cache}: {cause}") from error
 
 
 def _open_for_all(path: Path) -> TextIO:
-    file = path.open("a")
+    file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "a")
     with contextlib.suppress(PermissionError):
         os.fchmod(file.fileno(), 0o666)
     return file
-
-
-def _try_lock(file: TextIO, kind: int) -> bool:
-    """Returns False only if another process holds the lock.
-
-    Where locks do not work, every entry therefore counts as a death.
-    """
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True

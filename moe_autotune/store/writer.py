@@ -1,42 +1,53 @@
 """Saves records in the background, so that neither a start nor a step waits for the disk."""
 
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
 import threading
-import time
 import uuid
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
-from moe_autotune import log
-from moe_autotune.deadline import Deadline
-from moe_autotune.errors import CacheError, describe
-from moe_autotune.records import RETENTION_S, Record, Routing, Traffic
-from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import LOCK_TIMEOUT_S, update_cache
+import msgpack
 
-_KEEP_ALL_S = 600
+from moe_autotune import log
+from moe_autotune.deadline import paced
+from moe_autotune.errors import CacheError, describe
+from moe_autotune.records import Decision, Record
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import LOCK_TIMEOUT_S
+
+_PROGRAM = """
+import sys
+sys.path += sys.argv[3:]
+from moe_autotune.store import saver
+saver.main(*sys.argv[1:3])
+"""
 
 
 class CacheWriter:
-    """Merges records into the cache file from a background thread.
+    """Hands records to a saving process (`saver.py`), from a background thread.
 
-    Every save merges all the records that this writer was given, which makes up for a save that
-    failed or was overwritten. After ten minutes with nothing but traffic and routing, it keeps only
-    those, so that a live server's saves stay light.
+    The thread's work depends only on the records that are not saved yet. It keeps those, and hands
+    them over again with the next ones, to a new process if the last has died.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = uuid.uuid4().hex[:12]
-        self._written = Cache()
         self._waiting: list[Record] = []
-        self._traffic = Cache()
-        self._keep_all_until = Deadline.after(0)
+        self._unsaved = Cache()
+        self._process: _SavingProcess | None = None
         self._saving = self._failed = self._given_up = False
         self._changed = threading.Condition()
 
     def add(self, records: Iterable[Record]) -> None:
+        wanted = [r for r in records if not (isinstance(r, Decision) and r.is_pinned)]
         with self._changed:
-            self._waiting.extend(() if self._given_up else records)
+            self._waiting.extend(() if self._given_up else wanted)
             if self._waiting and not self._saving:
                 threading.Thread(target=self._save, name="moe-autotune-save", daemon=True).start()
                 self._saving = True
@@ -56,22 +67,36 @@ class CacheWriter:
 
     def _save(self) -> None:
         while records := self._take():
-            traffic = [record for record in records if isinstance(record, Traffic | Routing)]
-            if len(traffic) < len(records):
-                self._keep_all_until = Deadline.after(_KEEP_ALL_S)
-            self._written.add(records)
-            self._traffic.add(traffic)
             try:
-                update_cache(self.path, self._written)
-            except CacheError as error:
+                self._keep(records)
+                self._hand_over(self._unsaved.to_bytes())
+            except Exception as error:  # noqa: BLE001 - this thread must live on, to save later
                 log.warn_once(f"{describe(error)}; what this server learns is not being saved")
                 self._failed = True
             else:
-                self._failed = False
-                if self._keep_all_until.passed:
-                    self._traffic.trim(time.time() - RETENTION_S)
-                    self._written = Cache()
-                    self._written.merge(self._traffic)
+                self._unsaved, self._failed = Cache(), False
+
+    def _keep(self, records: list[Record]) -> None:
+        for record in paced(records):
+            try:
+                # A record that cannot be packed must not stay here, or it would fail every save.
+                (alone := Cache([record])).to_bytes()
+            except (TypeError, ValueError, OverflowError) as error:
+                log.warn_once(f"cannot save a {type(record).__name__}: {describe(error)}")
+            else:
+                self._unsaved.merge(alone)
+
+    def _hand_over(self, packed: bytes) -> None:
+        """If the process has died since the last save, a new one gets the records at once."""
+        for is_last_try in (self._process is None, True):
+            self._process = self._process or _SavingProcess(self.path)
+            if (problem := self._process.save(packed)) is not None:
+                break
+            self._process = None
+            if is_last_try:
+                raise CacheError(f"the process that saves the cache {self.path} has died")
+        if problem:
+            raise CacheError(problem)
 
     def _take(self) -> list[Record]:
         with self._changed:
@@ -79,3 +104,37 @@ class CacheWriter:
             self._saving = bool(records)
             self._changed.notify_all()
             return records
+
+
+class _SavingProcess:
+    """A plain subprocess, since an engine's workers are daemonic and may not use `multiprocessing`.
+
+    It starts without `site`, whose hooks could import torch, and ends when this object is dropped.
+    """
+
+    def __init__(self, path: Path) -> None:
+        folders = [Path(__file__).parents[2], Path(msgpack.__file__).parents[1]]
+        command = [sys.executable, "-S", "-P", "-c", _PROGRAM, path.absolute(), str(os.getpid())]
+        self.child = subprocess.Popen(
+            [*map(str, command + folders)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        # At exit the last save is still to come, so the process is left to notice the end itself.
+        weakref.finalize(self, _end, self.child, os.getpid()).atexit = False
+
+    def save(self, packed: bytes) -> str | None:
+        """Returns "" once it is saved, the reason why it is not, or None if the process died."""
+        assert self.child.stdin and self.child.stdout
+        try:
+            pickle.dump(packed, self.child.stdin)
+            self.child.stdin.flush()
+            return str(pickle.load(self.child.stdout))
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+
+
+def _end(child: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:
+        child.kill()
+        # Leaving the block closes the pipes, and waits for the process.
+        with contextlib.suppress(OSError), child:
+            pass

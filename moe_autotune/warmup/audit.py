@@ -3,13 +3,17 @@
 import functools
 import hashlib
 import itertools
+import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
+from moe_autotune.engine.description import known_engines
 from moe_autotune.kernels import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Candidate, Decision, StockRange, Table
 from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.warmup.server import Server
 
 _LARGE_COUNTS = [1 << power for power in range(17)]
 
@@ -35,20 +39,32 @@ def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
     return Table(adapter.environment, adapter.shape, digest, text, time.time())
 
 
-def stock_ranges(adapter: Adapter) -> list[StockRange]:
+def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:
     """Returns stock as ranges of token counts, or nothing if the backend has no config file.
 
     The ranges reach past this server's largest batch, because an exported file may be used by a
     server with a larger one.
     """
-    now, ranges = time.time(), []
+    ranges = []
     if name := adapter.config_file():
         counts = sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})
         scope = adapter.environment, adapter.shape
         for stock, run in itertools.groupby(counts, adapter.stock):
             low, *others = run
-            ranges.append(StockRange(*scope, name, low, max([low, *others]), stock, now))
+            ranges.append(StockRange(*scope, name, low, max([low, *others]), stock, at))
     return ranges
+
+
+def runs_on_default(adapter: Adapter, server: Server) -> bool:
+    """Whether the engine finds no config file for the group, and so logs that it uses a default."""
+    engine, name = known_engines().get(adapter.environment.engine), adapter.config_file()
+    if not (engine and name):
+        return False
+    folders = list(server.config_folders)
+    if given := os.environ.get(engine.files.variable):
+        # An engine may keep its files two folders down, by the version of Triton.
+        folders += [Path(given), *Path(given).glob("*/*/")]
+    return not any(os.path.lexists(folder / name) for folder in folders)
 
 
 @functools.cache

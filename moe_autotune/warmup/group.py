@@ -14,7 +14,7 @@ from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import token_ladder
 from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.served import rejected_in
-from moe_autotune.records import Bucket, Decision, Routing
+from moe_autotune.records import Bucket, Candidate, Decision, LiftedBan, Routing
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import verify_writable
@@ -65,17 +65,27 @@ class GroupState:
         """The buckets that this rank is to race, the most urgent first."""
         self.variants = Variants()
         """The compiled kernels that serving needs, which stay loaded when the start ends."""
+        self.row_dates: dict[tuple[bool, int, str], float] = {}
+        """The `at` of each latency row, by its key. A row that replaces one must be later."""
         self.leads = self.settled = self.device_is_busy = False
 
     @property
     def can_race(self) -> bool:
         return self.mode is Mode.TUNE and not self.runner.failure
 
+    @property
+    def untried(self) -> dict[Candidate, float]:
+        """The candidates that a race should try, each with the time since which it may run."""
+        return self.released | self.imports.latest
+
     def learn(self, cache: Cache) -> None:
-        """Take this cache's rejections, observed routing and imported configs."""
+        """Take this cache's rejections, lifted bans, observed routing and imported configs."""
         shape, workload = self.adapter.shape, self.context.settings.workload
         self.imports = Imports(cache, *self.scope)
         self.runner.rules.barred.update(rejected_in(cache, *self.scope))
+        lifted = {lift.candidate: lift.at for lift in cache.read(LiftedBan, shape=shape)}
+        self.released = self.suspects.released | lifted
+        """The candidates that were barred and no longer are, with the time at which that ended."""
         routing = [each for each in cache.read(Routing, shape=shape) if each.name == workload]
         self.runner.observed = Observed(shape, routing, time.time())
 

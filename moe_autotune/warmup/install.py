@@ -6,6 +6,7 @@ variant that was first needed by a live request would stall that request while i
 
 import contextlib
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -13,7 +14,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority, Variants
 from moe_autotune.measure.runner import Runner
 from moe_autotune.policy.served import Served, what_is_served
-from moe_autotune.records import Candidate, Decision
+from moe_autotune.records import Candidate, Decision, StockRange, after
 from moe_autotune.search.bench import State
 from moe_autotune.warmup.audit import stock_ranges, table_of
 from moe_autotune.warmup.group import Context, GroupState
@@ -31,8 +32,10 @@ def install(team: Team, context: Context) -> None:
         if not group.adapter.why_untuned:
             table = table_of(group.adapter, group.summary.winners)
             group.summary.digest = table.digest
-            if group.leads and group.decisions:
-                context.writer.add([table, *stock_ranges(group.adapter)])
+            if group.leads and (group.decisions or group.summary.pin):
+                earlier = (each.at for each in group.cache.read(StockRange, *group.scope))
+                ranges = stock_ranges(group.adapter, after(time.time(), earlier))
+                context.writer.add([table, *ranges])
     team.say_served()
 
 

@@ -12,9 +12,11 @@ from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, 
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.records import Bucket, Decision, ModelName, Start
 from moe_autotune.settings import Mode
+from moe_autotune.store.codec import storable
 from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
+from moe_autotune.warmup.pinned import take_pinned
 from moe_autotune.warmup.ranks import Team
 
 
@@ -49,7 +51,8 @@ def _turn(group: GroupState, context: Context) -> Iterator[None]:
     compile_ahead(group, group.decisions.values(), deadline)
     with group.journal.turn(deadline) as has_turn:
         # The replica that raced before us may have decided some of the buckets meanwhile.
-        group.cache = open_in_time(context.settings.cache, context.settings.budget_s)
+        path, seconds = context.settings.cache, context.settings.budget_s
+        group.cache = open_in_time(path, seconds, may_begin_anew=True)
         group.learn(group.cache)
         _look_up(group, context)
         if not has_turn:
@@ -66,6 +69,9 @@ def _look_up(group: GroupState, context: Context) -> None:
     adapter, runner = group.adapter, group.runner
     if group.mode is Mode.OBSERVE or adapter.why_untuned or runner.failure:
         return
+    if context.settings.pin:
+        take_pinned(group)
+        return
     starts = 0 if context.server.ahead else len(group.cache.read(Start, *group.scope))
     group.settled = starts >= SETTLED_AFTER_STARTS
     known = [d for d in group.cache.read(Decision, *group.scope) if d.low <= adapter.max_tokens]
@@ -77,7 +83,7 @@ def _look_up(group: GroupState, context: Context) -> None:
 
     buckets = _choose_buckets(group, context, {decision.tokens for decision in known})
     if group.mode is Mode.TUNE:
-        outdated = outdated_counts(known, usable, group.suspects.released | group.imports.latest)
+        outdated = outdated_counts(known, usable, group.untried)
         group.to_race = buckets_to_race(buckets, usable, outdated, starts, runner.observed)
     group.summary.planned = [bucket.tokens for bucket in buckets]
     group.summary.wanted = {bucket.tokens for bucket in group.to_race}
@@ -107,7 +113,7 @@ def _count_start(group: GroupState, context: Context) -> None:
 
 
 def _remember_model(group: GroupState, context: Context) -> None:
-    shape, name = group.adapter.shape, context.server.model
+    shape, name = group.adapter.shape, storable(context.server.model)
     is_known = any(model.name == name for model in group.cache.read(ModelName, shape=shape))
     if name and not is_known and group.mode is not Mode.USE:
         context.writer.add([ModelName(shape, name, time.time())])

@@ -10,7 +10,7 @@ from moe_autotune.measure.latency import profile_latency_ms
 from moe_autotune.measure.routing import POWER_LAWS
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.policy.observed import OBSERVED
-from moe_autotune.records import Candidate, Decision, Measurement
+from moe_autotune.records import Candidate, Decision, Measurement, after
 from moe_autotune.settings import Mode
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import wait_until_built
@@ -41,6 +41,7 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
     """
     summary, runner, tuned = group.summary, group.runner, group.mode is Mode.TUNE
     cached = group.cache.read(Measurement, *group.scope)
+    group.row_dates = {(m.tuned, m.tokens, m.distribution): m.at for m in cached}
     known = {
         (m.tokens, m.distribution): m.candidate
         for m in cached
@@ -96,5 +97,6 @@ def _row(
     group: GroupState, tokens: int, distribution: str, latency_ms: float | None
 ) -> Measurement:
     tuned, served = group.mode is Mode.TUNE, _served(group, tokens)
-    source, now = group.adapter.kernel_source, time.time()
-    return Measurement(*group.scope, tuned, tokens, distribution, served, source, latency_ms, now)
+    key, source = (tuned, tokens, distribution), group.adapter.kernel_source
+    group.row_dates[key] = at = after(time.time(), [group.row_dates.get(key, 0)])
+    return Measurement(*group.scope, tuned, tokens, distribution, served, source, latency_ms, at)

@@ -8,7 +8,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.policy.buckets import token_range
-from moe_autotune.records import Bucket, Candidate, Decision
+from moe_autotune.records import Bucket, Candidate, Decision, after
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
 from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, Search
@@ -81,7 +81,7 @@ class _GroupRace:
         """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
         imported = group.imports.seeds(group.adapter.family, bucket.tokens)
-        return [*([earlier.winner] if earlier else []), *imported, *group.suspects.released]
+        return [*([earlier.winner] if earlier else []), *imported, *group.released]
 
     def _run(self, results: Iterator[Result], deadline: Deadline) -> None:
         self._bench.deadline = deadline
@@ -130,6 +130,8 @@ class _GroupRace:
         if earlier and result.winner.up != result.winner.down:
             # The search may have begun from the earlier winner, and not have met its unsplit form.
             unsplit = unsplit or earlier.unsplit
+        known = [*self.group.cache.read(Decision, *self.group.scope), *filter(None, [earlier])]
+        replaced = [decision.at for decision in known if decision.tokens == bucket.tokens]
         active_experts, busiest_load = race_skew(runner, bucket)
         return Decision(
             *self.group.scope,
@@ -142,9 +144,7 @@ class _GroupRace:
             winner_ms=result.winner_ms,
             routing=race_routing(runner, bucket),
             final=result.final,
-            # A decision must be later than the one that it replaces, whose host's clock may be
-            # ahead.
-            at=max(time.time(), earlier.at + 0.001 if earlier else 0),
+            at=after(time.time(), [*replaced, *self.group.untried.values()]),
             active_experts=active_experts,
             busiest_load=busiest_load,
             workload=self._context.settings.workload,

@@ -15,9 +15,10 @@ from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.monitor.verdict import log_verdict
-from moe_autotune.settings import Settings
+from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import open_in_time
 from moe_autotune.store.writer import CacheWriter
+from moe_autotune.warmup.audit import runs_on_default
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import install, stock_on_failure
@@ -70,7 +71,8 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
         if adapters:
             no_gradients = torch.inference_mode if context.server.inference_mode else torch.no_grad
             cleanup.enter_context(no_gradients())
-            cache = open_in_time(settings.cache, settings.budget_s)
+            may_begin_anew = settings.mode is not Mode.USE
+            cache = open_in_time(settings.cache, settings.budget_s, may_begin_anew=may_begin_anew)
             cleanup.callback(context.writer.flush)
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
             groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
@@ -95,5 +97,7 @@ def _summarize(team: Team, context: Context) -> list[Summary]:
     team.compare_tables()
     for group in team.groups:
         group.summary.seconds, group.summary.failure = context.budget.spent_s, group.runner.failure
+        if group.leads and group.summary.winners:
+            group.summary.replaces_default = runs_on_default(group.adapter, context.server)
         log_verdict(group.summary, leads=group.leads)
     return [group.summary for group in team.led]

@@ -16,6 +16,7 @@ from moe_autotune.kernels import marlin
 from moe_autotune.records import Decision
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
+from tests.core.saving import in_saver
 from tests.core.simulated import Simulated, use_clock
 
 NEWER = msgpack.packb({"format": "moe-autotune", "version": 2})
@@ -40,14 +41,23 @@ def refuse_writes(code):
 
 
 def hold_the_lock(cache, patch):
-    patch.setattr(file, "LOCK_TIMEOUT_S", 0.05)
+    in_saver(patch, "from moe_autotune.store import file; file.LOCK_TIMEOUT_S = 0.05")
     return FileLock(f"{cache}.lock").acquire()
 
 
 def never_answer(cache, patch):
+    patch.setattr(file, "read_cache", lambda path: time.sleep(5))
+    patch.setattr(file, "READ_TIMEOUT_S", 0.2)
+
+
+def make_a_pipe(cache, patch):
     cache.unlink()
     os.mkfifo(cache)
-    patch.setattr(file, "READ_TIMEOUT_S", 0.2)
+
+
+def cut_short_long_ago(cache, patch):
+    cache.write_bytes(cache.read_bytes()[:-9])
+    os.utime(cache, (0, 0))
 
 
 def edit_to_nonsense(cache, patch):
@@ -63,11 +73,12 @@ def edit_to_nonsense(cache, patch):
         (refuse_writes(errno.EROFS), "Read-only file system", True, False),
         (hold_the_lock, "its lock stays held", True, False),
         (never_answer, "no answer in", False, False),
+        (make_a_pipe, "not a regular file", False, False),
         (lambda cache, _: cache.write_bytes(NEWER), "it has format 2", False, False),
-        (lambda cache, _: cache.write_bytes(cache.read_bytes()[:-9]), "a new one", True, True),
+        (cut_short_long_ago, "a new one", True, True),
         (edit_to_nonsense, "not a valid config", True, True),
     ],
-    ids=["full", "read-only", "locked", "silent", "newer", "damaged", "nonsense"],
+    ids=["full", "read-only", "locked", "silent", "pipe", "newer", "damaged", "nonsense"],
 )
 def test_a_bad_cache_gives_one_warning_and_a_start_that_ends(
     tmp_path, monkeypatch, caplog, fault, warning, serves_winners, races

@@ -49,13 +49,15 @@ def test_a_rewrite_keeps_permissions_and_follows_a_link(path):
 
 
 def test_a_damaged_file_is_set_aside_whole(path, caplog):
-    path.write_bytes(b"not a cache")
+    damaged = Cache([decision()]).to_bytes()[:-1]
+    path.write_bytes(damaged)
+    os.utime(path, (0, time.time() - file.QUIET_S - 1))
     with pytest.raises(DamagedCacheError):
         read_cache(path)
-    assert path.read_bytes() == b"not a cache"
+    assert path.read_bytes() == damaged
     assert open_cache(path).read(Decision) == []
     (aside,) = path.parent.glob("*.damaged-*")
-    assert aside.read_bytes() == b"not a cache"
+    assert aside.read_bytes() == damaged
     assert aside.name in caplog.text
 
 

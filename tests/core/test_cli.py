@@ -106,7 +106,7 @@ def test_an_interpreters_timing_is_never_shown_as_a_gain(run):
     [
         (["show", "--cache", "missing"], "there is no cache at missing"),
         (["show", "."], "Is a directory"),
-        (["show"], "cut short or is not msgpack"),
+        (["show"], "it is not a moe-autotune cache"),
         (["export", "--format", "xml"], "'xml' is not"),
         (["demo", "--model", "llama"], "'llama' is not one of"),
         (["demo"], "vllm is not installed"),

@@ -25,7 +25,9 @@ from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import Journal
+from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.ranks import Ranks
+from tests.core.saving import in_saver
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
 from tests.samples import ENVIRONMENT, decision
 
@@ -128,10 +130,16 @@ def test_a_read_only_file_in_a_writable_folder_is_served_and_left_alone(cache, c
 
 
 def test_a_slow_save_leaves_time_to_install(cache, monkeypatch):
-    installed, adapter = threading.Event(), Simulated()
-    adapter.install = lambda winners: (Simulated.install(adapter, winners), installed.set())
-    monkeypatch.setattr("moe_autotune.store.writer.update_cache", lambda *_: installed.wait(60))
+    in_saver(monkeypatch, "import time; time.sleep(10); raise SystemExit")
+    adapter = Simulated()
+
+    def install(winners):
+        Simulated.install(adapter, winners)
+        monkeypatch.setattr(CacheWriter.flush, "__defaults__", (0,))
+
+    adapter.install = install
     assert adapter.start(cache, budget_s=5).winners
+    assert not cache.exists()
 
 
 def test_a_busy_device_promotes_nothing_and_the_next_start_tries_again(cache, caplog):

@@ -1,7 +1,5 @@
 """What a fleet does to one file. `make stress` runs the full counts."""
 
-import errno
-import fcntl
 import multiprocessing
 import os
 import random
@@ -9,17 +7,24 @@ import time
 
 import pytest
 
-from moe_autotune.errors import DamagedCacheError
+from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import Decision, Measurement, StepCount, Traffic
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import open_cache, read_cache, update_cache
 from moe_autotune.store.writer import CacheWriter
+from tests.core.saving import in_saver
 from tests.samples import MIXTRAL, decision, measurement
 
 FULL = bool(os.environ.get("STRESS"))
 PROCESSES, UPDATES, KILLS, DAMAGES = (32, 50, 200, 1000) if FULL else (6, 10, 20, 100)
 FORK = multiprocessing.get_context("fork")
+NO_LOCKS = """
+import errno, fcntl
+def no_locks(*call):
+    raise OSError(errno.ENOLCK, "No locks available")
+fcntl.flock = no_locks
+"""
 
 
 @pytest.fixture
@@ -83,6 +88,13 @@ def test_damage_is_detected_and_the_file_is_kept_aside(path):
         else:
             del data[at:]
         path.write_bytes(data)
+        os.utime(path, (0, 0))
+        if data[1:21] != sound[1:21]:  # Without its header, it could be anybody's file.
+            if data:
+                with pytest.raises(CacheError, match="left alone"):
+                    open_cache(path)
+            assert path.read_bytes() == data
+            continue
         with pytest.raises(DamagedCacheError):
             read_cache(path)
         assert open_cache(path).size() == 0
@@ -92,10 +104,7 @@ def test_damage_is_detected_and_the_file_is_kept_aside(path):
 
 
 def test_without_locks_an_overwritten_update_is_merged_again_at_the_next_save(path, monkeypatch):
-    def no_locks(*call):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(fcntl, "flock", no_locks)
+    in_saver(monkeypatch, NO_LOCKS)
     writer = CacheWriter(path)
     writer.add([decision(1)])
     writer.flush()
