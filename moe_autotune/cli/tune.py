@@ -13,6 +13,7 @@ import typer
 from moe_autotune import api, log
 from moe_autotune.cli import options
 from moe_autotune.cli.printing import printable, say
+from moe_autotune.cli.tune_backends import say_backends
 from moe_autotune.commands.paths import cache_path
 from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.warmup.server import Progress
@@ -60,6 +61,9 @@ def tune(
     except KeyboardInterrupt:
         say(f"{log.PREFIX}stopped; the same command resumes from what {path} holds", err=True)
         raise typer.Exit(_INTERRUPTED) from None
+    for group in tuned:
+        if group.backends:
+            say_backends(group)
     if left := sum(group.unfinished for group in tuned):
         raise AutotuneError(
             f"{left} token counts and latency rows are left; see any warning above, "

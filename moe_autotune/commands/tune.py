@@ -1,24 +1,26 @@
-"""The `tune` command: makes a server's start ahead of the server."""
+"""The `tune` command: makes a server's start ahead of the server, on one backend or on each."""
 
 import math
+import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from moe_autotune import log
-from moe_autotune.commands.demo.model import MAX_TOKENS
+from moe_autotune.engine.choice import choice_for
 from moe_autotune.engine.description import EngineDescription
-from moe_autotune.errors import AutotuneError, InputError, UnsupportedError
+from moe_autotune.errors import InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
-from moe_autotune.offline import installed
-from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID
+from moe_autotune.offline import ahead, installed
+from moe_autotune.offline.trials import race_backends
+from moe_autotune.policy.backends import Choice, Standing
+from moe_autotune.policy.buckets import MOST_TOKENS
 from moe_autotune.records import LayerShape
-from moe_autotune.settings import MAX_BUDGET_S, Settings
-from moe_autotune.store.file import verify_usable
-from moe_autotune.store.writer import CacheWriter
-from moe_autotune.warmup.server import Progress, Server
-
-_SAVE_TIMEOUT_S = 60
+from moe_autotune.settings import MAX_BUDGET_S, BackendPolicy, Settings
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import update_cache, verify_usable
+from moe_autotune.warmup.server import Progress
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Tuned:
     device: str
     unfinished: int
     """The number of buckets and latency rows that are left. Tuning again goes on with them."""
+    backends: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
+    """After a backend race, a row for each backend, with the default first (docs/backends.md)."""
 
 
 def tune(
@@ -40,46 +44,52 @@ def tune(
     progress: Progress,
 ) -> list[Tuned]:
     """Returns the groups that this process led. Under torchrun on equal GPUs, rank 0 leads all."""
-    found = read_model(target.model)
-    shape, engine = found.sharded(target.tp, target.ep), installed.choose_engine(asked)
+    # A bad model or layout is reported before anything slow begins.
+    read_model(target.model).sharded(target.tp, target.ep)
+    job = ahead.Job(installed.choose_engine(asked).name, target, settings, tokens, max_tokens)
     _check_limits(settings.budget_s, tokens, max_tokens)
     verify_usable(settings.cache)
-    device = installed.find_device()
-    if not installed.can_run(shape, device):
-        raise UnsupportedError("torch finds no GPU here; tune on the kind that will serve")
-    if emulated := device.type == "cpu":
-        log.warn_once("there is no GPU, so this runs on Triton's interpreter, and serves no GPU")
-    installed.prepare(engine, device)
+    if target.moe_backend.lower() == BackendPolicy.BEST:
+        return [_tune_each_backend(job, progress)]
+    with ahead.building(job) as built:
+        from moe_autotune.offline.tactics import is_on_flashinfer
 
-    from moe_autotune.warmup.ranks import torchrun_ranks
-    from moe_autotune.warmup.start import warm_up
+        skipped = [g for g in built.groups if g.why_untuned and not is_on_flashinfer(g)]
+        if len(skipped) == len(built.groups):
+            raise UnsupportedError(
+                f"nothing was tuned: {_advice(job.engine, skipped[0].why_untuned)}"
+            )
+        for group in skipped:
+            log.warn_once(f"not tuned [{group.shape}]: {_advice(job.engine, group.why_untuned)}")
+        left = ahead.tune_groups(job, built, progress)
+    return [Tuned(group.shape, group.environment.device, count) for group, count in left.items()]
 
-    largest = max_tokens or max([MAX_TOKENS if emulated else TOKEN_GRID[-1], *tokens])
-    writer = CacheWriter(settings.cache)
-    with installed.building(engine, found, target, device, largest) as built:
-        # Other backends tune themselves in a server, so a latency from here would be too high.
-        groups = [group for group in built.groups if not group.why_untuned]
-        if not groups:
-            why = _advice(engine, built.groups[0].why_untuned)
-            raise UnsupportedError(f"nothing was tuned: {why}")
-        for group in built.groups:
-            if group.why_untuned:
-                log.warn_once(f"not tuned [{group.shape}]: {_advice(engine, group.why_untuned)}")
-        server = Server(
-            target.model,
-            built.capture_sizes,
-            engine.config_folders(),
-            sorted(set(tokens)),
-            built.inference_mode,
-            ahead=True,
-            progress=progress,
-        )
-        summaries = warm_up(lambda: groups, server, settings, torchrun_ranks(), writer)
-    if not writer.flush(_SAVE_TIMEOUT_S):
-        raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
-    if failure := next((summary.failure for summary in summaries if summary.failure), ""):
-        raise UnsupportedError(f"not everything was tuned: {failure}")
-    return [Tuned(s.shape, s.environment.device, s.unfinished) for s in summaries]
+
+def _tune_each_backend(job: ahead.Job, progress: Progress) -> Tuned:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("backends are raced on one GPU; run --moe-backend best without torchrun")
+    outcomes = race_backends(job, progress)
+    curves = [outcome.curve for outcome in outcomes]
+    cache = update_cache(job.settings.cache, Cache(curves))
+    choice = choice_for(cache, curves, job.settings.workload)
+    rows = [_row(job.engine, choice, standing) for standing in choice.standings]
+    unfinished = sum(outcome.unfinished for outcome in outcomes)
+    return Tuned(curves[0].shape, curves[0].environment.device, unfinished, rows)
+
+
+def _row(engine: EngineDescription, choice: Choice, standing: Standing) -> dict[str, Any]:
+    curve = standing.curve
+    return {
+        "backend": curve.backend,
+        "flag": "" if standing is choice.default else f"{engine.backend_flag} {curve.backend}",
+        "kernel": curve.kernel,
+        "latency_ms": {t: ns / 1e6 for t, ns in zip(curve.tokens, curve.nanoseconds, strict=True)},
+        "memory_mib": curve.memory_mib or None,
+        "gain": standing.gain,
+        "on_traffic": choice.has_traffic,
+        "chosen": standing is choice.chosen,
+        "objection": standing.objection,
+    }
 
 
 def _advice(engine: EngineDescription, why_untuned: str) -> str:

@@ -16,6 +16,24 @@ def falling_back_to_stock() -> Iterator[None]:
         # Nothing can be served on this device any more, and failing gets the server restarted.
         log.warn_once(f"{describe(error)}; the next start will skip that candidate")
         raise
-    except Exception as error:  # noqa: BLE001 - this is the one catch-all
+    except Exception as error:  # noqa: BLE001 - nothing may cross the boundary
         log.warn_once(f"not tuned, serving on stock: {describe(error)}")
+        log.debug("the failure in full:", exc_info=True)
+
+
+def keeping_the_backend() -> contextlib.AbstractContextManager[None]:
+    """Log an error in the choice of a backend, and let the start go on with the engine's."""
+    return _logging_errors("keeping the engine's backend")
+
+
+def keeping_the_tactics() -> contextlib.AbstractContextManager[None]:
+    return _logging_errors("not restoring FlashInfer's tactics")
+
+
+@contextlib.contextmanager
+def _logging_errors(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - the rest of the start does not depend on the block
+        log.warn_once(f"{consequence}: {describe(error)}")
         log.debug("the failure in full:", exc_info=True)

@@ -18,12 +18,17 @@ class Match(Enum):
     """Stock's own output overflowed or vanished, as with dummy weights, and proves nothing."""
 
 
-def compare_outputs(ours: torch.Tensor, stock: torch.Tensor, quantization: str = "") -> Match:
-    """Compare row by row, so that one skipped tile shows in a batch of any size."""
+def compare_outputs(
+    ours: torch.Tensor, stock: torch.Tensor, quantization: str = "", slack: float = 1
+) -> Match:
+    """Compare row by row, so that one skipped tile shows in a batch of any size.
+
+    `slack` multiplies the tolerance.
+    """
     if ours.shape != stock.shape or ours.dtype != stock.dtype:
         return Match.DIFFERENT
     limits, scheme = torch.finfo(stock.dtype), scheme_of(quantization)
-    allowed = max(scheme.epsilons * limits.eps, scheme.relative)
+    allowed = slack * max(scheme.epsilons * limits.eps, scheme.relative)
     largest = float(torch.linalg.vector_norm(stock, torch.inf))
     if not limits.tiny / limits.eps**0.5 < largest < torch.inf:
         return Match.UNKNOWN

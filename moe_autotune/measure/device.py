@@ -40,14 +40,16 @@ def describe_environment(
         source = Path(inspect.getfile(kernel.fn)).read_bytes()
     else:
         raise UnsupportedError("the engine found no usable Triton in this process")
-    if is_interpreted():
-        name = INTERPRETER_DEVICE
-    elif device.type in ("cuda", "xpu"):
-        name = torch.get_device_module(device).get_device_name(device)
-    else:
-        name = device.type
     kernel_hash = "+".join([hashlib.sha256(source).hexdigest()[:16], *sorted(switches)])
-    return Environment(engine, engine_version, kernel_hash, triton.__version__, name)
+    return Environment(engine, engine_version, kernel_hash, triton.__version__, device_name(device))
+
+
+def device_name(device: torch.device) -> str:
+    if is_interpreted():
+        return INTERPRETER_DEVICE
+    if device.type in ("cuda", "xpu"):
+        return str(torch.get_device_module(device).get_device_name(device))
+    return device.type
 
 
 def read_limits(device: torch.device) -> DeviceLimits:

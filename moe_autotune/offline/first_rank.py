@@ -7,7 +7,7 @@ fused shared experts, padding, the layers left out of quantization, the backend.
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,12 +21,32 @@ _LARGE = 1 << 16
 """The number of elements from which a weight's memory is given back."""
 
 
+WholeLayer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""A function from hidden states and the router's logits to the local experts' output."""
+
+
+class Contestant(NamedTuple):
+    """What a backend race needs to know about a model that an engine has built on one backend."""
+
+    checkpoint: str
+    implementation: str
+    """This and `checkpoint` are as in `BackendCurve`."""
+    layer_count: int
+    """The number of the model's MoE layers, of which only a few have weights here."""
+    modules: Sequence[torch.nn.Module]
+    layers: Sequence[WholeLayer]
+    """This and `modules` are the layers that have weights, each behind the model's own router."""
+    rivals: Callable[[], Sequence[str]]
+    """A function that names the other backends to try. Nothing may be run after calling it."""
+
+
 class Built(NamedTuple):
     """The layer groups of a model that an engine has built, and how its server would run them."""
 
     groups: list[LayerGroup]
     capture_sizes: Sequence[int]
     inference_mode: bool
+    contestant: Callable[[], Contestant]
 
 
 @contextlib.contextmanager

@@ -33,6 +33,8 @@ class Target(NamedTuple):
     quantization: str
     moe_backend: str
     trust_remote_code: bool
+    fuse_shared: bool = True
+    """Whether the engine may run shared experts in the routed experts' kernel."""
 
     @property
     def ranks(self) -> int:

@@ -1,9 +1,13 @@
-"""Random weights for an engine's MoE layers, in the form of a checkpoint of any quantization."""
+"""Random weights for an engine's MoE layers, in the form of a checkpoint of any quantization.
+
+The values depend on the seed and not on the backend, so that backends' outputs can be compared.
+"""
 
 import math
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +18,20 @@ _E8M0_ONE = 127
 _FP8_ACTIVATION_SCALE = 0.02
 
 
-def load_some(modules: Iterable[Any], hidden_size: int, device: torch.device) -> list[Any]:
+class Layout(NamedTuple):
+    """Where an engine's loader would put a checkpoint's values in a layer's weights."""
+
+    hidden_size: int
+    up_rows: int
+    """The outputs of the first GEMM on one rank. A backend may pad this and `hidden_size`."""
+    halves: int = 2
+    """It is 2 if the gate's rows and the up projection's are apart, and 1 otherwise."""
+    up_first: bool = False
+
+
+def load_some(
+    modules: Iterable[Any], layout_of: Callable[[Any], Layout], device: torch.device
+) -> list[Any]:
     """Give weights to a few layers of each kind, and return those layers."""
     kinds = defaultdict(list)
     for module in modules:
@@ -26,31 +43,76 @@ def load_some(modules: Iterable[Any], hidden_size: int, device: torch.device) ->
         size = sum(weight.nbytes for weight in layers[0].parameters())
         loaded += layers[: int(min(_MOST_LAYERS, max(1, _MEMORY_SHARE * free / len(kinds) / size)))]
     for seed, module in enumerate(loaded):
-        fill(module, hidden_size, device, seed)
+        layout = layout_of(module)
+        fill(module, layout.hidden_size, device, seed, layout)
         module.quant_method.process_weights_after_loading(module)
     return loaded
 
 
-def fill(module: Any, depth: int, device: torch.device, seed: int = 0) -> None:
+def fill(
+    module: Any, depth: int, device: torch.device, seed: int = 0, layout: Layout | None = None
+) -> None:
     """Fill a layer with random weights, such that sums of `depth` products stay near 1.
 
     The scales are unequal, so that a kernel which takes the wrong one fails the output check.
     """
-    generator = torch.Generator(device).manual_seed(seed)
     weights = dict(module.named_parameters(recurse=False))
-    stored = next(w for name, w in weights.items() if "w13" in name and "weight" in name)
-    spread = 1 if stored.is_floating_point() else 70 if stored.dtype == torch.int8 else 10
+    up, down = (
+        next(w for name, w in weights.items() if name.startswith(gemm) and "weight" in name)
+        for gemm in ("w13", "w2")
+    )
+    spread = 1 if up.is_floating_point() else 70 if up.dtype == torch.int8 else 10
+    real = _Real.of(layout, up, down) if layout else _Real()
     for name, weight in weights.items():
         if name.startswith(("w13", "w2")) and "shape" not in name:
-            values = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-            # Drawing one expert at a time keeps the temporary tensors small.
-            for part in values if values.dim() > 2 else [values]:
+            # Each tensor has its own seed, since a backend may have tensors that others lack.
+            generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), seed))
+            values = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
+            for part in real.parts(name, _rows_first(weight, values)):
                 part.copy_(_draw(name, part, depth**-0.5, spread, generator))
             # A weight is on the meta device if the engine quantizes it at load time.
             if weight.is_meta:
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
             else:
                 weight.data = values
+
+
+class _Real(NamedTuple):
+    """The shares of a layer's two sizes that are not padding, and the order of its rows."""
+
+    hidden: float = 1
+    intermediate: float = 1
+    halves: int = 1
+    up_first: bool = False
+
+    @classmethod
+    def of(cls, layout: Layout, up: torch.Tensor, down: torch.Tensor) -> "_Real":
+        up_rows, down_rows = (_rows_first(weight, weight).size(1) for weight in (up, down))
+        shares = layout.hidden_size / down_rows, layout.up_rows / up_rows
+        return cls(min(1, shares[0]), min(1, shares[1]), layout.halves, layout.up_first)
+
+    def parts(self, name: str, values: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yields views of the values that a checkpoint has, in the checkpoint's order."""
+        # These are scales of whole tensors. Backends differ in whether they swap the gate's with
+        # the up projection's, so the two are equal.
+        if values.dim() < 3 and "bias" not in name:
+            by_expert = values.view(len(values), -1) if values.dim() else values.view(1, 1)
+            yield by_expert[:, :1]
+            by_expert.copy_(by_expert[:, :1].clone())
+            return
+        is_up = name.startswith("w13")
+        shares = (self.intermediate, self.hidden) if is_up else (self.hidden, self.intermediate)
+        # Drawing one expert at a time keeps the temporary tensors small.
+        for expert in values:
+            halves = expert.chunk(self.halves if is_up else 1)
+            for half in reversed(halves) if self.up_first else halves:
+                ends = zip(half.shape, shares, strict=False)
+                yield half[tuple(slice(math.ceil(round(n * share, 6))) for n, share in ends)]
+
+
+def _rows_first(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Returns a view of `values` in which each expert has a row for each of its outputs."""
+    return values.mT if values.dim() == 3 and getattr(weight, "is_transposed", False) else values
 
 
 def _draw(

@@ -65,6 +65,15 @@ class Ranks:
         """
         return self.size == 1 or self._agree(f"leader/{topic}", str(proposal)) == str(self.rank)
 
+    def agree(self, topic: str, proposal: str) -> str:
+        """Returns the first proposal that any rank has made for the topic. None may be empty."""
+        return proposal if self.size == 1 else self._agree(f"agreed/{topic}", proposal)
+
+    def await_agreement(self, topic: str, otherwise: str, deadline: Deadline) -> str:
+        """Returns another rank's proposal, or at the deadline makes `otherwise` hold for all."""
+        self._wait([f"agreed/{topic}"], deadline)
+        return self.agree(topic, otherwise)
+
     def publish(self, topic: str, data: bytes) -> None:
         """Send a message. Only the first on a topic counts, and later ones are dropped."""
         if self.size > 1 and not self._store.check([f"data/{topic}"]):
@@ -104,15 +113,15 @@ class Ranks:
         return True
 
 
-def server_ranks(on_host: int, members: Sequence[int] | None = None) -> Ranks:
+def server_ranks(on_host: int, members: Sequence[int] | None = None, step: str = "") -> Ranks:
     """Returns the ranks of one start: `members`, or else all.
 
-    Each must call this once per start.
+    Each must call this once per start, and once for each `step` that comes before the start.
     """
     if not dist.is_initialized():
         return Ranks()
     members = members or range(dist.get_world_size())
-    name = f"{members[0]}-{members[-1]}-{len(members)}"
+    name = f"{step}{members[0]}-{members[-1]}-{len(members)}"
     # A process may warm up several models on one store, so each start gets its own prefix.
     _meetings[name] += 1
     c10d: Any = dist.distributed_c10d

@@ -6,11 +6,15 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
+from moe_autotune import log
 from moe_autotune.engine.group import LayerGroup
+from moe_autotune.errors import describe
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
+from moe_autotune.records import Environment, LayerShape
 from moe_autotune.settings import Settings
 from moe_autotune.store.writer import CacheWriter
+from moe_autotune.warmup import tactics
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
@@ -30,6 +34,7 @@ class Tuner:
         self._spent_s = 0.0
         self._reporter = Reporter(settings.workload, self._writer)
         self._counter: StepCounter | None = None
+        self._first_led: tuple[Environment, LayerShape] | None = None
 
     def warm_up(
         self,
@@ -52,6 +57,15 @@ class Tuner:
         for summary in summaries:
             group = groups[summary.environment, summary.shape]
             self._reporter.add(summary, group, sample_routing=settings.routing)
+            self._first_led = self._first_led or (summary.environment, summary.shape)
+
+    def record_tactics(self) -> None:
+        """Save FlashInfer's tactics. Call this after graph capture, which may tune some more."""
+        try:
+            if self._first_led:
+                self._writer.add(tactics.tuned_by_engine(self._settings, *self._first_led))
+        except Exception as error:  # noqa: BLE001 - the server's winners do not depend on this
+            log.warn_once(f"not recording FlashInfer's tactics: {describe(error)}")
 
     def start_counting(self) -> StepCounter | None:
         """Returns None if counting has begun already, or if this rank leads no layer group."""

@@ -31,9 +31,9 @@ def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterato
         routers = [m for m in block.children() if isinstance(m, symbols.TopK)]
         for module in block.children():
             if isinstance(module, symbols.FusedMoE):
-                shape = _shape(module, getattr(model, "config", None), redundant)
+                shape = shape_of(module, getattr(model, "config", None), redundant)
                 layer = _describe(module, device, shape, redundant, failures)
-                if routers and _backend_name(module) in _SELF_ROUTING:
+                if routers and _routes_by_itself(module, routers[0].topk_config):
                     layer.router = routers[0].topk_config
                 elif routers and not layer.backend.why_untuned:
                     layer.imitate(routers[0].topk_config.custom_routing_function)
@@ -82,6 +82,13 @@ def _describe(
     return SglangLayer(module, device, *backends.on_marlin(shape, reached), slot)
 
 
+def _routes_by_itself(module: Any, router: Any) -> bool:
+    """Whether the backend's kernel takes the logits. Releases before 1.0 say so only by name."""
+    if output_format := getattr(router, "output_format", None):
+        return bool(output_format.name == "BYPASSED")
+    return _backend_name(module) in _SELF_ROUTING
+
+
 def _probe(layer: SglangLayer) -> Reached | None:
     """Run the layer until it chooses a config. Returns None if it never reaches one of our hooks.
 
@@ -128,7 +135,7 @@ def _backend_name(module: Any) -> str:
     return next((str(each.value) for each in said if each and each.value != "auto"), "")
 
 
-def _shape(module: Any, model_config: Any, redundant: int) -> LayerShape:
+def shape_of(module: Any, model_config: Any, redundant: int) -> LayerShape:
     config, shared = module.moe_runner_config, module.num_fused_shared_experts
     quantization, block = backends.guess_quantization(module)
     held = module.intermediate_size_per_partition

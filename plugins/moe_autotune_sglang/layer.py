@@ -74,14 +74,14 @@ class SglangLayer:
         else:
             # Marlin reads only the length of the logits, so the weights can stand in for them.
             routing = symbols.TopKOutput(weights, ids, weights)
-        with _locally(self.module.moe_runner_config):
+        with locally(self.module.moe_runner_config):
             output = self.module.run_moe_core(symbols.DispatchOutput(hidden, None, routing))
         result: torch.Tensor = output.hidden_states
         return result.flatten(1)
 
 
 @contextlib.contextmanager
-def _locally(config: Any) -> Iterator[None]:
+def locally(config: Any) -> Iterator[None]:
     """Turn off, for this block, what would make a lone run of the layer unsafe or slow."""
     changes = [
         # A run in place would overwrite the input.

@@ -1,6 +1,7 @@
 """SGLang's own model as its first rank builds it, with weights in a few MoE layers only."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from moe_autotune.offline.first_rank import Built, as_first_rank, without_weight
 from moe_autotune.offline.installed import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_sglang import emulation, symbols
+from moe_autotune_sglang.choice import checkpoint_when_resolved
+from moe_autotune_sglang.contestant import contestant, layout_of
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
 
@@ -24,6 +27,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
             "upgrade it, or start the server once with --moe-autotune"
         )
     symbols.verify(symbols.SERVER | symbols.OFFLINE)
+    checkpoint = checkpoint_when_resolved()
     arguments = symbols.ServerArgs(
         model_path=target.model,
         quantization=target.quantization or None,
@@ -31,6 +35,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
         trust_remote_code=target.trust_remote_code,
         tp_size=target.ranks,
         ep_size=target.ep,
+        disable_shared_experts_fusion=not target.fuse_shared,
         skip_tokenizer_init=True,
         **emulation.OPTIONS if device.type == "cpu" else {},
     )
@@ -42,7 +47,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
     config = symbols.ModelConfig.from_server_args(arguments)
     model = _hollow_model(config, device)
     modules = (m for m in model.modules() if isinstance(m, symbols.FusedMoE))
-    loaded = load_some(modules, config.hidden_size, device)
+    loaded = load_some(modules, functools.partial(layout_of, model.config), device)
     # The layers are searched within their parent blocks, which hold their routers.
     blocks = torch.nn.ModuleList(b for b in model.modules() if {*b.children()} & {*loaded})
     blocks.config = model.config
@@ -50,7 +55,8 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
         layers = list(find_layers(blocks, device))
     decode = symbols.option(None, "cuda_graph_config").decode
     captured = () if device.type == "cpu" else decode.bs or ()
-    yield Built(group_layers("sglang", symbols.version, layers, max_tokens), captured, False)
+    groups = group_layers("sglang", symbols.version, layers, max_tokens)
+    yield Built(groups, captured, False, lambda: contestant(checkpoint(), model, blocks, groups[0]))
 
 
 def become_first_rank(arguments: Any, ranks: int, device: torch.device) -> None:

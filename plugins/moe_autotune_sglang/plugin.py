@@ -11,10 +11,11 @@ from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
+from moe_autotune_sglang.choice import hook_resolution
 
 
 def enable(*, listed: bool) -> None:
-    """Hook graph capture. This runs in every SGLang process, and only a scheduler goes further."""
+    """Hook the launcher's choice of backend, and the schedulers' graph capture."""
     try:
         chosen = settings.load_settings(listed=listed)
     except SettingError as error:
@@ -29,6 +30,7 @@ def enable(*, listed: bool) -> None:
         with falling_back_to_stock():
             hook = functools.partial(_hook_graph_capture, chosen)
             after_import(symbols.MODEL_RUNNER_MODULE, hook)
+            after_import(symbols.ARGUMENTS_MODULE, functools.partial(hook_resolution, chosen))
 
 
 def add_flags() -> None:

@@ -9,15 +9,17 @@ import torch
 import torch.distributed as dist
 
 from moe_autotune import log
-from moe_autotune.engine.boundary import falling_back_to_stock
+from moe_autotune.engine.boundary import falling_back_to_stock, keeping_the_tactics
 from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.measure.device import require_accelerator
+from moe_autotune.measure.device import device_name, require_accelerator
 from moe_autotune.settings import Settings
+from moe_autotune.warmup import probation, tactics
 from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_sglang import symbols
+from moe_autotune_sglang.choice import end_probation
 from moe_autotune_sglang.counting import count_steps
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
@@ -52,7 +54,7 @@ class Scheduler:
     """The plugin's state in one scheduler, which has a model's runner and perhaps a draft's."""
 
     def __init__(self, settings: Settings) -> None:
-        self._tuner = Tuner(settings)
+        self._settings, self._tuner = settings, Tuner(settings)
         self._counted_runner: Any = None
 
     @contextlib.contextmanager
@@ -63,6 +65,11 @@ class Scheduler:
             groups.extend(_find_groups(runner))
             return [group for group in groups if not group.why_untuned]
 
+        tactics_entry = ""
+        if not runner.is_draft_worker:
+            with keeping_the_tactics():
+                ranks, device = server_ranks(1, step="tactics"), device_name(_device_of(runner))
+                tactics_entry = tactics.restore(self._settings, "sglang", device, ranks)
         with falling_back_to_stock():
             draft_follows = symbols.option(runner, "speculative_algorithm")
             share = _SHARE_BEFORE_DRAFT if draft_follows and not runner.is_draft_worker else 1
@@ -72,10 +79,15 @@ class Scheduler:
         with falling_back_to_stock():
             self._warm_up(runner, lambda: [group for group in groups if group.why_untuned], 1)
         with falling_back_to_stock():
+            probation.end(tactics_entry)
+            if not runner.is_draft_worker and not dist.get_rank():
+                end_probation(self._settings, groups)
+        with falling_back_to_stock():
             # A draft model's graphs bypass its runner, so its layers take the model's counts.
             self._counted_runner = self._counted_runner or runner
             if counter := self._tuner.start_counting():
                 count_steps(self._counted_runner, counter)
+            self._tuner.record_tactics()
 
     def _warm_up(self, runner: Any, find: Any, share: float) -> None:
         on_host = dist.get_world_size() // symbols.option(runner, "nnodes")
@@ -95,12 +107,15 @@ class Scheduler:
 _scheduler = functools.cache(Scheduler)
 
 
+def _device_of(runner: Any) -> torch.device:
+    return torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
+
+
 def _find_groups(runner: Any) -> list[LayerGroup]:
     option, layout = functools.partial(symbols.option, runner), symbols.get_parallel()
-    device = torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
     redundant = 0 if runner.is_draft_worker else option("ep_num_redundant_experts")
     with torch.no_grad():
-        layers = list(find_layers(runner.model, device, redundant))
+        layers = list(find_layers(runner.model, _device_of(runner), redundant))
     if not layers and not runner.is_draft_worker and layout.pp_size == 1 and not dist.get_rank():
         log.warn_once("not tuned: the model has no MoE layer")
     chunk = option("chunked_prefill_size") or -1

@@ -68,6 +68,15 @@ FILES = {
 }
 """These names are needed only to export winners."""
 
+_ARGUMENTS = "sglang.srt.arg_groups"
+CHOICE = {
+    "register_resolution_hook": Name(f"{_ARGUMENTS}.resolution_hooks:register_resolution_hook"),
+    "declare_resolution": Name(f"{_ARGUMENTS}.overrides:declare_resolution"),
+    "resolving_view": Name(f"{_ARGUMENTS}.model_override_base:resolving_view"),
+    "model_config_of": Name(f"{_ARGUMENTS}.model_override_base:model_config_of"),
+}
+"""These names are needed only to race backends, or to choose one."""
+
 OFFLINE = {
     "ModelConfig": Name("sglang.srt.configs.model_config:ModelConfig"),
     "LoadConfig": Name("sglang.srt.configs.load_config:LoadConfig"),
@@ -88,6 +97,7 @@ _STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")
 _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
 """This name is needed only in releases that have no `resolved_options`."""
 
+ARGUMENTS_MODULE = "sglang.srt.server_args"
 MODEL_RUNNER_MODULE = _RUNNER.partition(":")[0]
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """We touch this module only if SGLang has imported it."""
@@ -100,6 +110,7 @@ _OPTIONS = {
     "elastic_ep_backend": ("get_exec", "moe."),
     "ep_num_redundant_experts": ("get_exec", "moe."),
     "enable_fused_moe_sum_all_reduce": ("get_exec", "moe."),
+    "moe_runner_backend": ("get_exec", "moe."),
     "enable_lora": ("get_lora", ""),
     "speculative_algorithm": ("get_spec", ""),
     "speculative_num_draft_tokens": ("get_spec", ""),
@@ -109,7 +120,9 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE | _STANDALONE | _OLD)
+_POINTS = HookPoints(
+    "SGLang", (0, 5, 14), SERVER | MARLIN | FILES | CHOICE | OFFLINE | _STANDALONE | _OLD
+)
 verify = _POINTS.verify
 
 

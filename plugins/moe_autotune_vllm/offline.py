@@ -1,6 +1,7 @@
 """vLLM's own model as its first rank builds it, with weights in a few MoE layers only."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from unittest import mock
 
@@ -11,6 +12,7 @@ from moe_autotune.offline.first_rank import Built, as_first_rank, without_weight
 from moe_autotune.offline.installed import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.contestant import contestant, layout_of
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
 
@@ -52,7 +54,10 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
         with without_weights(symbols.RoutedExperts, config.model_config.dtype, device):
             model = symbols.initialize_model(config)
         modules = (m for m in model.modules() if isinstance(m, symbols.RoutedExperts))
-        layers = load_some(modules, config.model_config.get_hidden_size(), device)
+        layers = load_some(modules, layout_of, device)
         with symbols.override_forward_context(symbols.create_forward_context(None, config)):
             groups = describe_groups(layers, device, max_tokens)
-            yield Built(groups, config.compilation_config.cudagraph_capture_sizes or (), True)
+            captured = config.compilation_config.cudagraph_capture_sizes or ()
+            yield Built(
+                groups, captured, True, functools.partial(contestant, config, model, layers)
+            )

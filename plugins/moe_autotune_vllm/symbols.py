@@ -55,6 +55,12 @@ MARLIN = {
 """These names are checked only for a model that runs on Marlin."""
 FILES = {"config_file_name": Name(f"{_MOE}.fused_moe:get_config_file_name", {"block_shape": 3})}
 """This name is needed only to export winners."""
+CHOICE = {
+    "get_quant_method": Name(
+        f"{_MOE}.routed_experts:RoutedExperts._get_quant_method", {"prefix": 1, "moe_config": 3}
+    )
+}
+"""This name is needed only to race backends, or to choose one."""
 _STANDALONE = {
     "VllmConfig": Name("vllm.config:VllmConfig"),
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
@@ -79,7 +85,7 @@ OFFLINE = {
 }
 """These names are needed only by `tune`."""
 
-_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE | OFFLINE)
+_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | CHOICE | _STANDALONE | OFFLINE)
 verify = _POINTS.verify
 
 

@@ -1,6 +1,7 @@
 """What an engine's worker needs from kernels that the dry device does not run."""
 
 import functools
+import os
 import random
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 
 from moe_autotune.measure import runner
 from moe_autotune.measure.check import Match
+from moe_autotune.offline import backend_curve
 from tests.dry import device
 
 _TRITON_KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -17,6 +19,10 @@ _MARLIN_TILE = ("thread_k", "thread_n", "blocks_per_sm")
 _READ_EVERY_S = 0.1
 _SCRATCH_BYTES = 1 << 30
 """What a check takes for a moment. The tests' own batches are too small to move a KV cache."""
+
+
+SLOW_FAMILY = "TEST_SLOW_FAMILY"
+"""The variable that makes one kernel family, `triton` or `marlin`, take three times as long."""
 
 
 def gemm_ms(config: dict[str, Any], rows: int) -> float:
@@ -40,7 +46,7 @@ def pass_the_output_check() -> None:
         ours.new_empty(_SCRATCH_BYTES // ours.element_size())
         return Match.SAME
 
-    vars(runner)["compare_outputs"] = compare
+    vars(runner)["compare_outputs"] = vars(backend_curve)["compare_outputs"] = compare
 
 
 def _read_device(note: Callable[..., None]) -> None:
@@ -55,7 +61,9 @@ def _read_device(note: Callable[..., None]) -> None:
 def _as_gemm(config: dict[str, Any], rows: int, *, is_down: bool) -> Any:
     """`rows` is the token count times top-k."""
     label = {"gemm": "down" if is_down else "up", "rows": rows, "config": config}
-    return device.launches_take(gemm_ms(config, rows), label)
+    family = "marlin" if "block_size_m" in config else "triton"
+    slowdown = 3 if os.environ.get(SLOW_FAMILY) == family else 1
+    return device.launches_take(slowdown * gemm_ms(config, rows), label)
 
 
 def _time_triton(kernel: Any) -> None:
@@ -88,6 +96,7 @@ def _in_vllm() -> None:
     from moe_autotune_vllm import symbols
 
     _time_triton(symbols.kernel)
+    _time_triton(symbols.grouped_kernel)
     ops.moe_wna16_marlin_gemm = _time_marlin(ops.moe_wna16_marlin_gemm)
     read_output = AsyncOutput.get_output
 

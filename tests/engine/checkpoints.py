@@ -38,6 +38,33 @@ CONFIGS = {
 }
 
 
+def write_with_int4_experts(source, folder, group_size=32):
+    """The model in `source`, with its routed experts in compressed-tensors' int4, as Kimi's are."""
+    folder.mkdir()
+    for file in source.glob("*.json"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        weight = tensors.pop(name)
+        groups = weight.float().unflatten(1, (-1, group_size))
+        scales = groups.abs().amax(2, keepdim=True) / 7
+        nibbles = ((groups / scales).round().long() + 8).view(len(weight), -1, 8)
+        tensors[f"{name}_packed"] = (nibbles << 4 * torch.arange(8)).sum(2).int()
+        tensors[f"{name}_scale"] = scales.squeeze(2).to(weight.dtype)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = int4_experts(group_size)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def int4_experts(group_size):
+    numbers = {"num_bits": 4, "type": "int", "symmetric": True}
+    weights = numbers | {"strategy": "group", "group_size": group_size}
+    plain = ["lm_head", "re:.*self_attn.*", "re:.*gate$"]
+    return compressed(weights, layout="pack-quantized") | {"ignore": plain}
+
+
 def write_with_fp8_experts(source, folder):
     """The model in `source`, with its routed experts in fp8 blocks as DeepSeek's are."""
     folder.mkdir()

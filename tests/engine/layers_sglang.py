@@ -5,8 +5,6 @@ import os
 
 import torch
 from sglang.srt.distributed import parallel_state
-from sglang.srt.hardware_backend.gpu.quantization import gptq_kernels
-from sglang.srt.layers.moe import fused_moe_triton
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
 from sglang.srt.layers.moe.topk import TopK
@@ -20,7 +18,6 @@ from moe_autotune.offline.random_weights import fill
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
-from tests.engine import marlin_op
 
 
 class Model:
@@ -77,27 +74,12 @@ class Model:
         fused_moe_triton_config.get_moe_configs.cache_clear()
 
     def _use_marlin(self):
-        from moe_autotune_sglang.emulation.on_cpu import allow_cpu_tensors
-
         module = importlib.import_module("sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe")
-        calls = []
+        calls, emulated = [], module.moe_wna16_marlin_gemm
 
-        def gated(gate, up):
-            return torch.nn.functional.silu(gate) * up
-
-        def gemm(rows, output, weights, *rest, **named):
-            *_, sorted_ids, block_experts, total, router_weights = rest
+        def gemm(*args, **named):
             calls.append(named)
-            alignment = sorted_ids, block_experts, total
-            return marlin_op.gemm(rows, output, weights, alignment, router_weights, named)
+            return emulated(*args, **named)
 
-        align = fused_moe_triton.moe_align_block_size
-        fused_moe_triton.moe_align_block_size = lambda *args, **on_cuda_only: align(*args)
-        allow_cpu_tensors("fused_marlin_moe")
-        module.get_scalar_type = lambda *args: None
         module.moe_wna16_marlin_gemm = gemm
-        module.silu_and_mul = lambda rows, output: output.copy_(gated(*rows.chunk(2, dim=1)))
-        module.moe_sum_reduce = lambda rows, output, scale: output.copy_(rows.sum(1) * scale)
-        gptq_kernels.gptq_marlin_moe_repack = marlin_op.repack
-        marlin_utils.marlin_make_workspace = lambda *args, **kwargs: torch.zeros(1)
         return calls

@@ -42,6 +42,7 @@ def use_virtual_clock():
 
     LayerGroup.run = timed
     timers.ClockTimer.prepare = lambda timer, work: functools.partial(stopwatch, work)
+    return clock
 
 
 def watch_kernels(record, faults=()):

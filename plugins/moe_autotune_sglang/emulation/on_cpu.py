@@ -4,6 +4,7 @@ import functools
 import importlib
 from typing import Any
 
+import sglang
 import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -14,10 +15,11 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.models.deepseek_common import attention_backend_handler as attention
 
+from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.emulated_ops import quantize_groups
 from moe_autotune.measure.interpreter import adjust_interpreter
 from moe_autotune.records import INTERPRETER_DEVICE
-from moe_autotune_sglang.emulation import ops
+from moe_autotune_sglang.emulation import marlin, ops
 
 _TRITON = "sglang.srt.layers.moe.moe_runner.triton_utils"
 _library = torch.library.Library("sglang", "IMPL")  # type: ignore[no-untyped-call]
@@ -30,7 +32,16 @@ def allow_cpu_tensors(name: str) -> None:
     _library.impl(name, functools.partial(op.redispatch, on_cuda), "CPU")  # type: ignore[no-untyped-call]
 
 
+def _emulate_marlin() -> None:
+    allow_cpu_tensors("fused_marlin_moe")
+    marlin.patch_op()
+
+
 adjust_interpreter()
+# Marlin's ops lie elsewhere in releases before 1.0, where they are not emulated.
+if not sglang.__version__.startswith("0."):
+    marlin.patch_loading()
+    after_import(marlin.OP_MODULE, _emulate_marlin)
 for op_name in ("inplace_fused_experts", "outplace_fused_experts", "reg_all_gather_into_tensor"):
     allow_cpu_tensors(op_name)
 vars(importlib.import_module(f"{_TRITON}.moe_align_block_size")).update(

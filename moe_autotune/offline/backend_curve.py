@@ -1,0 +1,117 @@
+"""Measures a model's MoE layer on one backend: its times, its memory and its outputs."""
+
+import functools
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from moe_autotune.measure.adapter import Adapter
+from moe_autotune.measure.check import Match, compare_outputs
+from moe_autotune.measure.inputs import Inputs
+from moe_autotune.measure.routing import RACE_ROUTING
+from moe_autotune.measure.timers import make_timer
+from moe_autotune.offline.first_rank import Contestant
+from moe_autotune.policy.observed import OBSERVED, Observed
+
+MIB = 1 << 20
+_DRAWS, _REPLAYS = 4, 9
+_CHECKED_TOKENS = (1, 16, 512)
+_SLACK = 2
+"""Backends round at other steps than each other, while one kernel's configs only reorder sums."""
+_UNCHOSEN_LOGIT = -6.0
+
+
+def time_layer(
+    group: Adapter, contestant: Contestant, counts: Sequence[int], observed: Observed
+) -> Iterator[int]:
+    """Yields nanoseconds for each token count. The layers take turns, so that L2 stays cold."""
+    interpreted = group.environment.interpreted
+    draws, replays = (1, 1) if interpreted else (_DRAWS, _REPLAYS)
+    timer = make_timer(group.device, interpreted=interpreted)
+    for tokens in counts:
+        # The token count is the seed, so that every backend gets the same inputs.
+        inputs = Inputs(group, tokens, observed)
+        routing = OBSERVED if observed.at(tokens) else RACE_ROUTING
+        logits = [_without_ties(inputs.logits(tokens, routing), draw) for draw in range(draws)]
+        work = functools.partial(_run_in_turn, contestant, inputs.hidden(tokens), logits)
+        work()
+        stopwatch = timer.prepare(work)
+        yield max(1, round(statistics.median(stopwatch() for _ in range(replays)) / draws * 1e6))
+        del stopwatch
+    timer.close()
+
+
+def outputs_of(group: Adapter, contestant: Contestant) -> list[torch.Tensor]:
+    """Returns the first layer's outputs at a few token counts, on inputs that never change."""
+    outputs = []
+    for tokens in sorted({min(tokens, group.max_tokens) for tokens in _CHECKED_TOKENS}):
+        hidden, logits = Inputs(group, tokens).hidden(tokens), _unambiguous_logits(group, tokens)
+        outputs.append(contestant.layers[0](hidden, logits).to("cpu", copy=True))
+    return outputs
+
+
+def why_wrong(ours: Sequence[torch.Tensor], default: Sequence[torch.Tensor], weights: str) -> str:
+    matches = {compare_outputs(*pair, weights, _SLACK) for pair in zip(ours, default, strict=True)}
+    if Match.DIFFERENT in matches:
+        return "its output differs from the default's"
+    if Match.UNKNOWN in matches:
+        return "its output cannot be checked, because the default's vanishes or overflows"
+    return ""
+
+
+def memory_mib(group: Adapter, contestant: Contestant) -> float:
+    """Returns the weights of all the model's MoE layers, plus the workspace of the largest batch.
+
+    Call this before anything else has run, since an engine keeps a workspace that it has grown.
+    """
+    layer = _bytes_of(contestant.modules[0])
+    hidden = Inputs(group).hidden(group.max_tokens)
+    logits = _unambiguous_logits(group, group.max_tokens)
+    workspace = 0
+    if group.device.type != "cpu":
+        module = torch.get_device_module(group.device)
+        module.reset_peak_memory_stats()
+        contestant.layers[0](hidden, logits)
+        workspace = max(0, module.max_memory_allocated() - layer * group.num_layers)
+    return (layer * contestant.layer_count + workspace) / MIB
+
+
+def device_mib(device: torch.device) -> float:
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / MIB
+    return float(torch.get_device_module(device).get_device_properties(device).total_memory / MIB)
+
+
+def _run_in_turn(
+    contestant: Contestant, hidden: torch.Tensor, logits: Sequence[torch.Tensor]
+) -> None:
+    for turn, each in enumerate(logits):
+        contestant.layers[turn % len(contestant.layers)](hidden, each)
+
+
+def _without_ties(logits: torch.Tensor, seed: int) -> torch.Tensor:
+    """A grouped router refuses some drawn experts, and must not always take the same others."""
+    noise = torch.rand(logits.shape, generator=torch.Generator().manual_seed(seed))
+    return logits + noise.to(logits.device)
+
+
+def _unambiguous_logits(group: Adapter, tokens: int) -> torch.Tensor:
+    """Returns logits on which routers agree, however they round, break ties or group the experts.
+
+    Each token prefers a run of neighbouring experts, which begins at one of this rank's.
+    """
+    shape, generator = group.shape, torch.Generator().manual_seed(tokens)
+    starts = torch.tensor(list(group.local_expert_ids)[:: shape.topk])
+    first = starts[torch.randint(len(starts), (tokens, 1), generator=generator)]
+    ids = (first + torch.arange(shape.topk)) % shape.num_experts
+    logits = torch.full((tokens, shape.num_experts), _UNCHOSEN_LOGIT)
+    preferences = 1 + torch.rand(ids.shape, generator=generator)
+    return logits.scatter_(1, ids, preferences).to(group.device)
+
+
+def _bytes_of(module: torch.nn.Module) -> int:
+    held = (*module.parameters(), *module.buffers(), *vars(module).values())
+    storages = [t.untyped_storage() for t in held if isinstance(t, torch.Tensor) and not t.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

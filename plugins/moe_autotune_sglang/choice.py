@@ -1,0 +1,181 @@
+"""Gives a server the backend that the cache has chosen, while the launcher resolves its options.
+
+The choice is for the whole model, because SGLang reads its backend in many places.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from moe_autotune import log
+from moe_autotune.engine.boundary import keeping_the_backend
+from moe_autotune.errors import UnsupportedError
+from moe_autotune.records import DEFAULT_BACKEND
+from moe_autotune.settings import BackendPolicy, Settings
+from moe_autotune_sglang import NAME, symbols
+
+if TYPE_CHECKING:
+    from moe_autotune.engine.group import LayerGroup
+    from moe_autotune.warmup.backend import Deployment
+
+_STEP = "handle_model_specific_adjustments"
+"""The step of resolution that first gives `auto` a meaning. Safety checks come after it."""
+_OUTCOME = "_MOE_AUTOTUNE_BACKEND"
+"""The variable in which the schedulers inherit what the launcher has chosen."""
+_FIXED_BY = {
+    "enable_lora": "LoRA has backends of its own",
+    "lora_paths": "LoRA has backends of its own",
+    "enable_eplb": "not every backend supports EPLB",
+    "ep_num_redundant_experts": "not every backend supports EPLB",
+    "elastic_ep_backend": "not every backend supports elastic EP",
+    "enable_deterministic_inference": "not every backend is deterministic",
+    "rl_on_policy_target": "not every backend is deterministic",
+    "cuda_graph_persistence": "the saved graphs hold the kernels of the engine's backend",
+    "enforce_shared_experts_fusion": "not every backend can fuse the shared experts",
+    "kt_weight_path": "the experts' weights are not all on the GPU",
+    "enable_dp_attention": "the backend decides how data-parallel ranks exchange tokens",
+}
+"""The options under which the backend is never chosen, each with the reason."""
+
+_settings: list[Settings] = []
+
+
+def hook_resolution(settings: Settings) -> None:
+    """A later call replaces the settings, as our flags are parsed after the plugin is loaded."""
+    if not _settings and not _why_no_hook():
+        with keeping_the_backend():
+            symbols.register_resolution_hook(_STEP)(_resolve)
+    _settings[:] = [settings]
+
+
+def end_probation(settings: Settings, groups: Sequence["LayerGroup"]) -> None:
+    """In the first scheduler, after graph capture: check that the chosen backend really runs."""
+    from moe_autotune.warmup import probation
+    from moe_autotune.warmup.backend import KEEPING
+
+    if _OUTCOME not in os.environ:
+        if settings.backend is BackendPolicy.BEST and groups:
+            why = _why_no_hook() or "the options were resolved before the plugin was loaded"
+            log.warn_once(f"{KEEPING}, because {why}")
+    elif outcome := json.loads(os.environ[_OUTCOME]):
+        # SGLang may take a name and silently run another kernel.
+        kernels = {group.kernel_source for group in groups if group.runs_alone}
+        passed = outcome["kernel"] in kernels
+        probation.end(outcome["entry"], passed=passed)
+        if not passed:
+            log.warn_once(
+                f"the chosen backend does not run on {outcome['kernel']} here, as it did in its "
+                "race; once this server has ended, later starts keep the engine's backend"
+            )
+
+
+def checkpoint_when_resolved() -> Callable[[], str]:
+    """Returns a function that gives the digest which a server's launcher would have computed."""
+    found: list[str] = []
+
+    def note(arguments: Any, previous: Callable[[Any], None]) -> None:
+        found.append(_checkpoint(arguments))
+        previous(arguments)
+
+    def digest() -> str:
+        symbols.verify(symbols.CHOICE)
+        return found[0]
+
+    if not _why_no_hook():
+        symbols.register_resolution_hook(_STEP)(note)
+    return digest
+
+
+def why_fixed(options: Any) -> str:
+    """Returns why this server's backend must not be chosen for it, or "" if it may be."""
+    option = functools.partial(getattr, options)
+    reasons = {
+        f"--moe-runner-backend names {options.moe_runner_backend}": (
+            options.moe_runner_backend != DEFAULT_BACKEND
+        ),
+        "ranks exchange tokens inside the layer": options.moe_a2a_backend not in (None, "none"),
+        "the backend decides how data-parallel ranks exchange tokens": any(
+            (option(name, 1) or 1) > 1 for name in ("attn_dp_size", "attn_cp_size", "moe_dp_size")
+        ),
+        "the experts' weights are not all on the GPU": (option("dwdp_size", 1) or 1) > 1,
+        "the weight cache holds the layout of the engine's backend": (
+            option("weight_cache_mode", None) not in (None, "off")
+        ),
+    }
+    holding = [reason for reason, holds in reasons.items() if holds]
+    holding += [reason for name, reason in _FIXED_BY.items() if option(name, None)]
+    return next(iter(holding), "")
+
+
+def _resolve(arguments: Any, previous: Callable[[Any], None]) -> None:
+    os.environ[_OUTCOME] = "{}"
+    with keeping_the_backend():
+        _choose(arguments, _settings[0])
+    previous(arguments)
+
+
+def _choose(arguments: Any, settings: Settings) -> None:
+    from moe_autotune.warmup import backend, probation
+
+    options = symbols.resolving_view(arguments)
+    swap = backend.decide(settings, _deployment(arguments))
+    if swap is None:
+        return
+    name = swap.chosen.backend
+    if options.nnodes > 1:
+        probation.end(swap.entry)
+        log.warn_once(
+            f"{backend.KEEPING}, because the nodes cannot agree on another before they load; "
+            f"pass --moe-runner-backend {name} on every node to take the fastest"
+        )
+        return
+    fields: dict[str, object] = {"moe_runner_backend": name}
+    # A draft model would inherit the choice, although its layers were not raced.
+    if options.speculative_moe_runner_backend is None:
+        fields["speculative_moe_runner_backend"] = swap.default.implementation
+    # The backend was raced with the default's treatment of shared experts.
+    if not swap.default.shape.fused_shared:
+        fields["disable_shared_experts_fusion"] = True
+    symbols.declare_resolution(arguments, NAME, **fields)
+    os.environ[_OUTCOME] = json.dumps({"kernel": swap.chosen.kernel, "entry": swap.entry})
+    log.info(swap.announcement)
+
+
+def _deployment(arguments: Any) -> "Deployment":
+    import torch
+
+    from moe_autotune.measure.device import device_name
+    from moe_autotune.warmup.backend import Deployment
+
+    options = symbols.resolving_view(arguments)
+    device = "cpu" if options.device == "cpu" else f"{options.device}:{options.base_gpu_id}"
+    return Deployment(
+        engine="sglang",
+        version=symbols.version,
+        device=device_name(torch.device(device)),
+        checkpoint=_checkpoint(arguments),
+        model=options.model_path,
+        tp=options.tp_size // options.ep_size,
+        ep=options.ep_size,
+        quantization=options.quantization or "",
+        trust_remote_code=options.trust_remote_code,
+        why_fixed=why_fixed(options),
+    )
+
+
+def _checkpoint(arguments: Any) -> str:
+    from moe_autotune.engine.checkpoint import checkpoint_of
+
+    model, options = symbols.model_config_of(arguments), symbols.resolving_view(arguments)
+    details = model.quantization, model.dtype, options.tp_size, options.ep_size
+    return checkpoint_of(model.hf_config, model.hf_text_config, *details)
+
+
+def _why_no_hook() -> str:
+    try:
+        symbols.verify(symbols.CHOICE)
+    except UnsupportedError:
+        return f"SGLang {symbols.version} has no hook for choosing one"
+    return ""
