@@ -41,7 +41,7 @@ pattern marks layers with another activation function, which their sizes do not 
 _DECODE = {1: 5, 3: 5, 7: 10, 12: 15, 24: 25, 40: 20, 72: 12, 120: 6, 200: 2}
 _PREFILL = {600: 20, 1300: 30, 2500: 25, 5000: 15, 8192: 10}
 _PREFILL_SHARES = {"decode-heavy": 0.002, "mixed": 0.05, "prefill-heavy": 0.6}
-"""The share of the steps that are prefill. `_DECODE` and `_PREFILL` spread them over token counts."""
+"""The share of prefill steps. `_DECODE` and `_PREFILL` spread the steps over token counts."""
 _LOSS = 1.02
 
 Times = Mapping[str, Mapping[int, float]]

@@ -3,7 +3,15 @@
 import dataclasses
 
 from moe_autotune.policy.buckets import token_range
-from moe_autotune.records import Candidate, Config, Decision, Environment, LayerShape, Measurement
+from moe_autotune.records import (
+    BackendCurve,
+    Candidate,
+    Config,
+    Decision,
+    Environment,
+    LayerShape,
+    Measurement,
+)
 
 ENVIRONMENT = Environment("vllm", "0.35.0", "0123456789abcdef", "3.8.0", "NVIDIA H100 80GB HBM3")
 MIXTRAL = LayerShape(8, 2, 4096, 14336, "bfloat16")
@@ -35,4 +43,18 @@ def measurement(tokens=16, **changes):
     made = Measurement(
         ENVIRONMENT, MIXTRAL, True, tokens, "power_law_1.2", WINNER, "vllm_fused_moe", 1.25, NOW
     )
+    return dataclasses.replace(made, **changes)
+
+
+def curve(backend="auto", ms=1.0, prefill_ms=None, weights=None, **changes):
+    """A backend that takes `ms` per 16 tokens, or `prefill_ms` from 512 tokens on."""
+    tokens, shape = (1, 16, 256, 512, 8192), changes.get("shape", MIXTRAL)
+    times = [(ms if t < 512 else prefill_ms or ms) * max(1, t / 16) for t in tokens]
+    held = dataclasses.replace(shape, quantization=weights)
+    made = BackendCurve(
+        ENVIRONMENT, shape, "a checkpoint", "flashinfer_python 1.0", backend, NOW,
+        kernel=f"kernel_of_{backend}", tokens=tokens, memory_mib=1000, device_mib=80_000,
+        nanoseconds=tuple(round(1e6 * time) for time in times), capability=90,
+        backend_shape=shape if weights is None else held,
+    )  # fmt: skip
     return dataclasses.replace(made, **changes)

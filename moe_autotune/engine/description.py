@@ -31,6 +31,8 @@ class ConfigFiles:
     """A function that returns the files for a name, a Triton version and candidates by count."""
     has_down_config: bool
     """Whether the files can give the down GEMM a config of its own."""
+    holds_anyway: Callable[[Candidate], bool] = lambda candidate: False
+    """Otherwise, whether they can hold this candidate although its two configs differ."""
     warning: str = ""
     """What an operator should know before using an exported folder."""
 

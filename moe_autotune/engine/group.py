@@ -1,5 +1,6 @@
 """Layer groups: equal layers are raced together, and serve the same winners."""
 
+import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,7 +36,11 @@ class LayerGroup:
 
     def __init__(self, engine: str, version: str, layers: Sequence[Layer], max_tokens: int) -> None:
         first, backend = layers[0], layers[0].backend
-        self.layers, self.num_layers, self.max_tokens = layers, len(layers), max_tokens
+        self.layers, self.num_layers = layers, len(layers)
+        self.largest_batch = max_tokens
+        counts = range(1, max_tokens + 1)
+        self.max_tokens = bisect.bisect(counts, False, key=lambda t: not backend.is_used_at(t))
+        """The largest token count that reaches the kernel, which most often is `largest_batch`."""
         self.shape, self.device = first.shape, first.device
         self.local_expert_ids, self.skips_padding = first.local_expert_ids, first.skips_padding
         self.kernel, self.why_untuned = backend.kernel, backend.why_untuned

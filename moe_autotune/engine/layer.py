@@ -39,6 +39,8 @@ class Backend:
     config_file: Callable[[], str] = str
     switches: frozenset[str] = frozenset()
     """The engine's options that change this kernel, where they are not at their defaults."""
+    is_used_at: Callable[[int], bool] = bool
+    """Whether a token count reaches this kernel. Some backends use it for small batches only."""
 
     @classmethod
     def untuned(cls, kernel_source: str, why: str, *, runs_alone: bool) -> "Backend":

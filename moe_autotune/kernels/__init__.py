@@ -20,6 +20,8 @@ class Features:
     tma_weights: tuple[str, ...] = ()
     """The quantizations for which the Triton kernel can load through Hopper's TMA unit."""
     tma_by_default: bool = False
+    down_tma: bool = False
+    """Whether `USE_TMA`, spelled out as true, also sends the down GEMM's input through TMA."""
     marlin_tiles: bool = False
     """Whether the Marlin op takes a thread tile."""
 
@@ -37,7 +39,8 @@ def family_of(
 
     if name == triton.NAME:
         has_tma = shape.quantization in features.tma_weights and limits.capability // 10 in (9, 10)
-        return triton.TritonFamily(shape, limits, tma=features.tma_by_default if has_tma else None)
+        tma = features.tma_by_default if has_tma else None
+        return triton.TritonFamily(shape, limits, tma=tma, down_tma=features.down_tma)
     if name == marlin.NAME:
         return marlin.MarlinFamily(shape, limits, has_tiles=features.marlin_tiles)
     return untuned.UntunedFamily()  # type: ignore[abstract]

@@ -56,3 +56,6 @@ class KernelFamily(Protocol):
 
     def neighbours(self, config: Config) -> list[Config]:
         """Returns the valid configs that are one small move away."""
+
+    def for_down_gemm(self, config: Config) -> list[Config]:
+        """Returns changes that often pay on the down GEMM alone, which no estimate would show."""

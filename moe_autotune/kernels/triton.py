@@ -47,9 +47,20 @@ class TritonFamily:
 
     name = NAME
 
-    def __init__(self, shape: LayerShape, limits: DeviceLimits, *, tma: bool | None = None) -> None:
-        """`tma` is the default of `USE_TMA`, or None if the engine ignores that knob here."""
-        self._shape, self._limits, self._tma = shape, limits, tma
+    def __init__(
+        self,
+        shape: LayerShape,
+        limits: DeviceLimits,
+        *,
+        tma: bool | None = None,
+        down_tma: bool = False,
+    ) -> None:
+        """`tma` is the default of `USE_TMA`, or None if the engine ignores that knob here.
+
+        With `down_tma`, spelling the default out selects another path, so it is kept.
+        """
+        self._shape, self._limits = shape, limits
+        self._implied_tma = None if down_tma else tma
         self._allowed = REQUIRED | _PLATFORM_KNOBS.get(limits.platform, {})
         if tma is not None:
             self._allowed[USE_TMA] = (False, True)
@@ -74,7 +85,7 @@ class TritonFamily:
 
     def adapt(self, config: Config) -> Config | None:
         knobs = {knob: value for knob, value in config.items() if knob in self._allowed}
-        if USE_TMA in knobs and knobs[USE_TMA] is self._tma:
+        if USE_TMA in knobs and knobs[USE_TMA] is self._implied_tma:
             del knobs[USE_TMA]
         block_k = knobs.get(BLOCK_K)
         if self._shape.quant_block and isinstance(block_k, int):
@@ -124,6 +135,10 @@ class TritonFamily:
             moves += [one | other for one, other in steps]
         moved = (self.adapt(config.replace(move)) for move in moves)
         return [other for other in dict.fromkeys(moved) if other and other != config]
+
+    def for_down_gemm(self, config: Config) -> list[Config]:
+        with_tma = self.adapt(config.replace({USE_TMA: True}))
+        return [with_tma] if with_tma and with_tma != config else []
 
     def _steps(self, config: Config, knob: str) -> list[dict[str, Knob]]:
         values = self._allowed[knob]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from moe_autotune.measure.adapter import Adapter
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.measure.check import Match, compare_outputs
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.routing import RACE_ROUTING
@@ -24,7 +24,7 @@ _UNCHOSEN_LOGIT = -6.0
 
 
 def time_layer(
-    group: Adapter, contestant: Contestant, counts: Sequence[int], observed: Observed
+    group: LayerGroup, contestant: Contestant, counts: Sequence[int], observed: Observed
 ) -> Iterator[int]:
     """Yields nanoseconds for each token count. The layers take turns, so that L2 stays cold."""
     interpreted = group.environment.interpreted
@@ -43,10 +43,10 @@ def time_layer(
     timer.close()
 
 
-def outputs_of(group: Adapter, contestant: Contestant) -> list[torch.Tensor]:
+def outputs_of(group: LayerGroup, contestant: Contestant) -> list[torch.Tensor]:
     """Returns the first layer's outputs at a few token counts, on inputs that never change."""
     outputs = []
-    for tokens in sorted({min(tokens, group.max_tokens) for tokens in _CHECKED_TOKENS}):
+    for tokens in sorted({min(tokens, group.largest_batch) for tokens in _CHECKED_TOKENS}):
         hidden, logits = Inputs(group, tokens).hidden(tokens), _unambiguous_logits(group, tokens)
         outputs.append(contestant.layers[0](hidden, logits).to("cpu", copy=True))
     return outputs
@@ -61,14 +61,14 @@ def why_wrong(ours: Sequence[torch.Tensor], default: Sequence[torch.Tensor], wei
     return ""
 
 
-def memory_mib(group: Adapter, contestant: Contestant) -> float:
+def memory_mib(group: LayerGroup, contestant: Contestant) -> float:
     """Returns the weights of all the model's MoE layers, plus the workspace of the largest batch.
 
     Call this before anything else has run, since an engine keeps a workspace that it has grown.
     """
     layer = _bytes_of(contestant.modules[0])
-    hidden = Inputs(group).hidden(group.max_tokens)
-    logits = _unambiguous_logits(group, group.max_tokens)
+    hidden = Inputs(group).hidden(group.largest_batch)
+    logits = _unambiguous_logits(group, group.largest_batch)
     workspace = 0
     if group.device.type != "cpu":
         module = torch.get_device_module(group.device)
@@ -97,7 +97,7 @@ def _without_ties(logits: torch.Tensor, seed: int) -> torch.Tensor:
     return logits + noise.to(logits.device)
 
 
-def _unambiguous_logits(group: Adapter, tokens: int) -> torch.Tensor:
+def _unambiguous_logits(group: LayerGroup, tokens: int) -> torch.Tensor:
     """Returns logits on which routers agree, however they round, break ties or group the experts.
 
     Each token prefers a run of neighbouring experts, which begins at one of this rank's.

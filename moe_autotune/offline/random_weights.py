@@ -58,7 +58,7 @@ def fill(
     """
     weights = dict(module.named_parameters(recurse=False))
     up, down = (
-        next(w for name, w in weights.items() if name.startswith(gemm) and "weight" in name)
+        max((w for name, w in weights.items() if name.startswith(gemm)), key=torch.numel)
         for gemm in ("w13", "w2")
     )
     spread = 1 if up.is_floating_point() else 70 if up.dtype == torch.int8 else 10

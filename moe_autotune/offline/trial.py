@@ -108,7 +108,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
     with ahead.without_gradients(built):
         memory_mib = backend_curve.memory_mib(group, contestant)
     unfinished = sum(ahead.tune_groups(job, built, unwatched).values())
-    counts = sorted(set(job.tokens)) or [t for t in TOKEN_GRID if t <= group.max_tokens]
+    counts = sorted(set(job.tokens)) or [t for t in TOKEN_GRID if t <= group.largest_batch]
     with ahead.without_gradients(built):
         outputs, problem = backend_curve.outputs_of(group, contestant), ""
         if task.earlier:

@@ -14,7 +14,7 @@ def weights_of(curve: BackendCurve) -> str:
 
 def runs_on(curve: BackendCurve, *libraries: str) -> bool:
     """Whether the flag or the kernel that really ran names one of these libraries."""
-    names = f"{curve.backend} {curve.kernel}".replace("_", "").lower()
+    names = f"{curve.backend} {curve.kernel} {curve.implementation}".replace("_", "").lower()
     return any(library in names for library in libraries)
 
 

@@ -63,6 +63,8 @@ class Proposer:
         up, down = (self._family.adapt(c) for c in (race.leader.up, race.leader.down))
         if up is None or down is None:
             return
+        for changed in self._family.for_down_gemm(down):
+            yield from self._pair(up, changed)
         timed = [self._family.adapt(other.up) for other in race.standings()]
         runners_up = [c for c in dict.fromkeys(timed) if c and c != up and self._pair(c, down)][:2]
         for other in runners_up:

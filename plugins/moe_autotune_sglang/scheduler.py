@@ -20,7 +20,7 @@ from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.choice import end_probation
-from moe_autotune_sglang.counting import count_steps
+from moe_autotune_sglang.counting import count_steps, masks_padding
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
@@ -116,6 +116,8 @@ def _find_groups(runner: Any) -> list[LayerGroup]:
     redundant = 0 if runner.is_draft_worker else option("ep_num_redundant_experts")
     with torch.no_grad():
         layers = list(find_layers(runner.model, _device_of(runner), redundant))
+    for layer in layers:
+        layer.skips_padding = masks_padding(runner) and layer.backend.kernel is not None
     if not layers and not runner.is_draft_worker and layout.pp_size == 1 and not dist.get_rank():
         log.warn_once("not tuned: the model has no MoE layer")
     chunk = option("chunked_prefill_size") or -1

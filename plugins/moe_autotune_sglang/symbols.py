@@ -47,6 +47,10 @@ SERVER = {
         f"{_TRITON}.fused_moe:_moe_support_tma", formerly=f"{_TRITON}.fused_moe:_down_moe_use_tma"
     ),
     "up_gemm_has_tma": Name(f"{_TRITON}.fused_moe:_moe_support_tma", since=_NEW),
+    "dp_skips_padding": Name(
+        "sglang.srt.model_executor.forward_batch_info:_dp_tp_moe_skips_pad_rows", since=_NEW
+    ),
+    "ep_skips_padding": Name(f"{_MOE}.token_dispatcher.standard:_MASK_DP_PAD_MOE", since=_NEW),
     "overriding_config": Name(f"{_TRITON}:get_config"),
     "overriding_lookup": Name(f"{_TRITON}:get_config_lookup", since=_NEW),
     "kernel": Name(f"{_KERNELS}:fused_moe_kernel", formerly=f"{_OLD_KERNELS}:fused_moe_kernel"),

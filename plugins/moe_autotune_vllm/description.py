@@ -6,13 +6,27 @@ from pathlib import Path
 from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.kernels import Features
+from moe_autotune.kernels.triton_knobs import USE_TMA
 from moe_autotune.records import Candidate, Knob
 from moe_autotune_vllm.swaps import why_never
 
+_WITH_DOWN_FILE = "dtype=fp8_w8a8,block_shape=[128,128].json"
+
 
 def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dict[Path, bytes]:
-    configs = {tokens: _one_config(candidate) for tokens, candidate in rows.items()}
-    return {Path(name): ConfigFile(configs, triton_version).to_bytes()}
+    files = {name: {tokens: _one_config(candidate) for tokens, candidate in rows.items()}}
+    # This file is written even if it turns nothing on, or vLLM would use the one that it bundles.
+    if name.endswith(_WITH_DOWN_FILE):
+        files[f"{name.removesuffix('.json')}_down.json"] = {
+            tokens: row.down.to_dict() if _has_down_tma(row) else {USE_TMA: False}
+            for tokens, row in rows.items()
+        }
+    return {Path(file): ConfigFile(held, triton_version).to_bytes() for file, held in files.items()}
+
+
+def _has_down_tma(candidate: Candidate) -> bool:
+    """Whether the down GEMM takes its TMA path, the only one with a config file of its own."""
+    return candidate.down.get(USE_TMA) is True
 
 
 def _one_config(candidate: Candidate) -> dict[str, Knob]:
@@ -20,6 +34,8 @@ def _one_config(candidate: Candidate) -> dict[str, Knob]:
 
     Stock's two configs can differ only in a tile that vLLM chooses itself if the file has none.
     """
+    if _has_down_tma(candidate):
+        return candidate.up.to_dict() | {"SPLIT_K": 1}
     shared = {knob: value for knob, value in candidate.up.items() if candidate.down[knob] == value}
     return shared | {"SPLIT_K": 1}
 
@@ -44,6 +60,7 @@ DESCRIPTION = EngineDescription(
         sizes_in_name=lambda shape: [(shape.local_experts, shape.sharded_intermediate)],
         write=_write,
         has_down_config=False,
+        holds_anyway=_has_down_tma,
     ),
     # For 4-bit weights, vLLM refuses `triton` or takes it to mean OpenAI's kernels.
     tunable_backends={

@@ -14,7 +14,7 @@ from moe_autotune.quantization import is_tunable
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import hook_marlin
-from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, is_marlin, shape_of
+from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, falls_back_at, is_marlin, shape_of
 
 _ALONE, _GATHERING = "MoEPrepareAndFinalizeNoDPEP", "MoEPrepareAndFinalizeNaiveDPEP"
 
@@ -47,8 +47,11 @@ def _describe(module: Any, device: torch.device) -> Layer:
     exchange = type(kernel.prepare_finalize).__name__ if kernel else ""
     name = type(experts or module.quant_method).__name__
     source = "vllm_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
-    if type(experts) in (symbols.TritonExperts, symbols.TritonWNA16Experts) or is_marlin(experts):
+    is_ours = type(experts) in (symbols.TritonExperts, symbols.TritonWNA16Experts)
+    is_ours = is_ours or is_marlin(experts)
+    if is_ours:
         source = "vllm_marlin_moe" if is_marlin(experts) else "vllm_fused_moe"
+    if is_ours or _falls_back_on_triton(module, experts):
         if why := _why_hands_off(module, device):
             return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
         why = _why_untuned(module, exchange)
@@ -75,7 +78,14 @@ def _describe(module: Any, device: torch.device) -> Layer:
         module.expert_map,
         module.apply_router_weight_on_input,
         Backend.untuned(source, why, runs_alone=True) if why else None,
+        None if is_ours else source,
     )
+
+
+def _falls_back_on_triton(module: Any, experts: Any) -> bool:
+    """Whether the backend hands small batches to Triton, as DeepGEMM's and CUTLASS's may."""
+    is_triton = type(getattr(experts, "fallback_experts", None)) is symbols.TritonExperts
+    return is_triton and falls_back_at(experts, module.w13_weight, module.w2_weight, 1)
 
 
 def _why_hands_off(module: Any, device: torch.device) -> str:

@@ -6,6 +6,7 @@ the down GEMM's own path.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -92,12 +93,14 @@ def hook_marlin() -> None:
 
 def _hook_apply(experts_class: Any) -> None:
     stock_apply = experts_class.apply
+    _, *names = inspect.signature(stock_apply).parameters
 
     @functools.wraps(stock_apply)
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # The modular kernel passes only keywords, so any other call is not one that we tune.
-        if args or type(self) is not experts_class:
+        if type(self) is not experts_class:
             return stock_apply(self, *args, **kwargs)
+        # The modular kernel passes keywords, but a backend that falls back on Triton does not.
+        kwargs.update(zip(names, args, strict=False))
         slot = slot_of(self)
         if slot.routing_dtypes is None:
             slot.routing_dtypes = kwargs["topk_weights"].dtype, kwargs["topk_ids"].dtype

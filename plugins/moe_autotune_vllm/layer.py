@@ -13,7 +13,7 @@ from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
-from moe_autotune_vllm import symbols
+from moe_autotune_vllm import down_tma, symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import slot_of
 
@@ -31,7 +31,11 @@ class ExpertsLayer:
         expert_map: torch.Tensor | None = None,
         router_weight_on_input: bool = False,
         untuned: Backend | None = None,
+        wrapper_source: str | None = None,
     ) -> None:
+        """With `wrapper_source`, the experts are that backend, which falls back on Triton."""
+        self._outermost = experts
+        experts = experts.fallback_experts if wrapper_source else experts
         self.experts, self.w1, self.w2 = experts, w1, w2
         self._expert_map, self._router_weight_on_input = expert_map, router_weight_on_input
         self.shape = shape_of(experts.moe_config, experts.quant_config)
@@ -43,6 +47,11 @@ class ExpertsLayer:
         self._dtypes = slot_of(experts).routing_dtypes or (torch.float32, torch.int32)
         self.signature: Hashable = w1.stride(), w2.stride(), router_weight_on_input, self._dtypes
         self.backend = untuned or (self._marlin() if is_marlin(experts) else self._triton())
+        if wrapper_source and not untuned:
+            is_used_at = functools.partial(falls_back_at, self._outermost, w1, w2)
+            self.backend = dataclasses.replace(
+                self.backend, kernel_source=wrapper_source, is_used_at=is_used_at
+            )
 
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
@@ -66,7 +75,7 @@ class ExpertsLayer:
 
     @functools.cached_property
     def _local_kernel(self) -> Any:
-        return symbols.FusedMoEKernel(symbols.NoCommunication(), self.experts)
+        return symbols.FusedMoEKernel(symbols.NoCommunication(), self._outermost)
 
     def _marlin(self) -> Backend:
         shape = as_held(self.shape, self.padded_hidden_size, self.w2.size(1) * marlin.WEIGHT_TILE)
@@ -100,11 +109,15 @@ class ExpertsLayer:
                 triton.as_launched(knobs | (_tile(knobs, rows) if grouped else {}), platform)
                 for rows in (tokens, tokens * shape.topk)
             )
+            if sorts_rows and (own := down_tma.stock_config(self.experts, self.w2, up, tokens)):
+                down = triton.as_launched(own, platform)
             return Candidate(triton.NAME, up, down)
 
         platform = current_platform()
         # USE_TMA came to vLLM in the same release as the down GEMM's own config file.
         features = Features() if symbols.down_file is None else DESCRIPTION.features
+        sorts_rows = down_tma.is_possible(self.experts, self.w2, self.shape)
+        features = dataclasses.replace(features, down_tma=sorts_rows)
         kernel = symbols.grouped_kernel if grouped else symbols.kernel
         return Backend(
             "vllm_fused_moe",
@@ -172,6 +185,11 @@ class OpaqueLayer:
 def is_marlin(experts: Any) -> bool:
     """Compare the class's name, so that Marlin's module is imported only for models that use it."""
     return type(experts).__name__ == "MarlinExperts"
+
+
+def falls_back_at(wrapper: Any, w1: torch.Tensor, w2: torch.Tensor, tokens: int) -> bool:
+    hidden = torch.empty((tokens, w2.size(1)), dtype=w1.dtype, device="meta")
+    return wrapper._select_experts_impl(hidden, w1, w2) is wrapper.fallback_experts
 
 
 def select_experts(

@@ -38,6 +38,7 @@ SERVER = {
     "grouped_apply": Name(f"{_TRITON}:TritonWNA16Experts.apply", _APPLY),
     "up_config": Name(f"{_TRITON}:try_get_optimal_moe_config", {"M": 4}),
     "down_file": Name(f"{_TRITON}:get_moe_configs", {"down_moe": 5}, since=(0, 35)),
+    "scales_are_powers_of_two": Name(f"{_TRITON}:is_deep_gemm_e8m0_used", since=(0, 35)),
     "invoke": Name(f"{_TRITON}:invoke_fused_moe_triton_kernel", _INVOKE),
     "invoke_grouped": Name(f"{_TRITON}:invoke_fused_moe_wna16_triton_kernel", _INVOKE),
     "kernel": Name(f"{_MOE}.fused_moe:fused_moe_kernel"),

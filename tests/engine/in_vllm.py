@@ -64,7 +64,7 @@ class Server:
             "max_num_seqs": 2,
             "max_num_batched_tokens": max_tokens,
             "max_logprobs": -1,
-            "moe_backend": "triton",
+            "moe_backend": options.get("moe_backend", "triton"),
             "enable_prefix_caching": False,
         }
         # Only the asynchronous engine, which `vllm serve` uses, starts data-parallel ranks.

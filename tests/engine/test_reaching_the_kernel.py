@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.records import LayerShape
+from moe_autotune.measure.inputs import Inputs
+from moe_autotune.records import Decision, LayerShape
 from tests.engine.checkpoints import CONFIGS
 from tests.engine.engine import NAME
 from tests.engine.forks import forked
-from tests.engine.test_layers import TOKENS, Model, assert_close, inputs, launches_of
+from tests.engine.test_layers import TOKENS, Model, assert_close, inputs, launches_of, tune
 from tests.samples import candidate
 
 VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
@@ -140,3 +141,54 @@ def test_vllm_knows_each_advised_backend_for_those_weights():
         assert name.upper() in str(resolve(name))
         shape = LayerShape(8, 2, 128, 128, "bfloat16", quantization=kind)
         assert f"`--moe-backend {name}`" in engine.advice(shape, "another")
+
+
+@VLLM_ONLY
+@forked
+def test_triton_is_tuned_at_the_token_counts_for_which_another_backend_falls_back_on_it(tmp_path):
+    from vllm.model_executor.layers.fused_moe.experts import triton_cutlass_moe as wrapping
+
+    model = Model(tmp_path)
+    layer = model.add(CONFIGS["fp8 per channel"])
+    kernel = layer.routed_experts.quant_method.moe_kernel
+    # This is vLLM's wrapper as on a B200. CUTLASS needs a GPU, and is never reached here.
+    wrapping.CutlassExpertsFp8 = type(kernel.fused_experts)
+    wrapper = wrapping.TritonOrCutlassExperts(
+        kernel.fused_experts.moe_config, kernel.fused_experts.quant_config
+    )
+    wrapper.is_sm100, kernel.impl.fused_experts = True, wrapper
+    (group,) = model.groups(64)
+    assert (group.max_tokens, group.why_untuned) == (8, "")
+    assert group.kernel_source == "vllm_triton_or_cutlass_experts"
+    stock = model.serve(layer, *inputs())
+    (decision,) = tune(model, tmp_path).read(Decision)
+    ours, configs = launches_of(lambda: model.serve(layer, *inputs()))
+    assert not decision.stock_won and configs == [dict(decision.winner.up)] * 2
+    assert_close(ours, stock)
+    wrapper.is_sm100 = False
+    assert "which is not tuned" in model.groups(64)[0].why_untuned
+
+
+@SGLANG_ONLY
+@forked
+def test_padding_is_raced_as_padding_where_sglang_masks_it(tmp_path):
+    from types import SimpleNamespace
+
+    from moe_autotune_sglang import counting, symbols
+
+    model = Model(tmp_path)
+    model.add()
+    (group,) = model.groups(4)
+    group.skips_padding, made_up = True, Inputs(group)
+    hidden = made_up.hidden(4)
+    routing = made_up.routing(hidden, "balanced", real_tokens=3)
+    output = group.run(group.stock(4), 0, hidden, routing.weights, routing.ids)
+    assert [bool(row.any()) for row in output] == [True, True, True, False]
+
+    def masks(dp, ep, **of_runner):
+        symbols.get_parallel = lambda: SimpleNamespace(attn_dp_size=dp, moe_ep_size=ep)
+        return counting.masks_padding(SimpleNamespace(**of_runner))
+
+    symbols.dp_skips_padding = lambda: True  # SGLang says so only on CUDA.
+    assert [masks(1, 1), masks(1, 2), masks(2, 2), masks(2, 1)] == [False, False, False, True]
+    assert not masks(2, 1, moe_skips_dp_pad_rows=False)

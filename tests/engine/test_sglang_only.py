@@ -91,6 +91,10 @@ def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered,
     )
     steps = Steps(runner, dp_size, warms_up=False)
     assert steps.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (real, padded)
+    if dp_size > 1:
+        batch.original_global_num_tokens_cpu = [3, 2]
+        masked = Steps(runner, dp_size, warms_up=False, masks_padding=True)
+        assert masked.tokens(SimpleNamespace(can_run_graph=True), (batch,), {}) == (5, padded)
 
 
 def test_a_process_that_runs_no_model_does_not_import_the_model_runner():

@@ -1,0 +1,150 @@
+"""Which backend a race's curves lead to."""
+
+from dataclasses import replace
+
+import pytest
+
+from moe_autotune.engine.choice import backend_races, choice_for
+from moe_autotune.engine.description import known_engines
+from moe_autotune.policy.backends import choose, latency_ms
+from moe_autotune.records import ImportedTraffic, StepCount, Traffic
+from moe_autotune.store.cache import Cache
+from tests.samples import MIXTRAL, NOW, curve
+
+DECODE, PREFILL = {16: 1000}, {16: 10, 4096: 10}
+
+
+def choice(*rivals, steps=DECODE, default=None, engine="vllm"):
+    return choose([default or curve(), *rivals], steps, known_engines()[engine].why_never)
+
+
+def chosen(*rivals, **options):
+    return choice(*rivals, **options).chosen.curve.backend
+
+
+def test_the_backend_with_the_least_traffic_weighted_time_is_chosen():
+    rivals = curve("a", ms=0.8, prefill_ms=1.1), curve("b", ms=0.9, prefill_ms=0.5)
+    assert (chosen(*rivals), chosen(*rivals, steps=PREFILL)) == ("a", "b")
+    assert choice(*rivals).chosen.gain == pytest.approx(1.25)
+
+
+def test_a_rival_must_gain_three_percent():
+    assert (chosen(curve("a", 1 / 1.029)), chosen(curve("a", 1 / 1.031))) == ("auto", "a")
+
+
+def test_a_rival_may_grow_by_under_half_a_percent_of_the_device():
+    assert chosen(curve("a", 0.5, memory_mib=1399)) == "a"
+    refused = choice(curve("a", 0.5, memory_mib=1400))
+    assert refused.keeps_default and "400 MiB more" in refused.standings[1].objection
+
+
+def test_a_wrong_or_crashed_backend_loses_and_the_next_best_is_chosen():
+    wrong, crashed = curve("a", 0.1, problem="it is wrong"), curve("b", tokens=(), nanoseconds=())
+    made = choice(wrong, replace(crashed, problem="it crashed"), curve("c", 0.9))
+    assert [s.objection for s in made.standings] == ["", "it is wrong", "it crashed", ""]
+    assert made.chosen.curve.backend == "c"
+
+
+@pytest.mark.parametrize("nanoseconds", [(1, 1), (0, 1, 1, 1, 1)])
+def test_a_curve_with_missing_times_is_never_chosen(nanoseconds):
+    assert chosen(curve("a", nanoseconds=nanoseconds)) == "auto"
+
+
+def test_without_traffic_a_rival_must_lose_neither_decode_nor_prefill():
+    assert chosen(curve("a", ms=1.05, prefill_ms=0.2), steps={}) == "auto"
+    assert chosen(curve("a", ms=0.2, prefill_ms=1.05), steps={}) == "auto"
+    assert chosen(curve("a", ms=0.9, prefill_ms=1.0), steps={}) == "a"
+
+
+def test_curves_that_miss_the_traffic_choose_nothing():
+    short = {"tokens": (1, 16), "nanoseconds": (1000, 1000)}
+    default, rival = curve(**short), curve("a", **short | {"nanoseconds": (500, 500)})
+    assert chosen(rival, default=default, steps={32: 1}) == "a"
+    assert chosen(rival, default=default, steps=PREFILL) == "auto"
+
+
+def test_a_curve_is_interpolated_between_its_token_counts():
+    assert [latency_ms(curve(), tokens) for tokens in (1, 16, 136, 8192)] == [1, 1, 8.5, 512]
+    assert latency_ms(curve(), 16384) == pytest.approx(1024, rel=0.1)
+
+
+GPT_OSS = {"activation": "swigluoai", "bias": True}
+NEVER = [
+    # The engine, the GPU, the shape, and the default's and the rival's backend and weights.
+    *(
+        (engine, 90, {}, (one, weights), (other, rivals_weights))
+        for engine in ("vllm", "sglang")
+        for weights in ("fp8", "fp8_block", "nvfp4")
+        for slow in ("marlin", "humming")
+        for one, other in (("triton", slow), (slow, "triton"))
+        # The engine may or may not say that these keep the activations in 16 bits.
+        for rivals_weights in (weights, "fp8_wo")
+    ),
+    ("vllm", 80, {}, ("marlin", "fp8_wo"), ("humming", "fp8_wo")),
+    ("vllm", 100, GPT_OSS, ("trtllm", "w4a16_mxfp4"), ("flashinfer_cutlass", "w4a8_mxfp4_mxfp8")),
+    ("vllm", 100, {}, ("trtllm", "w4a8_mxfp4_mxfp8"), ("marlin", "w4a16_mxfp4")),
+    ("vllm", 90, {}, ("humming", "w4a16_mxfp4"), ("marlin", "w4a16_mxfp4")),
+    ("sglang", 100, GPT_OSS, ("flashinfer_mxfp4", "w4a16_mxfp4"), ("marlin", "w4a16_mxfp4")),
+    ("sglang", 90, {}, ("flashinfer_mxfp4", "w4a8_mxfp4_mxfp8"), ("marlin", "w4a8_mxfp4_mxfp8")),
+    ("vllm", 90, {}, ("triton", "fp8_block"), ("deep_gemm", "fp8_block")),
+    ("vllm", 90, {}, ("triton_or_deep_gemm", "fp8_block"), ("triton", "fp8_block")),
+    ("sglang", 100, {}, ("triton", "fp8_block"), ("deep_gemm", "fp8_block")),
+    ("vllm", 90, GPT_OSS, ("triton", ""), ("flashinfer_cutlass", "")),
+    ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("triton", "w4a16_mxfp4")),
+    ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("triton", "")),
+    ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutlass", "nvfp4")),
+    ("sglang", 100, {}, ("marlin", "w4a16_nvfp4"), ("flashinfer_trtllm", "w4a16_nvfp4")),
+]
+PERMITTED = [
+    ("vllm", 90, {}, ("flashinfer_cutedsl", ""), ("triton", "")),
+    ("vllm", 100, {}, ("flashinfer_trtllm", ""), ("flashinfer_cutlass", "")),
+    ("vllm", 90, {}, ("triton", "fp8_block"), ("flashinfer_cutlass", "fp8_block")),
+    ("vllm", 90, {}, ("humming", "int4_wo"), ("marlin", "int4_wo")),
+    ("vllm", 90, GPT_OSS, ("oai_triton", "w4a16_mxfp4"), ("humming", "w4a16_mxfp4")),
+    ("vllm", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutlass", "nvfp4")),
+    ("sglang", 90, {}, ("triton", "fp8_block"), ("deep_gemm", "fp8_block")),
+    ("sglang", 100, {}, ("triton", ""), ("deep_gemm", "")),
+    ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("flashinfer_mxfp4", "w4a16_mxfp4")),
+    ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutedsl", "nvfp4")),
+]
+
+
+def swaps(engine, capability, details, default, rival):
+    """Whether a rival that is ten times as fast, and has the right output, is chosen."""
+    race = {"shape": replace(MIXTRAL, quantization=default[1], **details), "capability": capability}
+    ours = curve(kernel=f"{engine}_{default[0]}", **race)
+    theirs = curve(rival[0], 0.1, weights=rival[1], **race)
+    return not choice(theirs, default=ours, engine=engine).keeps_default
+
+
+@pytest.mark.parametrize("swap", NEVER)
+def test_a_swap_that_may_change_the_arithmetic_is_never_chosen(swap):
+    assert not swaps(*swap)
+
+
+@pytest.mark.parametrize("swap", PERMITTED)
+def test_a_swap_that_keeps_the_arithmetic_can_be_chosen(swap):
+    assert swaps(*swap)
+
+
+def test_only_the_curves_of_the_latest_race_are_compared():
+    cache = Cache([curve(), curve("a", 0.1), curve("b", 0.9)])
+    cache.add([curve(at=NOW + 1), curve("b", 0.8, at=NOW + 1)])
+    (race,) = backend_races(Cache.from_bytes(cache.to_bytes()))
+    assert race == [curve(at=NOW + 1), curve("b", 0.8, at=NOW + 1)]
+
+
+def test_a_workloads_traffic_counts_on_whichever_backend_it_was_served(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: NOW)
+    held = replace(MIXTRAL, quant_block=32)
+    race = [curve(), curve("a", 0.5, 2), curve("b", 2, 0.5, backend_shape=held)]
+    decode, prefill = (StepCount(16, 16, 9),), (StepCount(4096, 4096, 9),)
+    cache = Cache(
+        [Traffic(held, "batch", "w", 1, prefill, NOW), ImportedTraffic("chat", "s", decode, NOW)]
+    )
+    names = ("chat", "batch", "default")
+    assert [choice_for(cache, race, name).chosen.curve.backend for name in names] == [
+        "a",
+        "b",
+        "auto",
+    ]

@@ -1,0 +1,207 @@
+"""Racing backends with `tune`, and servers that start on the winner."""
+
+import os
+import shutil
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+
+from moe_autotune.engine.checkpoint import installed_libraries
+from moe_autotune.offline import trials
+from moe_autotune.records import BackendCurve, Environment, LayerShape
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
+from moe_autotune.warmup import backend_ranks
+from tests.engine.checkpoints import write_with_int4_experts
+from tests.engine.forks import forked
+from tests.engine.harness import ON, start
+from tests.engine.test_workbench import command
+from tests.samples import curve
+
+VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
+KEEP = ON | {"MOE_AUTOTUNE_MODE": "use"}
+BEST = KEEP | {"MOE_AUTOTUNE_BACKEND": "best"}
+SMALL = {"prompts": [2], "steps": 2, "max_tokens": 2}
+pytestmark = pytest.mark.xdist_group("backends")
+
+
+@pytest.fixture(scope="module")
+def int4(mixtral, tmp_path_factory):
+    """SGLang's default for it is Marlin, which launches no Triton GEMM."""
+    return write_with_int4_experts(mixtral, tmp_path_factory.mktemp("int4") / "model")
+
+
+def race(model, folder, *options, fastest, wrong=""):
+    def use_the_virtual_clock():
+        trials.COMMAND = [sys.executable, "-m", "tests.engine.trial", fastest, wrong]
+
+    arguments = "--moe-backend", "best", "--tokens", "1,2", "--max-tokens", 2, *options
+    code, out, log = command(folder, "tune", model, *arguments, before=use_the_virtual_clock)
+    assert code == 0, log
+    return out
+
+
+@pytest.fixture(scope="module")
+def raced(int4, tmp_path_factory):
+    """The output and the cache of a race that Triton has won."""
+    folder = tmp_path_factory.mktemp("raced")
+    return race(int4, folder, fastest="triton"), folder / "cache.msgpack"
+
+
+@pytest.fixture
+def folder(raced, tmp_path):
+    shutil.copy(raced[1], tmp_path)
+    return tmp_path
+
+
+@SGLANG_ONLY
+def test_tune_races_marlin_and_triton_and_names_the_flag_of_the_winner(raced):
+    curves = read_cache(raced[1]).read(BackendCurve)
+    assert {(c.backend, c.kernel, c.tokens, c.problem) for c in curves} == {
+        ("auto", "sglang_marlin_moe", (1, 2), ""),
+        ("triton", "sglang_fused_moe_triton", (1, 2), ""),
+    }
+    # Two layers of eight experts have three matrices each, of 64 by 128 nibbles, and their scales.
+    assert all(1 < c.memory_mib * 2**20 / (2 * 8 * 3 * 64 * 128 / 2) < 1.3 for c in curves)
+    assert "auto (ms)  triton (ms)" in raced[0] and "--moe-runner-backend triton" in raced[0]
+
+
+@SGLANG_ONLY
+def test_best_starts_on_the_winner_and_answers_as_naming_it_does(int4, folder):
+    chosen = start(int4, folder, BEST, **SMALL)
+    assert len(chosen.lines_with("taking the backend triton")) == 1 and not chosen.warnings
+    assert not chosen.lines_with("a winner is not installed") and chosen.launched()
+    assert not [*folder.glob("*.journal/*.json")]
+    named = start(int4, folder, KEEP, moe_runner_backend="triton", **SMALL)
+    assert chosen.launched() == named.launched()
+    chosen.assert_answers_as(named, tolerance=0)
+
+    kept = start(int4, folder, KEEP, **SMALL)
+    assert kept.lines_with("best would take the backend triton") and not kept.launches
+    chosen.assert_answers_as(kept)
+
+
+@SGLANG_ONLY
+def test_an_operators_flag_wins(int4, folder):
+    started = start(int4, folder, BEST, moe_runner_backend="marlin", **SMALL)
+    assert started.lines_with("because --moe-runner-backend names marlin") and not started.launches
+
+
+@SGLANG_ONLY
+@pytest.mark.full
+def test_a_start_that_dies_on_the_winner_is_followed_by_one_on_the_engines_backend(int4, folder):
+    def die_while_loading():
+        from sglang.srt.layers.quantization.compressed_tensors import schemes
+
+        on_triton = schemes.CompressedTensorsWNA16TritonMoE
+        on_triton.process_weights_after_loading = lambda *call: os.killpg(0, signal.SIGKILL)
+
+    start(int4, folder, BEST, before=die_while_loading, dies=True, **SMALL)
+    second = start(int4, folder, BEST, before=die_while_loading, **SMALL)
+    assert second.lines_with("an earlier start on triton did not finish") and second.logprobs
+
+
+@SGLANG_ONLY
+@pytest.mark.full
+@pytest.mark.parametrize(("fastest", "wrong"), [("auto", ""), ("triton", "triton")])
+def test_best_stays_on_the_default_if_the_rival_is_slower_or_wrong(int4, tmp_path, fastest, wrong):
+    out = race(int4, tmp_path, fastest=fastest, wrong=wrong)
+    assert ("its output differs from the default's" in out) == bool(wrong)
+    started = start(int4, tmp_path, BEST, **SMALL)
+    assert started.lines_with("which is the best for this workload") and not started.launches
+
+
+@SGLANG_ONLY
+@pytest.mark.full
+def test_two_ranks_start_on_the_winner(int4, tmp_path):
+    race(int4, tmp_path, "--ep", 2, fastest="triton")
+    layout = SMALL | {"ranks": 2, "ep": True}
+    chosen = start(int4, tmp_path, BEST, **layout)
+    assert chosen.launched(rank=0) == chosen.launched(rank=1) != {}
+    named = start(int4, tmp_path, KEEP, moe_runner_backend="triton", **layout)
+    chosen.assert_answers_as(named, tolerance=0)
+
+
+@SGLANG_ONLY
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, ""),
+        ({"enable_lora": True}, "LoRA"),
+        ({"enable_eplb": True}, "EPLB"),
+        ({"attn_dp_size": 2}, "data-parallel"),
+        ({"moe_a2a_backend": "deepep"}, "exchange"),
+        ({"weight_cache_mode": "client"}, "weight cache"),
+        ({"enable_deterministic_inference": True}, "deterministic"),
+    ],
+)
+def test_sglangs_backend_is_not_chosen_under_these_options(options, reason):
+    from moe_autotune_sglang import choice, symbols
+
+    why = choice.why_fixed(symbols.resolving_view(symbols.ServerArgs("a model", **options)))
+    assert reason in why and bool(why) == bool(reason)
+
+
+@VLLM_ONLY
+@forked
+def test_vllms_backend_is_not_chosen_under_these_options():
+    from vllm.config import VllmConfig
+
+    from moe_autotune_vllm.choice import why_fixed
+
+    assert why_fixed(VllmConfig()) == ""
+    for part, name, value, reason in (
+        ("kernel_config", "moe_backend", "marlin", "--moe-backend names marlin"),
+        ("parallel_config", "data_parallel_size", 2, "data-parallel"),
+        ("parallel_config", "enable_eplb", True, "EPLB"),
+        ("load_config", "load_format", "ipc_cache", "weight cache"),
+    ):
+        config = VllmConfig()
+        assert hasattr(getattr(config, part), name)
+        setattr(getattr(config, part), name, value)
+        assert reason in why_fixed(config)
+
+
+def store_a_race_won_by(backend):
+    """Under emulation vLLM has only Triton, so these curves are made up for the starting server."""
+    decide = backend_ranks.decide
+
+    def with_race(settings, server):
+        race = {
+            "environment": Environment(server.engine, server.version, "", "", server.device),
+            "shape": LayerShape(8, 2, 128, 64, "float16"),
+            "checkpoint": server.checkpoint,
+            "libraries": installed_libraries(),
+            "implementation": "UnquantizedFusedMoEMethod/TritonExperts",
+        }
+        default = curve(**race)
+        update_cache(
+            settings.cache,
+            Cache([default, replace(curve(backend, 0.5), **race, backend_shape=None)]),
+        )
+        return decide(settings, server)
+
+    backend_ranks.decide = with_race
+
+
+@VLLM_ONLY
+def test_a_choice_that_vllm_refuses_costs_one_line(mixtral, tmp_path):
+    def before():
+        store_a_race_won_by("flashinfer_trtllm")
+
+    started = start(mixtral, tmp_path, BEST, before=before, moe_backend="auto", **SMALL)
+    (line,) = started.lines_with("backend")
+    assert "keeping the engine's backend, because vLLM refuses flashinfer_trtllm here" in line
+    assert started.launched() and not [*tmp_path.glob("*.journal/*.json")]
+
+
+@VLLM_ONLY
+@pytest.mark.full
+def test_both_of_vllms_ranks_take_the_first_ranks_choice(mixtral, tmp_path):
+    def before():
+        store_a_race_won_by("triton")
+
+    started = start(mixtral, tmp_path, BEST, before=before, moe_backend="auto", ranks=2, **SMALL)
+    assert len(started.lines_with("taking the backend triton")) == 2
