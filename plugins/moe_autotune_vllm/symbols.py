@@ -38,6 +38,7 @@ SERVER = {
     "grouped_apply": Name(f"{_TRITON}:TritonWNA16Experts.apply", _APPLY),
     "up_config": Name(f"{_TRITON}:try_get_optimal_moe_config", {"M": 4}),
     "down_file": Name(f"{_TRITON}:get_moe_configs", {"down_moe": 5}, since=(0, 35)),
+    "scales_are_powers_of_two": Name(f"{_TRITON}:is_deep_gemm_e8m0_used", since=(0, 35)),
     "invoke": Name(f"{_TRITON}:invoke_fused_moe_triton_kernel", _INVOKE),
     "invoke_grouped": Name(f"{_TRITON}:invoke_fused_moe_wna16_triton_kernel", _INVOKE),
     "kernel": Name(f"{_MOE}.fused_moe:fused_moe_kernel"),
@@ -55,6 +56,12 @@ MARLIN = {
 """These names are checked only for a model that runs on Marlin."""
 FILES = {"config_file_name": Name(f"{_MOE}.fused_moe:get_config_file_name", {"block_shape": 3})}
 """This name is needed only to export winners."""
+CHOICE = {
+    "get_quant_method": Name(
+        f"{_MOE}.routed_experts:RoutedExperts._get_quant_method", {"prefix": 1, "moe_config": 3}
+    )
+}
+"""This name is needed only to race backends, or to choose one."""
 _STANDALONE = {
     "VllmConfig": Name("vllm.config:VllmConfig"),
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
@@ -79,7 +86,7 @@ OFFLINE = {
 }
 """These names are needed only by `tune`."""
 
-_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | _STANDALONE | OFFLINE)
+_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | CHOICE | _STANDALONE | OFFLINE)
 verify = _POINTS.verify
 
 
