@@ -1,12 +1,15 @@
 """Reads and writes the commands' files. A file's content tells its format, not its extension."""
 
+import json
+import re
 import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from moe_autotune.errors import CacheError, InputError
-from moe_autotune.formats import engine_config, latency_csv, shape_log, tactics
-from moe_autotune.formats.latency import LatencyTable
-from moe_autotune.formats.text import decode, parse_json, read_bytes
+from moe_autotune.formats import engine_config, latency_csv, shape_log, tactic_store, tactics
+from moe_autotune.formats.latency import LatencyTable, joined
+from moe_autotune.formats.text import MAX_BYTES, MAX_NESTED_BYTES, decode, parse_json, read_bytes
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, replace_file
 
@@ -26,6 +29,13 @@ _PACKED = {
     b"\x1f\x8b": "compressed with gzip; unpack it",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
+_SUFFIXES = (".msgpack", ".parquet", ".csv", ".tsv", ".txt", ".log", ".json", ".py")
+"""The files of a folder that are looked at."""
+_HEAD_BYTES = 1 << 16
+_TACTIC_KEY = re.compile(r""" "\s*\(\s*' """, re.VERBOSE)
+_SIZE_IN_NAME = re.compile(r"\b(E|expert_num)=\d", re.IGNORECASE)
+_NESTED = (dict, tactics.TacticCache, engine_config.ConfigFile)
+WITH_LATENCIES = (Cache, LatencyTable)
 
 
 def is_cache(path: Path) -> bool:
@@ -40,9 +50,12 @@ def is_cache(path: Path) -> bool:
 def read_document(path: Path) -> Document:
     if not path.exists():
         raise CacheError(f"there is no file at {path}")
+    if path.is_dir():
+        return _read_folder(path)
     if is_cache(path):
         return read_cache(path)
-    data = read_bytes(path)
+    is_nested = path.is_file() and _kind_by_head(path) in _NESTED
+    data = read_bytes(path, MAX_NESTED_BYTES if is_nested else MAX_BYTES)
     if data.startswith(b"PAR1"):
         from moe_autotune.formats.latency_parquet import read_parquet
 
@@ -51,6 +64,17 @@ def read_document(path: Path) -> Document:
         if data.startswith(start):
             raise InputError(f"{path} is {what}")
     return _from_text(path, decode(path, data))
+
+
+def files_in(folder: Path, kinds: Collection[type] = KINDS) -> list[Path]:
+    """Returns the files of these kinds at any depth. A managed store counts as one file."""
+    if found := [path for path, kind in _walk(folder) if kind in kinds]:
+        return found
+    raise InputError(f"the folder {folder} holds no file that is {_one_of(kinds)}")
+
+
+def with_folders_opened(paths: Collection[Path], kinds: Collection[type]) -> list[Path]:
+    return [file for path in paths for file in (files_in(path, kinds) if path.is_dir() else [path])]
 
 
 def table_bytes(table: LatencyTable, *, parquet: bool) -> bytes:
@@ -89,11 +113,73 @@ def _from_text(path: Path, text: str) -> Document:
             return tactics.read_json(path, text, content, dialect)
         if engine_config.is_config_file(path, content):
             return engine_config.parse_config_file(path, text, content)
+        if tactic_store.is_entry(content):
+            return tactic_store.read_entry(path)
     elif header := latency_csv.find_header(text):
         return latency_csv.read_csv(path, text, *header)
     elif assignment := tactics.ASSIGNMENT.search(text):
         return tactics.read_legacy(path, text, assignment)
     elif shape_log.MARK.search(text):
         return shape_log.read_shape_log(path, text)
-    *others, last = KINDS.values()
-    raise InputError(f"{path} is not {', '.join(others)} or {last}; a table needs its header")
+    raise InputError(f"{path} is not {_one_of(KINDS)}; a table needs its header")
+
+
+def _one_of(kinds: Collection[type]) -> str:
+    *others, last = (KINDS[kind] for kind in kinds)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _read_folder(folder: Path) -> Document:
+    """Returns a folder's one file, or else all its caches or all its latency tables as one."""
+    if tactic_store.is_store(folder):
+        return tactic_store.read_store(folder)
+    paths = files_in(folder)
+    documents = [read_document(path) for path in paths]
+    if len(documents) == 1:
+        return documents[0]
+    tables = [each for each in documents if isinstance(each, LatencyTable)]
+    if len(tables) == len(documents):
+        return joined(tables)
+    caches = [each for each in documents if isinstance(each, Cache)]
+    if len(caches) < len(documents):
+        raise InputError(
+            f"the folder {folder} holds {len(paths)} files that cannot be read as one; "
+            f"name one of them, such as {paths[0]}"
+        )
+    for cache in caches[1:]:
+        caches[0].merge(cache)
+    return caches[0]
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, type | None]]:
+    if tactic_store.is_store(folder):
+        yield folder, tactics.TacticCache
+        return
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_dir() and not path.is_symlink():
+            yield from _walk(path)
+        elif path.is_file() and path.suffix.lower() in _SUFFIXES:
+            yield path, _kind_by_head(path)
+
+
+def _kind_by_head(path: Path) -> type | None:
+    """Tell a file's kind by its name and its beginning, so that a damaged one is recognized too.
+
+    JSON of no known kind gives `dict`.
+    """
+    if path.suffix == ".msgpack":
+        return Cache
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if head.startswith(b"PAR1"):
+        return LatencyTable
+    text = head.decode(json.detect_encoding(head), errors="replace").replace("\r", "\n")
+    if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
+        if _TACTIC_KEY.search(text):
+            return tactics.TacticCache
+        return engine_config.ConfigFile if _SIZE_IN_NAME.search(path.name) else dict
+    if latency_csv.find_header(text) and path.suffix != ".py":
+        return LatencyTable
+    if tactics.ASSIGNMENT.search(text):
+        return tactics.TacticCache
+    return shape_log.ShapeLog if shape_log.MARK.search(text) else None

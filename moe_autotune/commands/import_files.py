@@ -4,18 +4,19 @@ import hashlib
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.commands.documents import KINDS, read_document
+from moe_autotune.commands.documents import KINDS, read_document, with_folders_opened
 from moe_autotune.errors import AutotuneError, InputError, describe
-from moe_autotune.formats.engine_config import NAME, ConfigFile, layer_of, read_config_file
+from moe_autotune.formats.engine_config import NAME, ConfigFile, layer_of, read_config_file, twins
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.sizes import Sizes
 from moe_autotune.formats.tactics import TacticCache
 from moe_autotune.kernels import triton_knobs
+from moe_autotune.quantization import is_tunable
 from moe_autotune.records import Candidate, ImportedConfig, ImportedTraffic, Knob, Record, StepCount
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
@@ -39,7 +40,7 @@ def import_files(
 ) -> Imported:
     """Without `skip_bad`, one bad file leaves the cache as it was."""
     changes, imported, now = Cache(), Imported([], []), time.time()
-    for path in _files(paths):
+    for path in with_folders_opened(paths, (ConfigFile, ShapeLog, TacticCache)):
         try:
             records, what = _records(path, model, workload, now)
         except AutotuneError as error:
@@ -57,21 +58,13 @@ def import_files(
     return imported
 
 
-def _files(paths: Iterable[Path]) -> Iterator[Path]:
-    for path in paths:
-        found = sorted(path.rglob("E=*.json")) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"the folder {path} holds no config file of an engine, E=*.json")
-        yield from found
-
-
 def _records(
     path: Path, model: Model | None, workload: str, now: float
 ) -> tuple[Sequence[Record], str]:
     document = read_document(path)
     if isinstance(document, ConfigFile):
         configs = _as_candidates(path, document, now)
-        return configs, f"candidates at {len(configs)} token counts"
+        return configs, f"candidates at {len(configs)} token counts {_for_layer(configs[0])}"
     if not isinstance(document, ShapeLog | TacticCache):
         hint = "`cache merge` takes it" if isinstance(document, Cache) else "`compare` takes it"
         raise InputError(f"{path} is {KINDS[type(document)]}, which cannot be imported; {hint}")
@@ -83,6 +76,16 @@ def _records(
     what = "; ".join(f"{len(counts)} token counts for {sizes}" for sizes, counts in layers.items())
     records = [_as_traffic(workload, sizes, counts, now) for sizes, counts in layers.items()]
     return records, what + f"; passed over {others} entries of other ops" * bool(others)
+
+
+def _for_layer(config: ImportedConfig) -> str:
+    """Says what the file's name was taken to mean, so that a name that was misread shows."""
+    sizes = Sizes(config.local_experts, 0, config.sharded_intermediate)
+    weights = config.quantization or "16-bit"
+    unused = (
+        "" if is_tunable(config.quantization) else "; no such weights are tuned, so none is raced"
+    )
+    return f"for {sizes}, {weights} weights, on {config.device or 'any device'}{unused}"
 
 
 def _counts(document: ShapeLog | TacticCache) -> tuple[Counts, int]:
@@ -133,8 +136,7 @@ def _as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedCon
         raise InputError(
             f"{path}: only its name tells its layer; keep the engine's, E=...,N=...,device_name=..."
         )
-    up_path = path.with_stem(path.stem[: -len("_down")]) if name["down"] else path
-    down_path = up_path.with_stem(f"{up_path.stem}_down")
+    up_path, down_path = twins(path, name)
     if not up_path.exists():
         raise InputError(f"{path} is for the down GEMM alone, and needs {up_path.name} beside it")
     ups = read_config_file(up_path) if name["down"] else file

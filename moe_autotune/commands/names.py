@@ -7,9 +7,19 @@ from collections.abc import Iterable
 def named(part: str, names: Iterable[str]) -> set[str]:
     """Returns the names that contain `part`, in any letter case.
 
-    Matches of a whole word win, so that L4 can be told from L40S.
+    A whole name wins, with or without its vendor, so that H200 can be told from H200 NVL. Then
+    whole words win, so that L4 can be told from L40S. `_` counts as a space, as in a file's name.
     """
-    part = part.strip().casefold()
-    containing = {name for name in names if part in name.casefold()}
-    whole = re.compile(rf"(?<![^\s/]){re.escape(part)}(?![^\s/])")
-    return {name for name in containing if part and whole.search(name.casefold())} or containing
+    part = _spaced(part)
+    containing = {name: _spaced(name) for name in names if part in _spaced(name)}
+    if not part:
+        return set(containing)
+    word = re.escape(part)
+    for pattern in (f"^{word}$", rf"^(nvidia|amd|intel\S*) {word}$", rf"(?<![^ /]){word}(?![^ /])"):
+        if found := {name for name, spaced in containing.items() if re.search(pattern, spaced)}:
+            return found
+    return set(containing)
+
+
+def _spaced(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())

@@ -41,7 +41,7 @@ def as_listing(document: Foreign) -> Listing:
             sections[heading].append((size, t.tactic, t.latency_ms))
         about = "".join(f"; {name} {value}" for name, value in document.metadata.items())
         title = f"a {document.dialect} tactic cache of {len(document.tactics)} tactics{about}"
-        return Listing(title, ("tokens", "tactic", "ms"), sections)
+        return Listing(title, ("tokens", "tactic", "latency ms"), sections)
     rows: list[tuple[object, ...]] = [(t, config_text(c)) for t, c in document.configs.items()]
     return Listing(
         f"an engine's config file of {len(rows)} configs", ("tokens", "config"), {"": rows}
@@ -86,4 +86,4 @@ def _curves(table: LatencyTable) -> Listing:
     laws = ", ".join(sorted({row.distribution for row in table.rows}))
     extra = f"; extra columns {', '.join(table.extra)}" * bool(table.extra)
     title = f"a latency table of {len(table.rows)} rows ({laws}){extra}"
-    return Listing(title, ("layer", "rows", "tokens", "ms"), sections)
+    return Listing(title, ("layer", "rows", "tokens", "latency ms"), sections)

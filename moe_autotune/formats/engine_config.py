@@ -19,11 +19,18 @@ from moe_autotune.formats.text import (
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Knob
 
+_COPY_MARK = r"[ _-]*\(\d+\)|[ _-]+copy(?: ?\d+)?| \([^(),=]+\)| - [^,=]+?"
+"""What a browser or a file manager adds to the name of a second file, such as ` (1)`."""
 NAME = re.compile(
+    r"(?:Copy of )?"
     r"E=(?P<experts>[1-9]\d{0,8}),N=(?P<width>[1-9]\d{0,8}),device_name=(?P<device>[^,]*?)"
-    r"(?:,dtype=(?P<dtype>[^,]+?))?(?P<rest>,.*?)?(?P<down>_down)?(?: \(\d+\)| - Copy)?\.json",
+    r"(?:,dtype=(?P<dtype>[\w.]+?))?(?P<rest>,(?!dtype=).*?)??(?P<down>_down)?"
+    # After a word that holds no space, anything that follows a space is such a mark too.
+    rf"(?P<copy>(?:{_COPY_MARK}){{1,3}}|(?(dtype) [^,=\]]+|(?(down) [^,=]+|(?!)))|)\.json",
     re.IGNORECASE,
 )
+_LIGHTLLM_NAME = re.compile(r"expert_num=\d+|topk_num=\d+")
+_LIGHTLLM_KNOB = "NEED_TRANS"
 _WHOLE = re.compile(r"\s*(-?\d{1,9})(\.0*)?\s*", re.ASCII)
 _TEXT_KNOB = "grf_mode"
 _WHOLE_KNOBS = re.compile(r"BLOCK_SIZE_[MNK]|GROUP_SIZE_M|num_warps|num_stages")
@@ -54,6 +61,7 @@ def is_config_file(path: Path, content: Mapping[str, Any]) -> bool:
 
 
 def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> ConfigFile:
+    _refuse_other_kernels(path, content)
     configs = {}
     for key, knobs in content.items():
         if key == "triton_version":
@@ -72,6 +80,33 @@ def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> Conf
 def read_config_file(path: Path) -> ConfigFile:
     text = decode(path, read_bytes(path, MAX_NESTED_BYTES))
     return parse_config_file(path, text, parse_json(path, text))
+
+
+def twins(path: Path, name: re.Match[str]) -> tuple[Path, Path]:
+    """Returns the files for the up and the down GEMM, of which `path` is one.
+
+    The other is taken with the same mark of a copy if there is such a file, and else without.
+    """
+    layer = path.name[: name.start("down" if name["down"] else "copy")]
+    layer += "" if name["down"] else "_down"
+    marked, plain = (path.with_name(f"{layer}{mark}{path.suffix}") for mark in (name["copy"], ""))
+    other = marked if marked.exists() else plain
+    return (other, path) if name["down"] else (path, other)
+
+
+def _refuse_other_kernels(path: Path, content: Mapping[str, Any]) -> None:
+    configs = [config for config in content.values() if isinstance(config, dict)]
+    if _LIGHTLLM_NAME.search(path.name) or any(_LIGHTLLM_KNOB in config for config in configs):
+        raise InputError(
+            f"{path} is LightLLM's, for another kernel than the engines' here, "
+            "and its keys need not be token counts"
+        )
+    sections = (n for config in configs for n, knobs in config.items() if isinstance(knobs, dict))
+    if names := list(dict.fromkeys(sections)):
+        raise InputError(
+            f"{path} has a section for each GEMM ({quoted(', '.join(names))}), as a fork of an "
+            "engine writes it for a kernel of its own; the engines here read one config a count"
+        )
 
 
 def _knobs(config: object) -> dict[str, Knob]:

@@ -1,13 +1,14 @@
 """Latency rows in the common schema, NVIDIA AIConfigurator's `moe_perf` table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from moe_autotune.records import LatencyRow, Measurement
 
 FRAMEWORKS = {"vllm": "VLLM", "sglang": "SGLang", "trtllm": "TRTLLM"}
+MOE_OP = "moe"
 SIXTEEN_BITS = "float16"
 """The name of both 16-bit types in CSV files and in memory. Parquet files say bfloat16."""
 WITH_SHARED = "_with_shared"
@@ -25,6 +26,16 @@ class LatencyTable:
     def columns(self) -> dict[str, list[Any]]:
         ours = {name: [row[i] for row in self.rows] for i, name in enumerate(LatencyRow._fields)}
         return ours | self.extra
+
+
+def joined(tables: Sequence[LatencyTable]) -> LatencyTable:
+    """Returns the tables' rows as one table, with empty cells where one lacks another's column."""
+    names = dict.fromkeys(name for table in tables for name in table.extra)
+    extra = {
+        name: [cell for table in tables for cell in table.extra.get(name, [None] * len(table.rows))]
+        for name in names
+    }
+    return LatencyTable([row for table in tables for row in table.rows], extra)
 
 
 def curve_of(row: LatencyRow) -> LatencyRow:
@@ -52,8 +63,10 @@ def latency_rows(
 
 
 def layer_text(row: LatencyRow) -> str:
+    """Describes the row's layer. A row of another op than the whole layer is named by that op."""
+    op = "" if row.op_name == MOE_OP else f"{row.op_name}: "
     return (
-        f"{row.num_experts} experts, top-{row.topk}, hidden {row.hidden_size}, "
+        f"{op}{row.num_experts} experts, top-{row.topk}, hidden {row.hidden_size}, "
         f"intermediate {row.inter_size}, {row.moe_dtype}, TP{row.moe_tp_size} EP{row.moe_ep_size}"
     )
 
@@ -68,7 +81,7 @@ def _row(measurement: Measurement, latency_ms: float) -> LatencyRow:
         framework=FRAMEWORKS.get(environment.engine, environment.engine),
         version=environment.engine_version,
         device=environment.device,
-        op_name="moe",
+        op_name=MOE_OP,
         kernel_source=measurement.kernel_source,
         moe_dtype=shape.quantization or SIXTEEN_BITS,
         num_tokens=measurement.tokens,

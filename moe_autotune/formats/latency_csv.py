@@ -1,11 +1,11 @@
 """Latency tables as CSV, read in the many forms in which spreadsheets save them."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from moe_autotune.errors import InputError
@@ -42,6 +42,7 @@ def read_csv(path: Path, text: str, above: int, separator: str) -> LatencyTable:
     header_line, header = next(rows)
     names = [cells.column_name(heading) for heading in header]
     cells.check_names(f"{path}, line {header_line}", names)
+    _check_length(path, text, header_line, separator)
     lines: list[int] = []
     by_position: list[list[str]] = [[] for _ in names]
     # Most cells repeat, so each distinct text is held only once.
@@ -74,13 +75,25 @@ def read_csv(path: Path, text: str, above: int, separator: str) -> LatencyTable:
 
 
 def csv_bytes(table: LatencyTable) -> bytes:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
+    # The writer quotes a carriage return only if its own line end has one, so that is cut off here.
+    lines: list[str] = []
+    writer = csv.writer(SimpleNamespace(write=lambda line: lines.append(f"{line[:-2]}\n")))
     writer.writerow(map(_as_text, [*LatencyRow._fields, *table.extra]))
     for row, *extra in zip(table.rows, *table.extra.values(), strict=True):
         extra = [c if isinstance(c, str) and _SIGNED.fullmatch(c) else _as_text(c) for c in extra]
         writer.writerow([*map(_as_text, row), *extra])
-    return file.getvalue().encode()
+    return "".join(lines).encode()
+
+
+def _check_length(path: Path, text: str, header_line: int, separator: str) -> None:
+    """Refuse a table with too many rows before parsing it, which takes ten times as long."""
+    if text.count("\n") <= cells.MAX_ROWS:
+        return
+    header, *lines = text.split("\n")[header_line - 1 :]
+    least, blank = len(LatencyRow._fields) - 1, f'{separator} \t"'
+    rows = (line for line in lines if line != header and line.strip(blank))
+    if sum(row.count(separator) >= least for row in rows) > cells.MAX_ROWS:
+        raise InputError(f"{path} has more than {cells.MAX_ROWS:,} rows")
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -6,50 +6,52 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moe_autotune.errors import InputError, describe
-from moe_autotune.formats.model_weights import Json, weights_of
-from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, parse_json, quoted, read_bytes
+from moe_autotune.formats.model_layers import Json, moe_layers
+from moe_autotune.formats.model_sizes import shapes_of, unread_sizes
+from moe_autotune.formats.model_weights import Weights, weights_of
+from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, parse_json, read_bytes
 from moe_autotune.records import LayerShape
 
-_FIELDS = {
-    "num_experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
-    "topk": (
-        *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
-        *("top_k_experts", "moe_top_k", "moe_topk", "moe_k"),
-    ),
-    # The first two are for experts that work in a narrower, latent space.
-    "hidden_size": ("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),
-    "inter_size": ("moe_intermediate_size", "expert_intermediate_size", "intermediate_size"),
-}
-"""The names that model families give each size. The first that is set holds."""
-_NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
-_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+_NESTED = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config", "moe")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _QUANTIZATION_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
 class Model:
-    """A model's name, its config files and the shape of its MoE layers."""
+    """A model's name, its config files and the shapes of its MoE layers."""
 
     name: str
     config_file: Path
-    shape: LayerShape
-    """The shape on a single rank. It may differ in details from what an engine builds."""
+    shapes: tuple[LayerShape, ...]
+    """Each kind of MoE layer on a single rank. Details may differ from what an engine builds."""
     quantization_file: Path | None = None
+    weights: Weights = dataclasses.field(default_factory=Weights)
+    """The weights of the first kind of layer."""
+    model_type: str = ""
+    doubts: tuple[str, ...] = ()
+    """Sentences that say what the config leaves unknown."""
+
+    @property
+    def shape(self) -> LayerShape:
+        """The most frequent kind of layer, or that for text if images have their own."""
+        return self.shapes[0]
 
     def sharded(self, tp: int, ep: int) -> LayerShape:
         """Returns the shape over tp x ep ranks. `tp` and `ep` are those of the MoE layers."""
         shape = self.shape
-        for flag, ranks, size, what in (
-            ("--tp", tp, shape.inter_size, "an expert's intermediate size"),
-            ("--ep", ep, shape.num_experts, "the number of experts"),
-        ):
-            if ranks < 1 or size % ranks:
-                fitting = ", ".join(str(n) for n in range(1, 17) if size % n == 0)
-                raise InputError(f"{flag} {ranks} does not divide {what}, {size}; use {fitting}")
+        if tp < 1 or shape.inter_size % tp:
+            fitting = ", ".join(str(n) for n in range(1, 17) if shape.inter_size % n == 0)
+            raise InputError(
+                f"--tp {tp} does not divide an expert's intermediate size, {shape.inter_size}; "
+                f"use {fitting}"
+            )
+        if not 0 < ep <= shape.num_experts:
+            raise InputError(
+                f"--ep {ep} does not divide the number of experts; use 1 to {shape.num_experts}"
+            )
         return dataclasses.replace(shape, tp_size=tp, ep_size=ep)
 
 
@@ -57,40 +59,35 @@ def read_model(model: str) -> Model:
     """`model` is a `config.json`, a folder that has one, or a Hugging Face id."""
     path, quantization_path = _locate(model)
     levels = list(_levels(_read(path)))
-
-    def setting(*names: str) -> Any:
-        """Returns the first of these settings that is set, innermost config first."""
-        found = (level.get(name) for level in levels[::-1] for name in names)
-        return next((value for value in found if value is not None), None)
-
-    text = levels[-1]
-    experts = setting(*_FIELDS["num_experts"])
-    if "hidden_size" not in text and "model_type" not in text and experts is None:
-        raise InputError(f"{path} is not a model's config.json: it has no model_type")
-    has_topk = any(text.get(name) for name in _FIELDS["topk"])
-    if experts in (0, 1) or text.get("enable_moe_block") is False or not (experts or has_topk):
+    shapes = shapes_of(path, levels)
+    if not shapes:
         raise InputError(f"{model} is a dense model, with no MoE layer to tune; serve it as it is")
-    sizes = {field: _size(path, names, setting(*names)) for field, names in _FIELDS.items()}
-    if sizes["topk"] > sizes["num_experts"]:
-        raise InputError(f"{path} sends a token to more experts than it has; correct its top-k")
-
-    activation = str(setting("mlp_hidden_act", "hidden_act", "hidden_activation") or "silu")
-    is_gpt_oss = text.get("model_type") == "gpt_oss"
-    beside = _read(quantization_path).get("quantization") if quantization_path else None
+    # A setting of an inner config holds before that of an outer one.
+    config = {name: value for level in levels for name, value in level.items() if value}
+    beside = _read(quantization_path) if quantization_path else {}
+    stated = config.get("quantization_config") or config.get("compression_config")
     try:
-        kind, block = weights_of(setting("quantization_config") or beside, setting("expert_dtype"))
-    except (AttributeError, TypeError, ValueError, LookupError):
+        quantization = stated or beside.get("quantization")
+        # ModelOpt may nest its settings in the config as it does in its own file.
+        quantization = quantization and quantization.get("quantization", quantization)
+        kinds = weights_of(quantization, config.get("expert_dtype"), moe_layers(config))
+    except (AttributeError, TypeError, ValueError, LookupError, re.error):
         raise InputError(f"{path} has a malformed quantization_config; restore it") from None
-    shape = LayerShape(
-        **sizes,  # type: ignore[arg-type]
-        dtype="float16" if setting("dtype", "torch_dtype") == "float16" else "bfloat16",
-        activation="swigluoai" if is_gpt_oss else _ACTIVATIONS.get(activation, activation),
-        gated=activation != "relu2",
-        bias=is_gpt_oss,
-        quantization=kind,
-        quant_block=block,
+    layers = dict.fromkeys(
+        dataclasses.replace(shape, quantization=weights.kind, quant_block=weights.block)
+        for shape in shapes
+        for weights in kinds
     )
-    return Model(model, path, shape, quantization_path)
+    doubts = [
+        f"the quantization {weights.kind!r} is not one that we can read, so the experts' kind of "
+        "weights is unknown"
+        for weights in kinds
+        if not weights.is_known
+    ]
+    if unread := unread_sizes(levels):
+        doubts.append(f"the config also sets {', '.join(unread)}, so the sizes may be wrong")
+    kind = str(config.get("model_type", ""))
+    return Model(model, path, tuple(layers), quantization_path, kinds[0], kind, tuple(doubts))
 
 
 def _read(path: Path) -> Json:
@@ -99,33 +96,29 @@ def _read(path: Path) -> Json:
 
 def _levels(config: Json) -> Iterator[Json]:
     yield config
-    if inner := next((config[n] for n in _NESTED if isinstance(config.get(n), dict)), None):
+    if inner := next(
+        (config[n] for n in _NESTED if config.get(n) and type(config[n]) is dict), None
+    ):
         yield from _levels(inner)
-
-
-def _size(path: Path, names: tuple[str, ...], value: Any) -> int:
-    name = "hidden_size" if "hidden_size" in names else names[0]
-    if value is None:
-        raise InputError(f"{path} has no {name}, under any name; add it")
-    if isinstance(value, list) and value and value.count(value[0]) == len(value):
-        # Some models give the same size once for each layer.
-        value = value[0]
-    if type(value) is not int or not 0 < value < 2**31:
-        raise InputError(f"{path} gives {quoted(value)} for {name}; make it a whole number above 0")
-    return value
 
 
 def _locate(model: str) -> tuple[Path, Path | None]:
     """Returns the paths of the config, and of ModelOpt's quantization file if there is one."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - unlike Path's, it never raises
     if path.is_dir():
-        path /= "config.json"
+        path = _config_in(path)
     elif not path.exists() and _HUB_ID.fullmatch(model) and not model.endswith(".json"):
         return _download(model)
     if not path.exists():
         raise InputError(f"there is no {path}; give a config.json, its folder or a Hugging Face id")
     beside = path.with_name(path.name.removesuffix("config.json") + _QUANTIZATION_FILE)
     return path, beside if beside.is_file() else None
+
+
+def _config_in(folder: Path) -> Path:
+    """Mistral's own checkpoints have `params.json` in place of `config.json`."""
+    usual, mistral = folder / "config.json", folder / "params.json"
+    return mistral if mistral.exists() and not usual.exists() else usual
 
 
 def _download(model: str) -> tuple[Path, Path | None]:

@@ -53,12 +53,25 @@ class Tactic:
             # The inputs are the output buffer, then the router's logits and its top-k ids, either
             # of which may be absent.
             widths = [s[1] if len(s) == 2 else 0 for s in (*shapes[1:3], (), ())]
-            tokens, sizes = shapes[0][0], Sizes(widths[0], shapes[0][1], 0, widths[1])
+            hidden = shapes[0][1] or self._hidden_of_input()
+            tokens, sizes = shapes[0][0], Sizes(widths[0], hidden, 0, widths[1])
         else:
             return None
         # A size of -1 stands for any size, which for us is 0.
         sizes = Sizes(*(max(0, size) for size in sizes))
         return (tokens, sizes) if tokens > 0 and any(sizes) else None
+
+    def _hidden_of_input(self) -> int:
+        """Returns the hidden size of an op that does not finalize, whose output has no width.
+
+        The fifth input is the hidden states, and the sixth their scales. Only packed fp4, two to a
+        byte, has a scale for every 8 bytes.
+        """
+        states, scales = (*self.shapes[4:6], (), ())[:2]
+        if len(states) != 2:
+            return 0
+        is_packed = "fp4" in self.op and len(scales) == 2 and states[1] == 8 * scales[1]
+        return states[1] * (2 if is_packed else 1)
 
 
 @dataclass(frozen=True)

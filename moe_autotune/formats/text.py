@@ -32,7 +32,8 @@ def decode(path: Path, data: bytes) -> str:
     except UnicodeError:
         raise InputError(f"{path} is not Unicode text; save it as UTF-8") from None
     # Files that were joined have a byte-order mark each.
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\n\ufeff", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\n\ufeff", "\n")
 
 
 def check_nesting(path: Path, text: str) -> None:

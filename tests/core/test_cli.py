@@ -105,7 +105,7 @@ def test_an_interpreters_timing_is_never_shown_as_a_gain(run):
     ("arguments", "cause"),
     [
         (["show", "--cache", "missing"], "there is no cache at missing"),
-        (["show", "."], "Is a directory"),
+        (["show", "."], "the folder . holds no file that is a cache"),
         (["show"], "cut short or is not msgpack"),
         (["export", "--format", "xml"], "'xml' is not"),
         (["demo", "--model", "llama"], "'llama' is not one of"),
