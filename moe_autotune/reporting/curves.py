@@ -2,51 +2,143 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.formats.latency import SIXTEEN_BITS, curve_of, source_text
-from moe_autotune.records import INTERPRETER_DEVICE, LatencyRow, LayerShape
-from moe_autotune.reporting.roofline import active_experts, roofline_ms
+from moe_autotune.formats.latency import SIXTEEN_BITS, curve_of, latency_rows, source_text
+from moe_autotune.records import (
+    INTERPRETER_DEVICE,
+    Environment,
+    LatencyRow,
+    LayerShape,
+    Measurement,
+)
+from moe_autotune.reporting import causes
+from moe_autotune.reporting.active_experts import active_experts
+from moe_autotune.reporting.labels import (
+    date_text,
+    distinct_labels,
+    environment_details,
+    shape_details,
+)
+from moe_autotune.reporting.models import KNOWN_MODELS, ModelNames, sizes_of, sizes_text
+from moe_autotune.reporting.roofline import roofline_of
 
-Source = tuple[str, Sequence[LatencyRow]]
-"""Where rows come from, such as a file's name, and the rows."""
+
+@dataclass(frozen=True)
+class Origin:
+    """Where latency rows come from. A table gives only its name, and a cache gives the rest too."""
+
+    file: str
+    environment: Environment | None = None
+    shape: LayerShape | None = None
+    tuned: bool = False
+    date: str = ""
+
+    @property
+    def kind(self) -> str:
+        return "" if self.shape is None else "tuned" if self.tuned else "stock"
 
 
-def curves_of(sources: Iterable[Source]) -> Iterator[dict[str, Any]]:
-    curves: dict[tuple[LatencyRow, str], dict[str, dict[int, float]]] = defaultdict(dict)
+Source = tuple[Origin, Sequence[LatencyRow]]
+
+
+@dataclass(frozen=True)
+class _Key:
+    """What the rows of one curve share."""
+
+    origin: Origin
+    row: LatencyRow
+    routing: str
+
+
+def sources_in_cache(file: str, measurements: Iterable[Measurement]) -> Iterator[Source]:
+    """Yields every environment's rows, of which an export would keep only the latest."""
+    groups = defaultdict(list)
+    for m in measurements:
+        groups[m.environment, m.shape, m.tuned].append(m)
+    # Stock comes first, so that it is the baseline.
+    for scope, group in sorted(groups.items(), key=lambda item: item[0][2]):
+        yield Origin(file, *scope, date_text(max(m.at for m in group))), latency_rows(group)
+
+
+def curves_of(sources: Iterable[Source], models: ModelNames) -> list[dict[str, Any]]:
+    curves: dict[_Key, dict[int, float]] = {}
     for origin, rows in sources:
+        points: dict[tuple[LatencyRow, str], dict[int, float]] = defaultdict(dict)
         for row in rows:
-            points = curves[curve_of(row), row.distribution].setdefault(origin, {})
             # Of two rows for one point the first stands, as in `compare`.
-            points.setdefault(row.num_tokens, row.latency)
+            points[curve_of(row), row.distribution].setdefault(row.num_tokens, row.latency)
+        curves |= {_Key(origin, *key): each for key, each in points.items()}
     # A name says no more than it takes to tell a curve from the others in its plot.
-    kernels = defaultdict(set)
-    for row, distribution in curves:
-        kernels[row._replace(kernel_source=""), distribution].add(row.kernel_source)
-    for (row, distribution), origins in curves.items():
-        has_rivals = len(kernels[row._replace(kernel_source=""), distribution]) > 1
-        for origin, points in origins.items():
-            details = [row.kernel_source] * has_rivals + [origin] * (len(origins) > 1)
-            yield _curve(", ".join([source_text(row), *details]), row, distribution, points)
+    plots = defaultdict(list)
+    for key in curves:
+        plots[_shape_in(key.row), key.routing].append(key)
+    names: dict[_Key, str] = {}
+    for keys in plots.values():
+        names |= distinct_labels({key: _name_parts(key) for key in keys})
+    return [_curve(key, names[key], points, models) for key, points in curves.items()]
 
 
-def _curve(name: str, row: LatencyRow, law: str, points: dict[int, float]) -> dict[str, Any]:
-    experts, topk, tp, ep = row.num_experts, row.topk, row.moe_tp_size, row.moe_ep_size
-    weights = "" if row.moe_dtype == SIXTEEN_BITS else row.moe_dtype
-    sizes = experts, topk, row.hidden_size, row.inter_size
-    shape = LayerShape(*sizes, SIXTEEN_BITS, quantization=weights, tp_size=tp, ep_size=ep)
-    tokens = sorted(points)
+def _name_parts(key: _Key) -> tuple[str, ...]:
+    origin, row = key.origin, key.row
+    first = source_text(row), row.kernel_source, origin.kind, origin.file, row.op_name
+    if origin.environment is None or origin.shape is None:
+        return first
+    return *first, *environment_details(origin.environment), *shape_details(origin.shape)
+
+
+def _shape_in(row: LatencyRow) -> LayerShape:
+    """Returns the shape as far as a row tells it."""
+    sizes = row.num_experts, row.topk, row.hidden_size, row.inter_size
+    return LayerShape(
+        *sizes,
+        SIXTEEN_BITS,
+        gated=KNOWN_MODELS[sizes].gated if sizes in KNOWN_MODELS else True,
+        quantization="" if row.moe_dtype == SIXTEEN_BITS else row.moe_dtype,
+        tp_size=row.moe_tp_size,
+        ep_size=row.moe_ep_size,
+    )
+
+
+def _curve(key: _Key, name: str, points: dict[int, float], models: ModelNames) -> dict[str, Any]:
+    row, origin = key.row, key.origin
+    shape = origin.shape or _shape_in(row)
+    sizes, model = sizes_text(sizes_of(shape)), models.of_sizes(sizes_of(shape))
+    points = dict(sorted(points.items()))
     return {
         "name": name,
+        "source": source_text(row),
+        "device": row.device,
+        "kernel": row.kernel_source,
+        "origin": ", ".join(filter(None, (origin.file, origin.kind, origin.date))),
         "interpreted": row.device == INTERPRETER_DEVICE,
-        "shape": "{} experts, top-{}, hidden {}, intermediate {}".format(*sizes),
-        "layout": f"TP{tp} EP{ep}",
+        "model": f"{model} ({sizes})" if model else sizes,
+        "layout": f"TP{shape.tp_size} EP{shape.ep_size}",
         "dtype": row.moe_dtype,
-        "distribution": law,
-        "tokens": tokens,
-        "ms": [points[count] for count in tokens],
-        "roofline_ms": [
-            roofline_ms(row.device, shape, t, active_experts(experts, topk, ep, t, law))
-            for t in tokens
-        ],
+        "distribution": key.routing,
+        "tokens": list(points),
+        "ms": list(points.values()),
+        **_against_roofline(key, shape, points),
     }
+
+
+def _against_roofline(key: _Key, shape: LayerShape, points: dict[int, float]) -> dict[str, Any]:
+    """Returns the roofline at each point, and by token count why a point lies below it."""
+    roofline = roofline_of(key.row.device, shape)
+    least: list[float] = []
+    below: dict[int, str] = {}
+    for tokens, ms in points.items():
+        layout = shape.num_experts, shape.topk, shape.ep_size
+        if not roofline or not (active := active_experts(*layout, tokens, key.routing)):
+            return {"roofline_ms": None, "below": {}}
+        least.append(float(f"{roofline.ms(tokens, active.mean):.5g}"))
+        if ms >= least[-1]:
+            continue
+        if key.origin.shape:
+            cause = causes.why_own_row_is_below(ms, tokens, roofline, active)
+        else:
+            model = KNOWN_MODELS.get(sizes_of(shape))
+            cause = causes.why_table_row_is_below(ms, tokens, roofline, active, key.routing, model)
+        below[tokens] = cause.name
+    return {"roofline_ms": least, "below": below}

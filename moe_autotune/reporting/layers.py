@@ -1,96 +1,220 @@
-"""What a cache says of each layer group: its winners, its traffic and its experts' load."""
+"""What a cache says of each layer group: what serves it, where its traffic lies, and the gain."""
 
-import time
-from collections.abc import Iterator
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moe_autotune.engine.choice import BackendRace, backend_races
 from moe_autotune.kernels import label
-from moe_autotune.monitor.verdict import gain_text
-from moe_autotune.offline.next_start import served_next
-from moe_autotune.policy.observed import PLACES, Observed
-from moe_autotune.policy.traffic import step_cost, traffic_of, weighted_gain
+from moe_autotune.offline.next_start import last_stock, served_next
+from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import (
+    UNTUNED,
     Decision,
     Environment,
+    ImportedTraffic,
     LayerShape,
     Measurement,
-    ModelName,
     Routing,
     Traffic,
 )
-from moe_autotune.reporting.roofline import roofline_ms
+from moe_autotune.reporting import backends
+from moe_autotune.reporting.active_experts import active_experts
+from moe_autotune.reporting.labels import (
+    date_text,
+    distinct_labels,
+    environment_details,
+    environment_labels,
+    layer_parts,
+)
+from moe_autotune.reporting.models import ModelNames
+from moe_autotune.reporting.ranges import TokenRange, ranges_of
+from moe_autotune.reporting.roofline import roofline_of
+from moe_autotune.reporting.traffic import Workload, workload_of
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 
-_LOAD_CURVES = 4
+Scope = tuple[Environment | None, LayerShape]
+"""A layer group. Its environment is None if it has traffic and was never timed."""
+
+_DIGITS = 6
+"""Traffic fades by the second. Rounding keeps that from changing the last digits of its shares."""
 
 
-def layers_of(cache: Cache, path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the report's data for each layer group and workload, the latest first."""
-    decisions, traffic = cache.read(Decision), cache.read(Traffic)
-    timed: list[Decision | Measurement] = [*decisions, *cache.read(Measurement)]
-    scopes: dict[tuple[Environment | None, LayerShape], None] = dict.fromkeys(
-        (each.environment, each.shape) for each in sorted(timed, key=lambda each: -each.at)
-    )
-    shapes = {shape for _, shape in scopes}
-    scopes |= dict.fromkeys((None, t.shape) for t in traffic if t.shape not in shapes)
-    for where, shape in scopes:
-        workloads = {t.name for t in traffic if t.shape == shape}
-        workloads |= {d.workload for d in decisions if (d.environment, d.shape) == (where, shape)}
-        for workload in sorted(workloads):
-            yield _group(cache, path, where, shape, workload)
+@dataclass(frozen=True)
+class CacheFile:
+    """A cache that the report is about."""
+
+    name: str
+    path: Path
+    cache: Cache
+    measurements: Sequence[Measurement]
+    """The latency rows that an export would hand out."""
 
 
-def _group(
-    cache: Cache, path: Path, where: Environment | None, shape: LayerShape, workload: str
-) -> dict[str, Any]:
-    served = served_next(cache, path, where, shape, workload) if where else None
-    decisions = list(served.decisions.values()) if served else []
-    steps = {t: load.steps for t, load in traffic_of(cache, shape, workload, time.time()).items()}
-    winners = served.winners(steps) if served else {}
-    costs = {tokens: count * step_cost(shape, tokens) for tokens, count in steps.items()}
-    whole = sum(costs.values())
-    on_gpu = where is not None and not where.interpreted
-    models = ", ".join(model.name for model in cache.read(ModelName, shape=shape))
-    source = f"{where.engine} {where.engine_version} on {where.device}" if where else "not timed"
+def layers_of(files: Sequence[CacheFile], models: ModelNames, now: float) -> list[dict[str, Any]]:
+    """Returns the page's data for each cache, layer group and workload, the latest first."""
+    readers = [_Reader(file, now) for file in files]
+    scopes = {scope for reader in readers for scope in reader.dates}
+    environments = environment_labels({where for where, _ in scopes if where})
+    by_model = defaultdict(set)
+    for _, shape in scopes:
+        by_model[models.of_shape(shape)].add(shape)
+    layers: dict[LayerShape, str] = {}
+    for shapes in by_model.values():
+        layers |= distinct_labels({shape: layer_parts(shape) for shape in shapes})
+    return [
+        {
+            "file": reader.file.name,
+            "model": models.of_shape(shape),
+            "layer": layers[shape],
+            "environment": environments[where] if where else "not timed",
+            "workload": workload,
+            **reader.group(where, shape, workload),
+        }
+        for reader in readers
+        for where, shape in sorted(reader.dates, key=lambda scope: -reader.dates[scope])
+        for workload in reader.workloads(where, shape)
+    ]
+
+
+class _Reader:
+    """Reads each of a cache's tables once, however many layer groups the cache has."""
+
+    def __init__(self, file: CacheFile, now: float) -> None:
+        self.file, self._cache, self._now = file, file.cache, now
+        self._races: dict[Scope, list[BackendRace]] = defaultdict(list)
+        self._imported = file.cache.read(ImportedTraffic)
+        self._traffic: dict[LayerShape, list[Traffic]] = defaultdict(list)
+        self._raced_for: dict[Scope, set[str]] = defaultdict(set)
+        self._backends: dict[Scope, str] = {}
+        self.dates: dict[Scope, float] = {}
+        """When each layer group was last timed, or else last counted."""
+        self._workload = functools.cache(self._read_workload)
+        self._index()
+
+    def _index(self) -> None:
+        decisions = self._cache.read(Decision)
+        for d in decisions:
+            self._raced_for[d.environment, d.shape].add(d.workload)
+        timed = [((d.environment, d.shape), d.at, d.stock.family) for d in decisions]
+        for m in self.file.measurements:
+            family = m.candidate.family
+            timed.append(
+                ((m.environment, m.shape), m.at, m.kernel_source if family == UNTUNED else family)
+            )
+        for scope, at, backend in sorted(timed, key=lambda each: each[1]):
+            self.dates[scope], self._backends[scope] = at, backend
+        self._index_races()
+        timed_shapes = {shape for _, shape in self.dates}
+        for each in sorted(self._cache.read(Traffic), key=lambda each: each.at):
+            self._traffic[each.shape].append(each)
+            if each.shape not in timed_shapes:
+                self.dates[None, each.shape] = each.at
+
+    def _index_races(self) -> None:
+        """Gives each backend race to its model's layer groups, and makes one if there is none."""
+        by_shape = defaultdict(list)
+        for where, shape in self.dates:
+            by_shape[shape].append(where)
+        for race in backend_races(self._cache):
+            default = race[0]
+            scopes = [
+                (where, shape)
+                for shape in {default.shape, *(c.backend_shape or c.shape for c in race)}
+                for where in by_shape[shape]
+                if where and backends.on_same_server(where, default.environment)
+            ]
+            if not scopes:
+                scopes = [(default.environment, default.shape)]
+                self.dates.setdefault(scopes[0], default.at)
+                self._backends.setdefault(scopes[0], default.kernel)
+            for scope in scopes:
+                self._races[scope].append(race)
+
+    def workloads(self, where: Environment | None, shape: LayerShape) -> list[str]:
+        names = {each.name for each in self._traffic_of(shape)} | self._raced_for[where, shape]
+        return sorted(names) or [Settings.workload]
+
+    def group(self, where: Environment | None, shape: LayerShape, name: str) -> dict[str, Any]:
+        cache, workload = self._cache, self._workload(shape, name)
+        steps = workload.step_shares
+        served = served_next(cache, self.file.path, where, shape, name) if where else None
+        decisions = list(served.decisions.values()) if served else []
+        stock_changes = [each.low for each in last_stock(cache, where, shape)] if where else []
+        ranges = ranges_of(served, stock_changes, steps)
+        won = [(r, r.decision) for r in ranges if r.decision and not r.decision.stock_won]
+        winners = {t: d for r, d in won for t in steps if r.low <= t <= r.high}
+        has_gain = bool(decisions) and not (where and where.interpreted)
+        return {
+            "about": "; ".join(
+                [str(shape), *filter(None, environment_details(where) if where else ())]
+            ),
+            "interpreted": where is not None and where.interpreted,
+            "backend": self._backends.get((where, shape), ""),
+            "date": date_text(self.dates[where, shape]) if where else "",
+            "gain": round(weighted_gain(shape, steps, winners), _DIGITS)
+            if has_gain and steps
+            else None,
+            "best": max(d.gain for d in decisions) if has_gain else None,
+            "winner_steps": _share(steps, winners) if where else None,
+            "winner_time": _share(workload.time_shares, winners) if where else None,
+            "decisions": [_decision(decision) for decision in decisions],
+            "ranges": [_range(each, workload) for each in ranges],
+            "races": backends.races_data(cache, self._races[where, shape], name),
+            **workload.data,
+        }
+
+    def _traffic_of(self, shape: LayerShape) -> Iterator[Traffic | ImportedTraffic]:
+        yield from self._traffic[shape]
+        yield from (each for each in self._imported if each.fits(shape))
+
+    def _read_workload(self, shape: LayerShape, name: str) -> Workload:
+        traffic = [each for each in self._traffic_of(shape) if each.name == name]
+        routing = [each for each in self._cache.read(Routing, shape=shape) if each.name == name]
+        return workload_of(shape, traffic, routing, self._now)
+
+
+def _share(shares: dict[int, float], winners: dict[int, Decision]) -> float | None:
+    return round(sum(shares[tokens] for tokens in winners), _DIGITS) if shares else None
+
+
+def _range(each: TokenRange, workload: Workload) -> dict[str, Any]:
+    has_traffic = bool(workload.step_shares)
     return {
-        "title": f"{models or shape}: {source}"
-        + f" ({workload})" * (workload != Settings.workload),
-        "about": f"{shape}; {source}" + (f", Triton {where.triton_version}" if where else ""),
-        "interpreted": where is not None and where.interpreted,
-        "gain": weighted_gain(shape, steps, winners) if on_gpu and steps and decisions else None,
-        "best": max((d.gain for d in decisions), default=None) if on_gpu else None,
-        "tuned_share": sum(costs[t] for t in costs if t in winners) / whole if steps else None,
-        "decisions": [_decision(decision) for decision in decisions],
-        "traffic": [
-            {"tokens": t, "steps": n / sum(steps.values()), "time": costs[t] / whole}
-            for t, n in steps.items()
-        ],
-        "loads": _loads(cache, shape, workload, sorted(costs, key=lambda tokens: -costs[tokens])),
+        "low": each.low,
+        "high": each.high,
+        "raced_at": each.decision.tokens if each.decision else None,
+        "steps": round(each.total(workload.step_shares), _DIGITS) if has_traffic else None,
+        "time": round(each.total(workload.time_shares), _DIGITS) if has_traffic else None,
     }
 
 
 def _decision(d: Decision) -> dict[str, Any]:
-    active = d.active_experts or d.shape.active_experts(d.real_tokens)
     return {
         "tokens": d.tokens,
         "stock_ms": d.stock_ms,
         "winner_ms": d.winner_ms,
-        "roofline_ms": roofline_ms(d.environment.device, d.shape, d.real_tokens, active),
-        "gain": gain_text(d),
+        "roofline_ms": _roofline_ms(d),
+        "gain": None if d.environment.interpreted else d.gain,
         "id": "" if d.stock_won else short_id(d.winner),
         "winner": ("stock" if d.stock_won else label(d.winner)) + " (so far)" * (not d.final),
         "stock": label(d.stock),
+        "date": date_text(d.at),
     }
 
 
-def _loads(cache: Cache, shape: LayerShape, name: str, heaviest: list[int]) -> list[dict[str, Any]]:
-    records = (r for r in cache.read(Routing, shape=shape) if r.name == name)
-    observed = Observed(shape, records, time.time())
-    skews = [(tokens, skew) for tokens in heaviest if (skew := observed.at(tokens))]
-    return [
-        {"tokens": t, "places": [1 + p * (skew.active - 1) for p in PLACES], "rows": skew.loads}
-        for t, skew in sorted(skews[:_LOAD_CURVES], key=lambda pair: pair[0])
-    ]
+def _roofline_ms(d: Decision) -> float | None:
+    """Takes the experts that the race saw, or else those that its routing usually activates."""
+    shape, active = d.shape, d.active_experts
+    if not active:
+        usual = active_experts(
+            shape.num_experts, shape.topk, shape.ep_size, d.real_tokens, d.routing
+        )
+        active = usual.mean if usual else 0
+    roofline = roofline_of(d.environment.device, shape)
+    return round(roofline.ms(d.real_tokens, active), _DIGITS) if roofline and active else None

@@ -7,16 +7,34 @@ from plotly.offline import get_plotlyjs
 
 from moe_autotune import __version__
 from moe_autotune.formats.text import plain
+from moe_autotune.policy.observed import PLACES
+from moe_autotune.policy.traffic import HALF_LIFE_S
+from moe_autotune.records import DAY_S, DEFAULT_BACKEND, RETENTION_S
+from moe_autotune.reporting.causes import Cause
+from moe_autotune.reporting.labels import date_text
 
 
-def render(names: Sequence[str], layers: Sequence[object], curves: Sequence[object]) -> str:
+def render(
+    names: Sequence[str], layers: Sequence[object], curves: Sequence[object], now: float
+) -> str:
     """Returns the page. `names` are the files that the layer groups and the curves come from."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"), autoescape=True
     )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    data = {
+        "layers": layers,
+        "curves": curves,
+        "causes": {cause.name: cause.value for cause in Cause},
+        "load_places": PLACES,
+        "default_backend": DEFAULT_BACKEND,
+        "retention_days": RETENTION_S // DAY_S,
+        "half_life_days": HALF_LIFE_S // DAY_S,
+    }
     return templates.get_template("report.html").render(
-        data=plain({"layers": layers, "curves": curves}),
+        data=plain(data),
         files=names,
         version=__version__,
+        date=date_text(now),
         plotly=get_plotlyjs(),
     )

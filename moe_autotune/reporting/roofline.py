@@ -2,65 +2,74 @@
 
 import functools
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from moe_autotune.measure.routing import BALANCED, POWER_LAWS, draw_routing
 from moe_autotune.quantization import is_tunable, scheme_of
 from moe_autotune.records import LayerShape
 
-_DRAWS = 4
-_ROWS_THAT_REACH_ALL = 16
-"""With so many rows for each expert on average, hardly any expert goes without."""
-
 
 class Peaks(NamedTuple):
-    """A device's peak memory bandwidth and arithmetic rate."""
+    """A device's peak memory bandwidth and arithmetic rate, and the size of its L2 cache."""
 
     gigabytes_per_s: float
     teraflops: float
     """The rate for dense 16-bit arithmetic."""
+    l2_mib: float
     fp8_factor: float = 2
 
 
 _PEAKS = {
-    r"A100-SXM4-80GB": Peaks(2039, 312, 1),
-    r"A100 80GB PCIe": Peaks(1935, 312, 1),
-    r"H100 80GB HBM3": Peaks(3350, 989),
-    r"H100 PCIe": Peaks(2000, 756.5),
-    r"H200$": Peaks(4800, 989),
-    r"\bB200$": Peaks(7700, 2250),
-    r"\bGB200$": Peaks(8000, 2500),
-    r"\bL4$": Peaks(300, 121),
-    r"\bL40S$": Peaks(864, 362),
-    r"Arc.* Pro B60": Peaks(456, 98.3, 1),
+    r"A100-SXM4-80GB": Peaks(2039, 312, 40, fp8_factor=1),
+    r"A100 80GB PCIe": Peaks(1935, 312, 40, fp8_factor=1),
+    r"H100 80GB HBM3": Peaks(3350, 989, 50),
+    r"H100 PCIe": Peaks(2000, 756.5, 50),
+    r"H200$": Peaks(4800, 989, 50),
+    r"\bB200$": Peaks(7700, 2250, 126),
+    r"\bGB200$": Peaks(8000, 2500, 126),
+    r"\bL4$": Peaks(300, 121, 48),
+    r"\bL40S$": Peaks(864, 362, 96),
+    r"Arc.* Pro B60": Peaks(456, 98.3, 18, fp8_factor=1),
 }
-"""The peaks by torch's name for the device. The figures are from AIConfigurator's system files."""
+"""The peaks by torch's name for the device. The rates are from AIConfigurator's system files."""
 
 
-def roofline_ms(device: str, shape: LayerShape, tokens: int, active: float) -> float | None:
-    """Returns the time to read the `active` experts' weights or to multiply, whichever is longer.
+@dataclass(frozen=True)
+class Roofline:
+    """What one device needs at least for the parts of one layer's work."""
 
-    The arithmetic is taken to be shared evenly among ranks. Returns None if the device, the kind of
-    weights or `active` is not known.
-    """
-    peaks = next((peaks for name, peaks in _PEAKS.items() if re.search(name, device)), None)
-    if peaks is None or not is_tunable(shape.quantization) or not active:
+    ms_per_expert: float
+    """The time to read one expert's weights from memory."""
+    ms_per_token: float
+    """The time for one token's arithmetic, if the ranks share it evenly."""
+    l2_ms: float
+    """The time to read from memory as much as the L2 cache holds."""
+
+    def ms(self, tokens: int, active: float) -> float:
+        """Returns the time to read the `active` experts or to multiply, whichever is longer."""
+        return max(active * self.ms_per_expert, tokens * self.ms_per_token)
+
+    def warm_ms(self, tokens: int, active: float) -> float:
+        """Returns the same time for a layer whose weights already fill the L2 cache."""
+        return max(active * self.ms_per_expert - self.l2_ms, tokens * self.ms_per_token)
+
+
+def roofline_of(device: str, shape: LayerShape) -> Roofline | None:
+    """Returns None if the device's peaks or the size of this kind of weights are not known."""
+    peaks = _peaks_of(device)
+    if peaks is None or not is_tunable(shape.quantization):
         return None
     factor = peaks.fp8_factor if shape.quantization.startswith("fp8") else 2
     rate = peaks.teraflops * (factor if scheme_of(shape.quantization).activation_bytes < 2 else 1)
-    flops = 2 * tokens * shape.topk / shape.ep_size * shape.expert_bytes / shape.weight_bytes
-    return max(active * shape.expert_bytes / peaks.gigabytes_per_s / 1e6, flops / rate / 1e9)
+    flops_per_token = 2 * shape.topk / shape.ep_size * shape.expert_bytes / shape.weight_bytes
+    bytes_per_ms = peaks.gigabytes_per_s * 1e6
+    return Roofline(
+        ms_per_expert=shape.expert_bytes / bytes_per_ms,
+        ms_per_token=flops_per_token / rate / 1e9,
+        l2_ms=peaks.l2_mib * 2**20 / bytes_per_ms,
+    )
 
 
 @functools.cache
-def active_experts(experts: int, topk: int, ep: int, tokens: int, distribution: str) -> float:
-    """Returns the mean number of active experts on the busiest rank, or 0 if it cannot be told."""
-    if distribution not in (*POWER_LAWS, BALANCED) or not max(topk, ep) <= experts <= 4096:
-        return 0
-    shape, rng = LayerShape(experts, topk, 1, 1, "", ep_size=ep), np.random.default_rng(0)
-    if tokens * topk >= _ROWS_THAT_REACH_ALL * experts:
-        return shape.local_experts
-    draws = (np.unique(draw_routing(shape, tokens, distribution, rng)) for _ in range(_DRAWS))
-    return float(np.mean([(ids < shape.local_experts).sum() for ids in draws]))
+def _peaks_of(device: str) -> Peaks | None:
+    return next((peaks for name, peaks in _PEAKS.items() if re.search(name, device)), None)

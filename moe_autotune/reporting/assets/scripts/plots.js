@@ -1,0 +1,94 @@
+// A plot, with its legend, its tooltip and the table of its values, all made from the same series.
+// Plotly draws only the marks and the axes. Names never reach it, because it would parse them.
+//
+// A series is { name, x, y, mark }. With `isOverlay` it only marks points of other series, and
+// with `notes` it has a remark for some of its x values.
+
+const drawnPlots = new Map();
+
+/** Draws the plot into the element `id`, or says `otherwise` there if there is no series. */
+function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = false }) {
+  if (!byId(id).children.length) buildPlot(id);
+  series = series.map(withKnownPoints).filter((each) => each.x.length);
+  byId(id).classList.toggle("empty", !series.length);
+  say(`${id}-why`, series.length ? "" : otherwise);
+  byId(`${id}-tip`).hidden = true;
+  byId(`${id}-legend`).replaceChildren(...series.map((each) => element("li", {}, legendKey(each.mark), each.name)));
+
+  const valued = series.filter((each) => !each.isOverlay);
+  const xs = unique(valued.flatMap((each) => each.x));
+  if (typeof xs[0] === "number") xs.sort((a, b) => a - b);
+  byId(`${id}-details`).hidden = hasOwnTable;
+  const columns = valued.map((each) => ({ title: each.name, value: (x) => each.at.get(x), format: yAxis.format }));
+  const xColumn = { title: xAxis.title, value: (x) => x, format: xAxis.format };
+  showTable(`${id}-values`, `${title}: ${yAxis.title}`, [xColumn, ...columns], hasOwnTable ? [] : xs);
+
+  const canvas = byId(`${id}-canvas`);
+  canvas.ariaLabel = `${title}. The table below it has the values.`;
+  drawnPlots.set(canvas, { id, series, valued, xs, xAxis, yAxis });
+  paint(canvas);
+}
+
+function withKnownPoints(series) {
+  if (series.isOverlay) return series;
+  const at = new Map(series.x.map((x, i) => [x, series.y[i]]).filter(([, y]) => isKnown(y)));
+  return { ...series, at, x: [...at.keys()], y: [...at.values()] };
+}
+
+function buildPlot(id) {
+  const canvas = element("div", { id: `${id}-canvas`, className: "canvas", role: "img" });
+  const summary = element("summary", {}, "The values, as a table");
+  byId(id).className = "plot";
+  byId(id).append(
+    element("p", { id: `${id}-why`, className: "placeholder" }),
+    element("div", { className: "frame" }, canvas, element("div", { id: `${id}-tip`, className: "tip" })),
+    element("ul", { id: `${id}-legend`, className: "legend" }),
+    element("details", { id: `${id}-details` }, summary, element("div", { id: `${id}-values` })),
+  );
+  // The ticks depend on the width, so a plot is painted anew and not just stretched.
+  new ResizeObserver(() => canvas.clientWidth && canvas.clientWidth !== canvas.layout?.width && paint(canvas)).observe(canvas);
+}
+
+function paint(canvas) {
+  const { series, valued, xs, xAxis, yAxis } = drawnPlots.get(canvas);
+  if (!series.length) return Plotly.purge(canvas);
+  const [width, height] = [canvas.clientWidth, canvas.clientHeight];
+  const axis = ({ title, layout }, values) => ({
+    title: { text: title, standoff: 8 }, automargin: true, fixedrange: true, gridcolor: "#e7eaee", zeroline: false,
+    ...layout(values, width),
+  });
+  const spike = { showspikes: true, spikemode: "across", spikethickness: 1, spikedash: "solid", spikecolor: "#8792a2" };
+  const layout = {
+    width, height,
+    margin: { l: 56, r: 16, t: 8, b: 48 },
+    font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
+    xaxis: { ...axis(xAxis, xs), ...spike },
+    yaxis: axis(yAxis, valued.flatMap((each) => each.y)),
+    showlegend: false, hovermode: "x", hoverdistance: -1,
+  };
+  const traces = series.map(({ x, y, mark }) => ({ x, y, hoverinfo: "skip", ...structuredClone(mark.trace) }));
+  // Plotly would give each series' nearest point, even at another x. So only this unseen trace
+  // takes the pointer, and the tooltip looks up every series at exactly its x.
+  const y = xs.map((x) => valued.find((each) => each.at.has(x)).at.get(x));
+  traces.push({ x: xs, y, mode: "markers", opacity: 0, hoverinfo: "none" });
+
+  const isNew = !canvas.data;
+  Plotly.react(canvas, traces, layout, { displayModeBar: false });
+  if (!isNew) return;
+  canvas.on("plotly_hover", ({ points: [point] }) => showTip(canvas, point));
+  canvas.on("plotly_unhover", () => (byId(`${drawnPlots.get(canvas).id}-tip`).hidden = true));
+}
+
+function showTip(canvas, point) {
+  const { id, valued, xs, xAxis, yAxis } = drawnPlots.get(canvas);
+  const x = xs[point.pointIndex];
+  const lines = valued.map((each) => {
+    const value = each.at.has(x) ? yAxis.format(each.at.get(x)) : "no value";
+    const name = element("span", {}, each.name, smallPrint(each.notes?.[x]));
+    return element("li", {}, legendKey(each.mark), name, element("b", {}, value));
+  });
+  const tip = byId(`${id}-tip`);
+  tip.replaceChildren(element("strong", {}, `${xAxis.title}: ${xAxis.format(x)}`), element("ul", {}, ...lines));
+  tip.classList.toggle("left", point.bbox.x0 > canvas.clientWidth / 2);
+  tip.hidden = false;
+}

@@ -1,0 +1,57 @@
+// The details of one layer group in one environment, for one workload.
+
+const LAYER_FILTERS = [
+  { name: "model", title: "Model", wide: true },
+  { name: "layer", title: "Layer" },
+  { name: "environment", title: "Environment", wide: true },
+  { name: "workload", title: "Workload" },
+  { name: "file", title: "File", optional: true },
+];
+
+function showLayer(address, news) {
+  const { chosen: [layer] } = showFilters("layer-filters", LAYER_FILTERS, data.layers, address, news);
+  const timed = layer.date ? ` Last timed on ${layer.date}${layer.backend && `, on the backend ${layer.backend}`}.` : "";
+  say("about", `${layer.about}.${timed}`);
+  byId("emulated").hidden = !layer.interpreted;
+  say("gain", times(layer.gain));
+  say("best", times(layer.best));
+  say("winner-steps", percent(layer.winner_steps));
+  say("winner-time", percent(layer.winner_time));
+  showTraffic(layer);
+  showRace(layer.decisions);
+  showLoad(layer);
+  showBackends(layer, address);
+}
+
+function showRace(decisions) {
+  const x = column(decisions, "tokens");
+  showPlot("race", {
+    title: "Latency in the race",
+    series: [
+      { name: "Stock", x, y: column(decisions, "stock_ms"), mark: lineMark(1) },
+      { name: "Tuned", x, y: column(decisions, "winner_ms"), mark: lineMark(0) },
+      { name: "Roofline", x, y: column(decisions, "roofline_ms"), mark: rooflineMark(7) },
+    ],
+    xAxis: tokenAxis(),
+    yAxis: logAxis("Latency in ms", fourDigits),
+    otherwise: "This layer has no race whose result would be served.",
+  });
+  const below = column(decisions.filter((each) => each.winner_ms < each.roofline_ms), "tokens");
+  const doubt = `The time lies below the roofline at ${below.map(whole).join(", ")} tokens. A race takes care to read
+    the weights from memory, so the L2 cache should not be the cause. Check the device's name and the layer's sizes.`;
+  say("race-below", below.length ? doubt : "");
+}
+
+function showLoad(layer) {
+  showPlot("load", {
+    title: "Expert load",
+    series: layer.loads.map(({ tokens, active, rows }, i) => ({
+      name: `${plural(tokens, "token")}, ${active} active experts`, x: data.load_places, y: rows, mark: lineMark(i),
+    })),
+    xAxis: shareAxis("Place, from busiest to idlest expert"),
+    yAxis: logAxis("Tokens sent to the expert", fourDigits),
+    otherwise: layer.routing_expired
+      ? `Expired: the routing was sampled on ${layer.routing_expired}, over ${data.retention_days} days ago.`
+      : "No routing is on record. Serve with MOE_AUTOTUNE_ROUTING=1 to sample it.",
+  });
+}

@@ -1,0 +1,85 @@
+// The first view: a row for each model, environment and workload, which leads to its details.
+
+const FIRST_ROWS = 50;
+const DEFAULT_ORDER = "-gain";
+
+function showOverview(address) {
+  const find = address.get("find") ?? "";
+  const words = find.toLowerCase().split(/\s+/);
+  const found = data.layers.filter((layer) => words.every((word) => searchText(layer).includes(word)));
+  const order = address.get("sort") ?? DEFAULT_ORDER;
+  const columns = overviewColumns().map((each) => (each.sort ? sortable(each, order) : each));
+  const sortedBy = columns.find((each) => each.sorted);
+  if (sortedBy) found.sort(comparing(sortedBy));
+
+  const most = address.has("all") ? Infinity : FIRST_ROWS;
+  showTable("overview", "Overview", columns, found, { most });
+  const shown = Math.min(most, found.length);
+  const count = shown ? `Showing ${whole(shown)} of ${plural(data.layers.length, "row")}.` : `No row matches “${find}”.`;
+  byId("overview-count").textContent = shown < data.layers.length ? count : "";
+  byId("show-all").hidden = shown === found.length;
+  byId("show-all").onclick = () => select({ all: "1" });
+  if (byId("find").value !== find) byId("find").value = find;
+  // A search is one step in the history, however many letters it has.
+  byId("find").oninput = ({ target }) => select({ find: target.value || null }, { replace: Boolean(find) });
+}
+
+function searchText(layer) {
+  const texts = [layer.model, layer.layer, layer.environment, layer.workload, layer.file, layer.backend];
+  return [...texts, backendChoice(layer)].join(" ").toLowerCase();
+}
+
+function overviewColumns() {
+  const hasSeveralFiles = unique(column(data.layers, "file")).length > 1;
+  const link = (layer) => {
+    const values = Object.fromEntries(LAYER_FILTERS.map(({ name }) => [name, layer[name]]));
+    return element("a", { href: addressOf({ view: "layer", ...values }) }, layer.model);
+  };
+  const csvOnly = true;
+  return [
+    textColumn("Model", "model", { sort: "model", cell: (layer) => [link(layer), smallPrint(layer.layer)] }),
+    textColumn("Layer", "layer", { csvOnly }),
+    textColumn("Environment", "environment", { sort: "environment" }),
+    textColumn("Workload", "workload", {
+      sort: "workload",
+      cell: (layer) => [layer.workload, hasSeveralFiles && smallPrint(layer.file)],
+    }),
+    textColumn("File", "file", { csvOnly }),
+    numberColumn("Gain", "gain", times, { sort: "gain", cell: (layer) => [times(layer.gain), smallPrint(whyNoGain(layer))] }),
+    { title: "Why no gain", value: whyNoGain, csvOnly },
+    numberColumn("Steps on a winner", "winner_steps", percent, { sort: "steps" }),
+    textColumn("Backend", "backend", {
+      sort: "backend",
+      cell: (layer) => [layer.backend || "n/a", smallPrint(backendChoice(layer))],
+    }),
+    { title: "Backend race", value: backendChoice, csvOnly },
+    textColumn("Last timed", "date", { sort: "date", cell: (layer) => element("time", {}, layer.date || "never") }),
+    textColumn("Traffic counted", "counted", { csvOnly }),
+    textColumn("Traffic expired", "expired", { csvOnly }),
+  ];
+}
+
+function whyNoGain(layer) {
+  if (isKnown(layer.gain)) return "";
+  if (layer.interpreted) return "interpreter";
+  if (!layer.counted && layer.expired) return "traffic expired";
+  return layer.decisions.length ? "no traffic" : "not raced";
+}
+
+/** Gives the column a button that sorts by it. `order` is a `sort` name, after a "-" if falling. */
+function sortable(each, order) {
+  const [rising, falling] = [each.sort, `-${each.sort}`];
+  const sorted = order === rising ? "ascending" : order === falling ? "descending" : null;
+  const first = each.format || each.sort === "date" ? falling : rising;
+  const next = sorted ? (order === rising ? falling : rising) : first;
+  const properties = { type: "button", id: `sort-${each.sort}`, onclick: () => select({ sort: next }) };
+  return { ...each, sorted, heading: element("button", properties, each.title) };
+}
+
+/** Rows without a value come last, whichever way the column is sorted. */
+function comparing({ value, format, sorted }) {
+  const sign = sorted === "ascending" ? 1 : -1;
+  const isBlank = (row) => !isKnown(value(row)) || value(row) === "";
+  const compare = format ? (a, b) => a - b : inOrder;
+  return (a, b) => isBlank(a) - isBlank(b) || sign * compare(value(a), value(b));
+}

@@ -1,0 +1,59 @@
+// The rooflines under the latency curves, and the reason for each point that lies below its own.
+
+const causeName = (cause) => data.causes[cause][0];
+
+function pointsBelow(curves) {
+  return curves.flatMap((curve) =>
+    curve.tokens.flatMap((tokens, i) => {
+      const cause = curve.below[tokens];
+      return cause ? [{ source: curve.name, tokens, ms: curve.ms[i], roofline_ms: curve.roofline_ms[i], cause }] : [];
+    }),
+  );
+}
+
+/** Returns one roofline for the curves of each device, and a ring for each point below one. */
+function rooflineSeries(curves) {
+  const rooflines = [];
+  for (const curve of curves.filter((each) => each.roofline_ms)) {
+    const points = curve.tokens.map((tokens, i) => [tokens, curve.roofline_ms[i]]);
+    // Two layers on one device have two rooflines if, say, only one of them has gated experts.
+    const sameDevice = rooflines.filter((each) => each.device === curve.device);
+    const same = sameDevice.find(({ at }) => points.every(([tokens, ms]) => (at.get(tokens) ?? ms) === ms));
+    const name = `Roofline of ${sameDevice.length ? curve.name : curve.device}`;
+    if (same) points.forEach(([tokens, ms]) => same.at.set(tokens, ms));
+    else rooflines.push({ name, device: curve.device, at: new Map(points), mark: rooflineMark(curve.look) });
+  }
+  const lines = rooflines.map(({ name, at, mark }) => {
+    const x = [...at.keys()].sort((a, b) => a - b);
+    return { name, mark, x, y: x.map((tokens) => at.get(tokens)) };
+  });
+  const below = pointsBelow(curves);
+  const rings = { name: "Below the roofline", x: column(below, "tokens"), y: column(below, "ms"), mark: ringMark(), isOverlay: true };
+  return [...lines, rings];
+}
+
+function explainRoofline(curves) {
+  const without = curves.filter((curve) => !curve.roofline_ms && !curve.interpreted);
+  const sentences = [
+    curves.some((curve) => curve.roofline_ms) && "The roofline is the least time that a device's memory and arithmetic allow.",
+    without.length && `No roofline is known for ${unique(column(without, "device")).join(" or ")} with these weights and this routing.`,
+  ];
+  say("roofline-note", sentences.filter(Boolean).join(" "));
+
+  const below = pointsBelow(curves);
+  byId("below-roofline").hidden = !below.length;
+  byId("causes").replaceChildren(
+    ...[...groupBy(below, "cause")].flatMap(([cause, points]) => [
+      element("dt", {}, `${causeName(cause)}: ${plural(points.length, "point")}`),
+      element("dd", {}, data.causes[cause][1]),
+    ]),
+  );
+  const columns = [
+    textColumn("Source", "source"),
+    numberColumn("Tokens", "tokens", whole),
+    numberColumn("Measured ms", "ms", fourDigits),
+    numberColumn("Roofline ms", "roofline_ms", fourDigits),
+    { title: "Cause", value: (point) => causeName(point.cause) },
+  ];
+  showTable("below", "Points below the roofline", columns, below);
+}

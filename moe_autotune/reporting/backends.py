@@ -1,0 +1,54 @@
+"""A backend race as the report shows it: each backend's curve and standing, and the choice."""
+
+from dataclasses import replace
+from typing import Any
+
+from moe_autotune.engine.choice import BackendRace, choice_for
+from moe_autotune.policy.backends import Standing, has_times
+from moe_autotune.records import Environment
+from moe_autotune.reporting.labels import date_text, distinct_labels
+from moe_autotune.store.cache import Cache
+
+
+def on_same_server(one: Environment, other: Environment) -> bool:
+    """Whether two environments differ at most in their kernel, as those of two backends do."""
+    return replace(one, kernel_hash="") == replace(other, kernel_hash="")
+
+
+def races_data(cache: Cache, races: list[BackendRace], workload: str) -> list[dict[str, Any]]:
+    """Several checkpoints or sets of libraries can share a layer group, and each has its race."""
+    defaults = [race[0] for race in races]
+    titles = distinct_labels(
+        {
+            d: (f"Raced on {date_text(d.at)}", d.libraries, f"checkpoint {d.checkpoint}")
+            for d in defaults
+        }
+    )
+    data = []
+    for race in races:
+        choice = choice_for(cache, race, workload)
+        data.append(
+            {
+                "title": titles[race[0]],
+                "libraries": race[0].libraries,
+                "has_traffic": choice.has_traffic,
+                "backends": [_backend(each, each is choice.chosen) for each in choice.standings],
+            }
+        )
+    return data
+
+
+def _backend(standing: Standing, is_chosen: bool) -> dict[str, Any]:
+    curve = standing.curve
+    is_timed = has_times(curve)
+    shows_gain = standing.gain is not None and not curve.environment.interpreted
+    return {
+        "name": curve.backend,
+        "kernel": curve.kernel,
+        "chosen": is_chosen,
+        "gain": round(standing.gain or 0, 6) if shows_gain else None,
+        "growth_mib": standing.growth_mib if is_timed else None,
+        "objection": standing.objection,
+        "tokens": curve.tokens if is_timed else [],
+        "ms": [nanoseconds / 1e6 for nanoseconds in curve.nanoseconds] if is_timed else [],
+    }
