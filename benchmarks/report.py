@@ -100,7 +100,7 @@ def _traffic(shape: LayerShape, now: float, rng: random.Random) -> Iterator[Reco
     for writer, days_ago in itertools.product(("a", "b"), range(7)):
         at = now - days_ago * DAY_S
         steps = {t: round(9000 * math.exp(-(math.log(t / 24) ** 2))) + 1 for t in range(8, 257, 8)}
-        steps |= {tokens: 300 for tokens in (1, 2, 4)}
+        steps |= dict.fromkeys((1, 2, 4), 300)
         steps |= {rng.randrange(300, 8192): rng.randrange(1, 9) for _ in range(200)}
         counts = tuple(records.StepCount(t, t, count) for t, count in sorted(steps.items()))
         origin = shape, "default", writer, int(at // DAY_S)
