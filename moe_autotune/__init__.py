@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         doctor,
         export,
         import_files,
+        latency,
         plan,
         report,
         show,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from moe_autotune.commands.compare import Comparison
     from moe_autotune.commands.doctor import Diagnosis
     from moe_autotune.commands.import_files import Imported
+    from moe_autotune.commands.latency import Latency
     from moe_autotune.commands.plan import Plan
     from moe_autotune.commands.tune import Tuned
     from moe_autotune.errors import AutotuneError
@@ -34,6 +36,7 @@ __all__ = [
     "Comparison",
     "Diagnosis",
     "Imported",
+    "Latency",
     "LayerShape",
     "Plan",
     "Tuned",
@@ -43,6 +46,7 @@ __all__ = [
     "doctor",
     "export",
     "import_files",
+    "latency",
     "plan",
     "report",
     "show",
@@ -54,6 +58,7 @@ _TYPES = {
     "Comparison": "commands.compare",
     "Diagnosis": "commands.doctor",
     "Imported": "commands.import_files",
+    "Latency": "commands.latency",
     "LayerShape": "records",
     "Plan": "commands.plan",
     "Tuned": "commands.tune",

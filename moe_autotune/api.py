@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from moe_autotune.commands.compare import Comparison
     from moe_autotune.commands.doctor import Diagnosis
     from moe_autotune.commands.import_files import Imported
+    from moe_autotune.commands.latency import Latency
     from moe_autotune.commands.plan import Plan
     from moe_autotune.commands.tune import Tuned
 
@@ -31,14 +32,45 @@ def plan(
     *,
     tp: int = 1,
     ep: int = 1,
+    engine: str = "",
+    engine_version: str = "",
+    device: str = "",
+    quantization: str = "",
     max_tokens: int | None = None,
     workload: str = "",
     cache: AnyPath | None = None,
 ) -> Plan:
     """Returns what would be tuned for a `config.json`, a folder or a Hugging Face id."""
     from moe_autotune.commands import plan as command
+    from moe_autotune.commands.plan_outlook import Asked
 
-    return command.plan(os.fspath(model), tp, ep, max_tokens, cache_path(cache), _name_of(workload))
+    asked = Asked(engine, engine_version, device.strip(), quantization.strip().lower())
+    path, pool = cache_path(cache), _name_of(workload)
+    return command.plan(os.fspath(model), tp, ep, max_tokens, path, pool, asked)
+
+
+def latency(
+    model: AnyPath,
+    files: Sequence[AnyPath] = (),
+    *,
+    tokens: int | Sequence[int],
+    tp: int = 1,
+    ep: int = 1,
+    engine: str = "",
+    device: str = "",
+    dtype: str = "",
+    distribution: str = "",
+    extrapolate: bool = False,
+    cache: AnyPath | None = None,
+) -> list[Latency]:
+    """Returns one MoE layer's time by each curve of these files, or else of the cache."""
+    from moe_autotune.commands import latency as command
+
+    paths = _paths(files)
+    paths += [existing_cache(cache)[0]] if cache or not paths else []
+    counts = [tokens] if isinstance(tokens, int) else tokens
+    wanted = command.Wanted(tp, ep, engine, device, dtype, distribution)
+    return command.latencies(os.fspath(model), paths, counts, wanted, extrapolate=extrapolate)
 
 
 def tune(
@@ -96,9 +128,11 @@ def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html"
 
     If `output` is None, the report goes to standard output.
     """
+    from moe_autotune.commands.documents import WITH_LATENCIES, with_folders_opened
     from moe_autotune.commands.report import write_report
 
-    write_report(_paths(files) or [existing_cache(None)[0]], _optional(output))
+    paths = with_folders_opened(_paths(files), WITH_LATENCIES)
+    write_report(paths or [existing_cache(None)[0]], _optional(output))
 
 
 def show(file: AnyPath | None = None) -> dict[str, Any]:
@@ -124,11 +158,20 @@ def convert(source: AnyPath, target: AnyPath | None) -> None:
     command.convert(expanded(source), _optional(target))
 
 
-def compare(a: AnyPath, b: AnyPath, *, only_a: str = "", only_b: str = "") -> Comparison:
-    """Compare two files of one kind, row by row. Ratios are B over A."""
+def compare(
+    a: AnyPath | None = None, b: AnyPath | None = None, *, only_a: str = "", only_b: str = ""
+) -> Comparison:
+    """Compare two files of one kind, row by row. Ratios are B over A.
+
+    Without `b`, both sides are from `a`, which is by default the cache. They are then its stock and
+    its tuned rows, unless `only_a` and `only_b` differ.
+    """
     from moe_autotune.commands import compare as command
 
-    return command.compare(expanded(a), expanded(b), only_a, only_b)
+    first = expanded(a) if a else existing_cache(None)[0]
+    if b:
+        return command.compare(first, expanded(b), only_a, only_b)
+    return command.compare_within(first, only_a, only_b)
 
 
 def import_files(
@@ -191,5 +234,5 @@ def _optional(path: AnyPath | None) -> Path | None:
 
 
 def _paths(files: Sequence[AnyPath]) -> list[Path]:
-    """Returns the files as paths. A single string is one file, and not a sequence of them."""
-    return [expanded(file) for file in ([files] if isinstance(files, str) else files)]
+    """Returns the files as paths. A single path is one file, and not a sequence of them."""
+    return [expanded(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]

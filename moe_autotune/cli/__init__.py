@@ -2,10 +2,12 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from moe_autotune.cli import cache, demo, doctor, export, files, plan, report, show, tune
+from moe_autotune import __version__
+from moe_autotune.cli import cache, demo, doctor, export, files, latency, plan, report, show, tune
 from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
 
@@ -16,12 +18,27 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(plan.plan, tune.tune, doctor.doctor, show.show, report.report),
+    *(plan.plan, tune.tune, doctor.doctor, show.show, latency.latency, report.report),
     *(demo.demo, export.export, files.convert, files.compare),
 ):
     app.command()(command)
 app.command("import")(files.import_)
 app.add_typer(cache.app, name="cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"moe-autotune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -31,6 +48,10 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except AutotuneError as error:
         sys.exit(printable(f"moe-autotune: {describe(error)}"))
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "triton"):
+            raise
+        sys.exit(f"moe-autotune: {error.name} is not installed; install moe-autotune[torch]")
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else describe(error)
         sys.exit(printable(f"moe-autotune: {cause}"))

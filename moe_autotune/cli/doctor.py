@@ -10,6 +10,8 @@ from moe_autotune.cli import options
 from moe_autotune.cli.printing import say, say_json
 from moe_autotune.errors import AutotuneError
 
+_ORDER = ("fail", "note", "ok")
+
 
 def doctor(
     model: Annotated[str, typer.Argument(help="If given, its layers are built and checked.")] = "",
@@ -37,14 +39,14 @@ def doctor(
     if as_json:
         say_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
     else:
-        # The many hooks that are fine are printed first, so that they do not bury the other
-        # findings.
-        for found in sorted(
-            diagnosis.findings, key=lambda f: (f.topic, f.status) != ("hook", "ok")
-        ):
+        hooks = [f for f in diagnosis.findings if (f.topic, f.status) == ("hook", "ok")]
+        others = [found for found in diagnosis.findings if found not in hooks]
+        for found in sorted(others, key=lambda found: _ORDER.index(found.status)):
             say(f"{found.status:<5} {found.topic:<9} {found.text}")
             if found.fix:
                 say(f"{'':<15} fix: {found.fix}")
+        if hooks:
+            say(f"{'ok':<5} {'hook':<9} {len(hooks)} hook points are in place; --json lists them")
     if failed := [finding for finding in diagnosis.findings if finding.status == "fail"]:
         first = f"{failed[0].text}; {failed[0].fix}".removesuffix("; ")
         raise AutotuneError(f"nothing would be tuned: {first}")

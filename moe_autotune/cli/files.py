@@ -1,8 +1,9 @@
 """The arguments and the output of `convert`, `import` and `compare`."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,9 +11,11 @@ from moe_autotune import api
 from moe_autotune.cli.options import CacheOption, JsonOption, WorkloadOption, output_path
 from moe_autotune.cli.printing import say, say_json, say_table
 from moe_autotune.commands.compare_points import Key
-from moe_autotune.commands.paths import cache_path
+from moe_autotune.commands.paths import cache_path, existing_cache
+from moe_autotune.errors import AutotuneError, InputError
 
-_HEADINGS = ("shape", "tokens", "distribution", "A", "B", "B / A")
+if TYPE_CHECKING:
+    from moe_autotune.commands.compare import Comparison
 
 
 def convert(
@@ -25,7 +28,7 @@ def convert(
 
 
 def import_(
-    files: Annotated[list[Path], typer.Argument(help="Files, or folders of config files.")],
+    files: Annotated[list[Path], typer.Argument(help="Files, or folders of them.")],
     cache: CacheOption = None,
     model: Annotated[str, typer.Option(help="Take only the token counts of this model.")] = "",
     workload: WorkloadOption = "",
@@ -41,37 +44,69 @@ def import_(
 
 
 def compare(
-    a: Path,
-    b: Path,
+    a: Annotated[Path | None, typer.Argument(help="Default: the cache.")] = None,
+    b: Annotated[
+        Path | None, typer.Argument(help="Without it, A's stock rows are set against its tuned.")
+    ] = None,
     only_a: Annotated[
         str, typer.Option(help="Words of A's engine, version, device or kernel; or stock, tuned.")
     ] = "",
     only_b: Annotated[str, typer.Option(help="The same for B.")] = "",
     summary: Annotated[bool, typer.Option("--summary", help="Leave out the rows.")] = False,
+    fail_above: Annotated[
+        float | None,
+        typer.Option(help="Exit with 1 if any row's B / A is above this, or if no row matches."),
+    ] = None,
     as_json: JsonOption = False,
-    cache: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    cache: CacheOption = None,
 ) -> None:
     """Join two tables, caches or other files of one kind, and give B over A."""
+    if fail_above is not None and not 0 < fail_above < math.inf:
+        raise InputError("--fail-above must be a ratio above 0, such as 1.05 for 5% slower")
+    a = a or existing_cache(cache)[0]
     result = api.compare(a, b, only_a=only_a, only_b=only_b)
+    is_within = not b and not (only_a and only_b and only_a != only_b)
+    sides = (f"{a}, stock", f"{a}, tuned") if is_within else (f"{a} {only_a}", f"{b or a} {only_b}")
     unmatched = {"only_a": result.only_a, "only_b": result.only_b}
     if as_json:
         lists = {"worst": result.worst(), **({} if summary else {"rows": result.rows})}
+        lists |= {"slower": result.slower(fail_above)} if fail_above else {}
         say_json(
             {"matched": len(result.rows), "differing": result.differing}
-            | {"geometric_mean": result.geometric_mean, "notes": result.notes}
+            | {"geometric_mean": result.geometric_mean, "notes": result.notes, "unit": result.unit}
             | {name: [row._asdict() for row in rows] for name, rows in lists.items()}
             | {name: [key._asdict() for key in keys] for name, keys in unmatched.items()}
         )
-        return
+    else:
+        _print_comparison(result, sides, summary=summary)
+    if fail_above:
+        _guard(result, fail_above)
+
+
+def _guard(result: "Comparison", limit: float) -> None:
+    rated = sum(row.ratio is not None for row in result.rows)
+    if not rated or result.unit == "calls":
+        raise AutotuneError("no latency of A has a match in B, so a regression cannot be ruled out")
+    if slower := result.slower(limit):
+        row = slower[0]
+        raise AutotuneError(
+            f"B / A is above {limit:g} in {len(slower)} of {rated} rows, and reaches "
+            f"{row.ratio:.4f} at {row.tokens} tokens for [{row.shape}] {row.distribution}".strip()
+        )
+
+
+def _print_comparison(result: "Comparison", sides: tuple[str, str], *, summary: bool) -> None:
+    headings = "layer", "tokens", "routing", f"A {result.unit}", f"B {result.unit}", "B / A"
+    say(*(f"{side} is {what}".strip() for side, what in zip("AB", sides, strict=True)))
     if result.rows and not summary:
-        say_table(_HEADINGS, result.rows)
+        say_table(headings, result.rows)
         say("")
-    for side, path, keys in (("A", a, result.only_a), ("B", b, result.only_b)):
+    for side, keys in (("A", result.only_a), ("B", result.only_b)):
         if keys and not summary:
-            say(f"Only in {side}, {path}:", *_by_shape(keys), "")
+            say(f"Only in {side}:", *_by_shape(keys), "")
     if worst := result.worst():
         say("Furthest apart:")
-        say_table(_HEADINGS, worst)
+        say_table(headings, worst)
         say("")
     say(
         f"{len(result.rows)} rows match, of which {result.differing} differ; "

@@ -1,6 +1,7 @@
 """The options and helpers that several commands share."""
 
 import contextlib
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import typer
 
 from moe_autotune.commands.paths import expanded
 from moe_autotune.engine.description import known_engines
+from moe_autotune.errors import InputError
 
 _ENGINES = " or ".join(known_engines())
 _BACKEND_FLAGS = ", or ".join(f"{e.title}'s {e.backend_flag}" for e in known_engines().values())
@@ -24,16 +26,33 @@ WorkloadOption = Annotated[
 ]
 ModelArgument = Annotated[str, typer.Argument(help="A config.json, a folder or a Hugging Face id.")]
 EngineOption = Annotated[str, typer.Option(help=f"{_ENGINES}. Default: the installed one.")]
-TpOption = Annotated[int, typer.Option(help="The ranks over which each expert is split.")]
-EpOption = Annotated[int, typer.Option(help="The ranks among which the experts are divided.")]
+TpOption = Annotated[
+    int, typer.Option("--tp", "-tp", help="The ranks over which each expert is split.")
+]
+EpOption = Annotated[
+    int, typer.Option("--ep", "-ep", help="The ranks among which the experts are divided.")
+]
 QuantizationOption = Annotated[str, typer.Option(help="As the server's --quantization.")]
-BackendOption = Annotated[str, typer.Option(help=f"As {_BACKEND_FLAGS}.")]
+BackendOption = Annotated[
+    str,
+    typer.Option(
+        help=f"As {_BACKEND_FLAGS}. `tune` also takes best, "
+        "which times every backend (docs/backends.md)."
+    ),
+]
 MaxTokensOption = Annotated[
     int | None, typer.Option(help="The server's largest batch. Default: 16384.")
 ]
 TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the engine run the model's own code.")
 ]
+
+
+def token_counts(given: list[str]) -> list[int]:
+    words = re.findall(r"[^,\s]+", " ".join(given))
+    if bad := [word for word in words if not re.fullmatch(r"[0-9]{1,9}", word)]:
+        raise InputError(f"--tokens {bad[0]!r} is no token count; give such as 1,8,64")
+    return [int(word) for word in words]
 
 
 def output_path(path: Path | None) -> Path | None:

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from moe_autotune import api
 from moe_autotune.cli import options
@@ -11,19 +13,39 @@ from moe_autotune.quantization import is_tunable
 
 if TYPE_CHECKING:
     from moe_autotune.commands.plan import Plan
+    from moe_autotune.commands.plan_outlook import Outlook
 
 
 def plan(
     model: options.ModelArgument,
     tp: options.TpOption = 1,
     ep: options.EpOption = 1,
-    max_tokens: options.MaxTokensOption = None,
+    engine: options.EngineOption = "",
+    device: Annotated[str, typer.Option(help="The GPU, such as H100 or L40S.")] = "",
+    quantization: options.QuantizationOption = "",
+    engine_version: Annotated[
+        str, typer.Option(help="Default: the installed one, else that of the table of defaults.")
+    ] = "",
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The server's largest batch. Default: the engine's.")
+    ] = None,
     workload: options.WorkloadOption = "",
     cache: options.CacheOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Say what would be tuned for a model. Needs no GPU and no engine."""
-    made = api.plan(model, tp=tp, ep=ep, max_tokens=max_tokens, workload=workload, cache=cache)
+    """Say what would be tuned for a model, and what to run next. Needs no GPU and no engine."""
+    made = api.plan(
+        model,
+        tp=tp,
+        ep=ep,
+        engine=engine,
+        engine_version=engine_version,
+        device=device,
+        quantization=quantization,
+        max_tokens=max_tokens,
+        workload=workload,
+        cache=cache,
+    )
     if not as_json:
         say(*_plan_lines(made))
         return
@@ -41,22 +63,31 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
         f"Per rank  {shape.local_experts} experts, intermediate {shape.sharded_intermediate}, "
         f"on each of {shape.tp_size * shape.ep_size} GPUs"
     ) + f"; {size:,.0f} MiB a layer" * (is_tunable(shape.quantization) and size >= 1)
-    if not made.tunable:
-        yield f"Not tuned {shape.quantization} runs on kernels that are only counted and measured"
-    elif "fp4" in shape.quantization:
-        yield "Backend   fp4 is tuned only on GPUs where it runs on Marlin; `doctor MODEL` tells"
-    yield f"Buckets   {_listed(made.buckets)}"
-    yield f"Traffic   {_listed(made.observed) or 'none is on record yet'}"
+    yield from (f"Also      {other}" for other in made.other_shapes)
+    yield from (f"Note      {note}" for note in made.notes)
+    if made.outlook:
+        yield from _outlook_lines(made.outlook)
+    elif made.tunable:
+        yield "Backend   it depends on the engine and the GPU; add --engine and --device"
+    else:
+        yield f"Not tuned the kernels for {shape.quantization} weights are only measured"
+    yield f"Buckets   {_tokens(made.buckets)}"
+    yield f"Traffic   {_tokens(made.observed) or 'none is on record yet'}"
     for held in made.cached:
         yield (
             f"Cache     {held.engine} {held.engine_version}, Triton {held.triton_version}, "
-            f"{held.device}: {len(held.decided)} token counts, {held.latency_rows} latency rows"
+            f"{held.device}: {len(held.decided)} decided token counts, "
+            f"{held.latency_rows} latency rows"
         )
         if held.shape != shape:
             yield f"          as {held.shape}"
-        yield f"          left to race: {_listed(held.missing) or 'nothing'}"
+        yield f"          left to race: {_tokens(held.missing) or 'nothing'}"
     if not made.cached:
         yield "Cache     nothing for this layer; `tune` or a first start fills it"
+    if made.outlook:
+        yield f"Next      {made.outlook.next_command or 'nothing'}"
+        yield f"          {made.outlook.next_why}"
+        return
     for engine, paths in made.bundled.items():
         yield f"Bundled   {engine} has {len(paths) or 'no'} config files for this layer"
         yield from (f"          {path.parent.name}/{path.name}" for path in paths)
@@ -64,5 +95,32 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
         yield "Bundled   no engine is installed here"
 
 
-def _listed(counts: Iterable[int]) -> str:
-    return ", ".join(map(str, counts))
+def _outlook_lines(outlook: "Outlook") -> Iterator[str]:
+    yield f"Server    {outlook.engine} {outlook.engine_version} on {outlook.device}"
+    if outlook.backend is None:
+        yield f"Backend   unknown: {outlook.note}"
+    else:
+        tuned = "tunes" if outlook.tuned else "does not tune"
+        yield (
+            f"Backend   {outlook.backend}, by the defaults of "
+            f"{outlook.engine} {outlook.table_version}; the plugin {tuned} it"
+        )
+        yield from [f"          {outlook.note}"] * bool(outlook.note)
+    if outlook.bundled is None:
+        yield f"Bundled   unknown: {outlook.engine} {outlook.engine_version} is not installed here"
+    elif outlook.bundled:
+        yield "Bundled   the Triton kernel has a config for this layer and GPU, so expect less gain"
+        yield from (f"          {path.parent.name}/{path.name}" for path in outlook.bundled)
+    else:
+        yield "Bundled   the Triton kernel has no config for this layer and GPU"
+    times = ", ".join(f"{ms:.3f} ms at {tokens}" for tokens, ms in outlook.roofline_ms.items())
+    yield (
+        f"Roofline  a layer takes at least {times} tokens"
+        if times
+        else "Roofline  unknown for this GPU or these weights"
+    )
+
+
+def _tokens(counts: Iterable[int]) -> str:
+    listed = ", ".join(map(str, counts))
+    return listed and f"{listed} tokens"

@@ -15,8 +15,10 @@ from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.tactics import TacticCache
-from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
+from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE, Measurement
 from moe_autotune.store.cache import Cache
+
+_UNITS = {ShapeLog: "calls", TacticCache: "tactic", ConfigFile: "config"}
 
 
 class Pair(NamedTuple):
@@ -40,6 +42,8 @@ class Comparison:
     only_a: list[Key]
     only_b: list[Key]
     notes: list[str]
+    unit: str = ""
+    """What `a` and `b` of the rows are: `ms`, `calls`, `tactic` or `config`."""
 
     @property
     def geometric_mean(self) -> float | None:
@@ -51,14 +55,41 @@ class Comparison:
     def differing(self) -> int:
         return sum(row.a != row.b for row in self.rows)
 
+    def slower(self, limit: float) -> list[Pair]:
+        """Returns the rows in which B over A is above `limit`, the slowest first."""
+        above = [row for row in self.rows if row.ratio and row.ratio > limit]
+        return sorted(above, key=lambda row: -(row.ratio or 0))
+
     def worst(self, count: int = 10) -> list[Pair]:
         """Returns the rows whose ratio is furthest from 1, either way."""
         rated = [row for row in self.rows if row.ratio and row.ratio != 1]
         return sorted(rated, key=lambda row: -abs(math.log(row.ratio or 1)))[:count]
 
 
+def compare_within(path: Path, only_a: str, only_b: str) -> Comparison:
+    """Compare two parts of one file: those that the words choose, or else stock and tuned."""
+    if only_a and only_b and only_a != only_b:
+        return compare(path, path, only_a, only_b)
+    if not isinstance(cache := read_document(path), Cache):
+        raise InputError(
+            f"{path} is {KINDS[type(cache)]}, which does not tell stock from tuned; "
+            "give a second file, or --only-a and --only-b"
+        )
+    kinds = {m.tuned for m in cache.read(Measurement) if m.latency_ms is not None}
+    if False not in kinds:
+        raise InputError(
+            f"{path} has no stock latency rows; start the server once with "
+            "MOE_AUTOTUNE_MODE=observe, which measures them"
+        )
+    if True not in kinds:
+        raise InputError(f"{path} has no tuned latency rows; run `tune`, or start a server")
+    words = only_a or only_b
+    return compare(path, path, f"stock {words}", f"tuned {words}")
+
+
 def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
-    first, second, notes = read_document(a), read_document(b), list[str]()
+    first, notes = read_document(a), list[str]()
+    second = first if a == b else read_document(b)
     has_latencies = all(isinstance(each, Cache | LatencyTable) for each in (first, second))
     if not has_latencies and type(first) is not type(second):
         raise InputError(f"{a} is {KINDS[type(first)]}, and {b} is {KINDS[type(second)]}")
@@ -77,7 +108,9 @@ def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
     if isinstance(first, TacticCache) and isinstance(second, TacticCache):
         notes.append("equal tactics are one kernel only on the same build and GPU")
     only = sorted(left.keys() - right.keys()), sorted(right.keys() - left.keys())
-    return Comparison([_pair(*pair) for pair in matched], *only, notes)
+    return Comparison(
+        [_pair(*pair) for pair in matched], *only, notes, _UNITS.get(type(first), "ms")
+    )
 
 
 def _points(document: Document, other: Document, only: str) -> Iterable[Point]:

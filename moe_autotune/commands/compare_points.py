@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moe_autotune.commands.names import named
+from moe_autotune.commands.names import is_spelled_out, named
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import (
     WITH_SHARED,
@@ -47,6 +47,10 @@ def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Itera
     """Yields the rows whose engine, version, device, kernel or `kind` has every word of `only`."""
     about = {c: f"{source_text(c)} {c.kernel_source} {kind}" for c in set(map(curve_of, rows))}
     wanted = {*about.values()}.intersection(*(named(w, about.values()) for w in only.split()))
+    # No word can exclude H200 NVL in favor of H200, so a device whose whole name is given wins.
+    devices = {c.device for c in about if about[c] in wanted}
+    devices = {device for device in devices if is_spelled_out(device, only)} or devices
+    about = {c: text for c, text in about.items() if c.device in devices}
     described = {c: (layer_text(c), source_text(c)) for c in about if about[c] in wanted}
     for row in rows:
         if texts := described.get(curve_of(row)):

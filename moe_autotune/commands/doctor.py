@@ -7,19 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from moe_autotune.commands.doctor_winners import Scope, Versions, usable_decisions, what_it_has
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
-from moe_autotune.offline.next_start import served_next
-from moe_autotune.records import UNTUNED, Decision, Measurement
-from moe_autotune.settings import SWITCH, Mode, default_cache, is_switched_off, load_settings
+from moe_autotune.records import UNTUNED, BackendCurve, Decision, Measurement
+from moe_autotune.settings import (
+    SWITCH,
+    BackendPolicy,
+    Mode,
+    Settings,
+    default_cache,
+    is_switched_off,
+    load_settings,
+)
+from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, verify_usable
 
 if TYPE_CHECKING:
     import torch
 
 _PLUGIN = "moe_autotune"
+_FILL = "fill it with `tune`"
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Finding:
 
     topic: str
     status: Literal["ok", "note", "fail"]
-    """One `fail` means that nothing would be tuned."""
+    """One `fail` means that nothing would be tuned, or in mode `use` that nothing is served."""
     text: str
     fix: str = ""
 
@@ -45,13 +55,13 @@ class Diagnosis:
 
 
 def diagnose(asked: str, target: installed.Target, cache: Path | None) -> Diagnosis:
-    mode, findings = _settings()
+    settings, findings = _settings()
     try:
         path = cache or default_cache()
     except SettingError:
         # `_settings` has already made a finding of this error.
         path = None
-    findings += [_cache(path, mode)] if path else []
+    findings += [_cache(path, settings)] if path else []
     try:
         engine = installed.choose_engine(asked)
     except AutotuneError as error:
@@ -59,17 +69,23 @@ def diagnose(asked: str, target: installed.Target, cache: Path | None) -> Diagno
     version = importlib.metadata.version(engine.name)
     findings.insert(0, Finding("engine", "ok", f"{engine.name} {version}"))
     findings += _switching_on(engine)
+    findings += _start_timeout(engine, settings)
     device = installed.find_device()
     findings.append(_device(device))
     installed.prepare(engine, device)
     findings += (hooks := list(_hooks(engine)))
+    scopes: list[Scope] = []
     if not target.model:
         findings.append(_usual_backend(engine, path))
     elif Diagnosis(hooks).ok:
         try:
-            findings += _layers(engine, device, target)
+            about_layers, scopes = _layers(engine, device, target)
+            findings += about_layers
         except AutotuneError as error:
             findings.append(_failure("model", error))
+    is_sound = Diagnosis([*hooks, *(f for f in findings if f.topic == "cache")]).ok
+    if path and settings and settings.mode is Mode.USE and is_sound:
+        findings.append(_winners(path, settings, _versions(engine, device), scopes))
     return Diagnosis(findings)
 
 
@@ -78,24 +94,76 @@ def _failure(topic: str, error: AutotuneError) -> Finding:
     return Finding(topic, "fail", cause or fix, fix if cause else "")
 
 
-def _settings() -> tuple[Mode, list[Finding]]:
+def _settings() -> tuple[Settings | None, list[Finding]]:
+    """Returns the settings, or None if a server would not tune or serve by them."""
+
     def finding(status: Literal["ok", "note", "fail"], text: str, fix: str = "") -> list[Finding]:
         return [Finding("settings", status, text, fix)]
 
     try:
         settings = load_settings(listed=True)
     except SettingError as error:
-        return Mode.TUNE, finding("fail", f"the server would not start: {error}", "correct it")
+        return None, finding("fail", f"the server would not start: {error}", "correct it")
     if is_switched_off():
-        return Mode.OFF, finding("fail", f"{SWITCH} switches the plugin off", f"set {SWITCH}=1")
+        return None, finding("fail", f"{SWITCH} switches the plugin off", f"set {SWITCH}=1")
     if settings is None or settings.mode is Mode.OBSERVE:
         text = f"mode {settings.mode if settings else Mode.OFF} tunes nothing"
-        return Mode.OFF, finding("fail", text, f"unset {SWITCH}_MODE")
+        return None, finding("fail", text, f"unset {SWITCH}_MODE")
     text = f"mode {settings.mode}, budget {settings.budget_s:g} s, workload {settings.workload}"
-    return settings.mode, finding("ok", text)
+    return settings, finding("ok", text)
 
 
-def _cache(path: Path, mode: Mode) -> Finding:
+def _start_timeout(engine: EngineDescription, settings: Settings | None) -> Iterator[Finding]:
+    timeout = engine.module("defaults").DEFAULTS.start_timeout
+    if timeout is None or settings is None:
+        return
+    variable, default_s = timeout
+    given = os.environ.get(variable, "").strip()
+    limit_s = int(given) if given.isdecimal() else default_s
+    if settings.budget_s >= limit_s:
+        text = (
+            f"the budget, {settings.budget_s:g} s, is not below the {limit_s} s that "
+            f"{engine.title} allows a whole start, so a start that spends it would be stopped"
+        )
+        fix = f"lower {SWITCH}_BUDGET, raise {variable}, or run `tune` ahead of the server"
+        yield Finding("budget", "note", text, fix)
+
+
+def _versions(engine: EngineDescription, device: "torch.device") -> Versions:
+    import torch
+    import triton
+
+    name = "" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    return Versions(engine.name, engine.module("symbols").version, triton.__version__, name)
+
+
+def _winners(path: Path, settings: Settings, here: Versions, built: list[Scope]) -> Finding:
+    """Check the cache against the installed versions, and against a model's layers if built."""
+    cache = read_cache(path)
+    usable = usable_decisions(cache, path, settings.workload)
+    fitting = [scope for scope in usable if here.fit(scope[0])]
+    ours = [scope for scope in fitting if scope in built or not built]
+    if winners := sum(not d.stock_won for scope in ours for d in usable[scope]):
+        return Finding("winners", "ok", f"the cache has {winners} for {here}")
+    if ours:
+        return Finding("winners", "note", f"stock won every race for {here}, so stock is served")
+    if any(here.fit(curve.environment) for curve in _backend_curves(cache, settings)):
+        return Finding("winners", "note", f"the cache has none for {here}, only timed backends")
+    text = (
+        f"the cache's winners for {here} are for other layers or kernel options than this model's"
+        if fitting
+        else f"the cache has no winner for {here}, only for {what_it_has(usable) or 'others'}"
+    )
+    return Finding("winners", "fail", f"{text}, and mode `use` never tunes", f"{_FILL}, run here")
+
+
+def _backend_curves(cache: Cache, settings: Settings) -> list[BackendCurve]:
+    """Returns the backends' timings that a server with these settings would go by."""
+    return cache.read(BackendCurve) if settings.backend is BackendPolicy.BEST else []
+
+
+def _cache(path: Path, settings: Settings | None) -> Finding:
+    mode = settings.mode if settings else Mode.TUNE
     elsewhere = f"set {SWITCH}_CACHE to a file on a volume that the server's user can write"
     try:
         cache = read_cache(path)
@@ -104,9 +172,21 @@ def _cache(path: Path, mode: Mode) -> Finding:
         if type(error) is CacheError or mode is Mode.USE:
             return Finding("cache", "fail", describe(error), elsewhere)
         return Finding("cache", "note", describe(error), "restore it, or a start sets it aside")
-    decisions, scopes = len(known), {(d.environment, d.shape, d.workload) for d in known}
-    if mode is Mode.USE and not any(served_next(cache, path, *s).decisions for s in scopes):
-        return Finding("cache", "fail", f"mode use serves nothing of {path}", "fill it with `tune`")
+    decisions = len(known)
+    if (
+        settings
+        and mode is Mode.USE
+        and not (
+            usable_decisions(cache, path, settings.workload) or _backend_curves(cache, settings)
+        )
+    ):
+        why = (
+            "holds only winners that are banned, rejected or invalid"
+            if known
+            else "holds no winner"
+        )
+        text = f"{path} {why if path.exists() else 'does not exist'}, and mode `use` never tunes"
+        return Finding("cache", "fail", f"{text}, so the server would run on stock", _FILL)
     try:
         if mode is not Mode.USE:
             verify_usable(path)
@@ -190,12 +270,11 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
 
 def _layers(
     engine: EngineDescription, device: "torch.device", target: installed.Target
-) -> list[Finding]:
+) -> tuple[list[Finding], list[Scope]]:
     model = read_model(target.model)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):
-        return [
-            Finding("backend", "note", f"{engine.name} chooses it by the GPU, and there is none")
-        ]
+        text = f"{engine.name} chooses it by the GPU, and there is none"
+        return [Finding("backend", "note", text, "`plan --device` tells it without one")], []
     with installed.building(engine, model, target, device, max_tokens=1) as built:
         groups = built.groups
     untuned: Literal["note", "fail"] = "fail" if all(g.why_untuned for g in groups) else "note"
@@ -204,4 +283,4 @@ def _layers(
         if (why := group.why_untuned.partition(". "))[0]
         else Finding("backend", "ok", f"[{group.shape}] runs on {group.kernel_source}")
         for group in groups
-    ]
+    ], [(group.environment, group.shape) for group in groups]

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+_VENDOR = r"(nvidia|amd|intel\S*)"
+
 
 def named(part: str, names: Iterable[str]) -> set[str]:
     """Returns the names that contain `part`, in any letter case.
@@ -15,10 +17,15 @@ def named(part: str, names: Iterable[str]) -> set[str]:
     if not part:
         return set(containing)
     word = re.escape(part)
-    for pattern in (f"^{word}$", rf"^(nvidia|amd|intel\S*) {word}$", rf"(?<![^ /]){word}(?![^ /])"):
+    for pattern in (f"^{word}$", f"^{_VENDOR} {word}$", rf"(?<![^ /]){word}(?![^ /])"):
         if found := {name for name, spaced in containing.items() if re.search(pattern, spaced)}:
             return found
     return set(containing)
+
+
+def is_spelled_out(device: str, words: str) -> bool:
+    """Whether `words` has every word of the device's name, apart from its vendor's."""
+    return {*re.sub(f"^{_VENDOR} ", "", _spaced(device)).split()} <= {*_spaced(words).split()}
 
 
 def _spaced(name: str) -> str:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.engine.description import EngineDescription
+from moe_autotune.commands import plan_outlook
+from moe_autotune.commands.plan_outlook import Asked, Outlook
+from moe_autotune.engine.defaults import Limits
 from moe_autotune.errors import InputError
-from moe_autotune.formats.engine_config import NAME, layer_of
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.kernels.untuned import AS_IT_IS
 from moe_autotune.offline.installed import installed_engines
@@ -29,8 +30,8 @@ from moe_autotune.records import (
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 
-_GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
-"""vLLM's default graph sizes. SGLang's differ only in counts that are near these."""
+_ANY_SERVER = Limits(TOKEN_GRID[-1], (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)))
+"""The limits where the engine and the GPU are not known. They are usual ones for a large GPU."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,30 @@ class Plan:
     cached: list[Coverage]
     bundled: dict[str, list[Path]]
     """Each installed engine's own config files for this shape, on any device."""
+    other_shapes: list[LayerShape] = dataclasses.field(default_factory=list)
+    """The model's further kinds of MoE layer. All other fields are about `shape`."""
+    outlook: Outlook | None = None
+    """What the engine would do on the GPU, if a GPU was named."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What is not known, or holds only for some engines."""
 
 
-def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workload: str) -> Plan:
-    shape, cache = read_model(model).sharded(tp, ep), read_cache(path)
-    largest = TOKEN_GRID[-1] if max_tokens is None else max_tokens
+def plan(
+    model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workload: str, asked: Asked
+) -> Plan:
+    found, engine = read_model(model), plan_outlook.engine_for(asked)
+    if engine:
+        found = plan_outlook.as_loaded(found, engine, asked.quantization)
+    shape, cache, notes = found.sharded(tp, ep), read_cache(path), list(found.doubts)
+    outlook, limits, stock = None, None, None
+    if engine:
+        plan_outlook.check_layout(engine, shape)
+        if asked.device:
+            outlook, limits, stock = plan_outlook.foresee(engine, found, shape, asked)
+    elif shape.num_experts % ep:
+        notes.append("the ranks hold unequal numbers of experts, which not every engine allows")
+    batch, graph_sizes = limits or _ANY_SERVER
+    largest = batch if max_tokens is None else max_tokens
     if not 0 < largest <= MOST_TOKENS:
         raise InputError(f"--max-tokens must be from 1 to {MOST_TOKENS}")
     served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
@@ -86,9 +106,9 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
     traffic = traffic_of(cache, seen, workload, time.time())
 
     def buckets(stock: Callable[[int], Candidate], decided: list[int]) -> list[Bucket]:
-        return plan_buckets(shape, traffic, _GRAPH_SIZES, largest, stock, decided)
+        return plan_buckets(shape, traffic, graph_sizes, largest, stock, decided)
 
-    first = buckets(lambda tokens: AS_IT_IS, [])
+    first = buckets(stock or (lambda tokens: AS_IT_IS), [])
     return Plan(
         model,
         shape,
@@ -97,9 +117,14 @@ def plan(model: str, tp: int, ep: int, max_tokens: int | None, path: Path, workl
         [bucket.tokens for bucket in first if traffic and bucket.share],
         list(_coverage(cache, path, is_alike, workload, buckets)),
         {
-            f"{e.name} {importlib.metadata.version(e.name)}": list(_bundled(e, shape))
+            f"{e.name} {importlib.metadata.version(e.name)}": list(
+                plan_outlook.bundled_files(e, shape)
+            )
             for e in installed_engines()
         },
+        [dataclasses.replace(other, tp_size=tp, ep_size=ep) for other in found.shapes[1:]],
+        outlook,
+        notes,
     )
 
 
@@ -123,12 +148,3 @@ def _coverage(
         rows = sum(m.latency_ms is not None for m in cache.read(Measurement, where, live))
         about = where.engine, where.engine_version, where.triton_version, where.device
         yield Coverage(*about, live, decided, missing, rows)
-
-
-def _bundled(engine: EngineDescription, shape: LayerShape) -> Iterator[Path]:
-    wanted = [(shape.quantization, *sizes) for sizes in engine.files.sizes_in_name(shape)]
-    for folder in engine.config_folders():
-        for path in sorted(folder.glob("E=*.json")):
-            name = NAME.fullmatch(path.name)
-            if name and not name["down"] and layer_of(name)[1:] in wanted:
-                yield path

@@ -1,4 +1,4 @@
-"""Which of a model's layers have experts, and the names by which a quantization config means them."""
+"""Which of a model's layers have experts, and how a quantization config names them."""
 
 import fnmatch
 import re

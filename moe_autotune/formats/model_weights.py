@@ -188,7 +188,7 @@ def _of_quark(how: Json) -> Weights:
 
 
 def _of_numbers(weights: str, activations: str, block: int) -> Weights:
-    """Names weights by their number type and that of the activations, which is empty for 16 bits."""
+    """Returns the kind for two number types. That of the activations is empty for 16 bits."""
     fp4 = "nvfp4" if block == 16 else "mxfp4"
     match weights, activations:
         case "fp4", "":

@@ -1,0 +1,87 @@
+"""What SGLang chooses when it is given no options. This module does not import it.
+
+The backends are from reading its source, as it has no way to ask for them.
+"""
+
+import re
+
+from moe_autotune.engine.defaults import Case, Choice, Defaults, Generation, Gpu, Limits, choice
+from moe_autotune.formats.model_weights import Weights
+from moe_autotune.records import LayerShape
+
+_TRTLLM, _MXFP4 = "flashinfer_trtllm", "flashinfer_mxfp4"
+_BY_MODEL = "by the model's architecture"
+_BACKENDS = {
+    "": ("triton", "triton", "triton", _BY_MODEL),
+    "fp8_block": ("", "triton", "triton", _BY_MODEL),
+    "fp8": ("", "triton", "triton", _BY_MODEL),
+    "int4_wo": ("marlin", "marlin", "marlin", "triton"),
+    "w4a16_mxfp4": ("triton", "triton", "marlin", _MXFP4),
+    "w4a8_mxfp4_mxfp8": ("", "", _MXFP4, _MXFP4),
+    "nvfp4": ("marlin", "marlin", "marlin", _TRTLLM),
+}
+"""By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
+_WITHOUT_FUSED_LAYER = ("afmoe", "dbrx", "xverse")
+"""These models call the kernel themselves, where the plugin does not find them."""
+
+
+def _backend(case: Case) -> Choice | None:
+    kind, generation = case.shape.quantization, case.gpu.generation
+    if case.model_type in _WITHOUT_FUSED_LAYER:
+        return Choice("the model's own code", is_tuned=False, is_fixed=True)
+    if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and case.model_type != "gpt_oss"):
+        return None
+    name = _BACKENDS[kind][generation]
+    if name == _BY_MODEL:
+        name = _by_model(case)
+    elif kind == "int4_wo" and generation is Generation.BLACKWELL:
+        name = _int4_on_blackwell(case)
+    if (kind, name) == ("w4a16_mxfp4", "triton"):
+        return choice(name, "the weights are unpacked to bfloat16, and may not fit")
+    return choice(name) if name else None
+
+
+def _by_model(case: Case) -> str:
+    families = "deepseek_v3|qwen3|" + ("llama4" if case.shape.quantization else "glm4_moe$")
+    if re.match(families, case.model_type):
+        return _TRTLLM
+    # Some other architectures choose FlashInfer too, under conditions of their own.
+    return "triton" if case.model_type in ("mixtral", "phimoe", "olmoe", "qwen2_moe") else ""
+
+
+def _int4_on_blackwell(case: Case) -> str:
+    weights = case.weights
+    if weights.method != "compressed-tensors" or not weights.symmetric:
+        return "marlin"
+    if case.model_type.startswith("kimi"):
+        return _TRTLLM
+    return "triton" if weights.block in (32, 128) else "marlin"
+
+
+def _limits(gpu: Gpu, ranks: int) -> Limits:
+    if gpu.memory_gib < 60:
+        batch, largest = 4096, 128 if ranks < 4 else 160
+    elif gpu.memory_gib < 160:
+        batch, largest = 8192, 256 if ranks < 4 else 512
+    else:
+        batch, largest = 16384, 512
+    sizes = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16))
+    return Limits(batch, [size for size in sizes if size <= largest])
+
+
+def _triton_config(shape: LayerShape, tokens: int) -> bool:
+    return shape.quantization != "fp8_block" and tokens > shape.local_experts
+
+
+DEFAULTS = Defaults(
+    version="1.0.1",
+    backend=_backend,
+    limits=_limits,
+    triton_config=_triton_config,
+    on_loading={
+        **dict.fromkeys(("fp8", "w8a8_fp8"), Weights("fp8")),
+        "mxfp8": Weights("mxfp8", 32),
+    },
+    device_in_name=str,
+    mixes_tp_and_ep=True,
+)

@@ -1,0 +1,94 @@
+"""What vLLM chooses when it is given no options. This module does not import it.
+
+The backends are what its selectors answer for each GPU, if every kernel library is installed.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator
+
+from moe_autotune.engine.defaults import Case, Choice, Defaults, Generation, Gpu, Limits, choice
+from moe_autotune.formats.model_weights import Weights
+from moe_autotune.records import LayerShape
+
+_CUTLASS, _TRTLLM = "flashinfer_cutlass", "flashinfer_trtllm"
+_OPENAI = "triton, with OpenAI's kernels"
+_BACKENDS = {
+    "": ("triton", "triton", "flashinfer_cutedsl", _TRTLLM),
+    "fp8_block": ("marlin", "triton", "triton", _TRTLLM),
+    "fp8 with static scales": ("marlin", "triton", _CUTLASS, _TRTLLM),
+    "fp8 of compressed-tensors": ("marlin", "triton", "cutlass", "cutlass"),
+    "fp8": ("marlin", "triton", "triton", "triton"),
+    "int4_wo": ("marlin", "marlin", "humming", "marlin"),
+    "w4a16_mxfp4": ("marlin", "marlin", _OPENAI, _TRTLLM),
+    "w4a8_mxfp4_mxfp8": ("", "", "humming", "flashinfer_trtllm_afp8"),
+    "nvfp4": ("marlin", "marlin", "humming", _TRTLLM),
+}
+"""By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
+
+
+def _backend(case: Case) -> Choice | None:
+    shape, weights, generation = case.shape, case.weights, case.gpu.generation
+    kind, is_gpt_oss = shape.quantization, case.model_type == "gpt_oss"
+    if kind == "fp8" and weights.static:
+        kind = "fp8 with static scales"
+    elif kind == "fp8" and weights.method == "compressed-tensors":
+        kind = "fp8 of compressed-tensors"
+    if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and not is_gpt_oss):
+        return None
+    name = _BACKENDS[kind][generation]
+    if (kind, generation) == ("fp8_block", Generation.HOPPER) and shape.ep_size > 1:
+        name = _CUTLASS
+    is_like_kimi = weights.block == 32 and weights.symmetric
+    if (kind, generation) == ("int4_wo", Generation.BLACKWELL) and is_like_kimi:
+        name = _TRTLLM
+    if not name.startswith("flashinfer"):
+        return choice(name) if name else None
+    # FlashInfer's kernels take few activation functions and types, and the rest fall to others.
+    if shape.dtype != "bfloat16" or (shape.activation != "silu" and kind != "w4a16_mxfp4"):
+        return None
+    return choice(name, "without nvcc, or for an unusual router, vLLM falls back on another")
+
+
+def _limits(gpu: Gpu, ranks: int) -> Limits:
+    if gpu.generation is Generation.BLACKWELL:
+        prefill = _grid(
+            8192, lambda tokens: min(tokens, max(8, tokens / 4), 0.07 * max(tokens, 4096))
+        )
+        decode = _grid(1024, lambda requests: 0.65 * requests ** (2 / 3))
+        return Limits(16384, sorted({*prefill, *decode}))
+    batch = 8192 if gpu.generation is Generation.HOPPER else 2048
+    return Limits(batch, (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)))
+
+
+def _grid(largest: int, spacing: Callable[[int], float]) -> Iterator[int]:
+    """Yields sizes whose distance is the largest power of two within `spacing`."""
+    size = 1
+    while size < largest:
+        yield size
+        step = 2 ** int(math.log2(max(1, spacing(size))))
+        size += step - size % step
+    yield largest
+
+
+def _triton_config(shape: LayerShape, tokens: int) -> tuple[int, bool]:
+    if shape.quantization == "fp8_block":
+        return bisect.bisect_left((4, 8, 16, 64), tokens), False
+    is_grouped = tokens // shape.local_experts > 128
+    return bisect.bisect_left((32, 64, 96, 128, 512), tokens), is_grouped
+
+
+DEFAULTS = Defaults(
+    version="0.35.0",
+    backend=_backend,
+    limits=_limits,
+    triton_config=_triton_config,
+    on_loading={
+        **dict.fromkeys(("fp8", "fp8_per_tensor", "fp8_per_channel"), Weights("fp8")),
+        "fp8_per_block": Weights("fp8_block", 128),
+        "mxfp8": Weights("mxfp8", 32),
+    },
+    device_in_name=lambda name: "NVIDIA H200" if "H200" in name.split() else name,
+    start_timeout=("VLLM_ENGINE_READY_TIMEOUT_S", 600),
+    splits_unevenly=True,
+)
