@@ -1,8 +1,9 @@
 """How long a fleet's cache takes to become a report, and the report to answer a filter.
 
 The cache is made up: 400 pairs of a layer and an environment, with decisions, latency rows, a
-week's traffic and routing. Each figure is a median, in wall-clock time and in CPU time. The targets
-are judged by CPU time, which a busy machine changes less.
+week's traffic and routing, and a backend race for each of the 40 layers. Each figure is a median,
+in wall-clock time and in CPU time. The targets are judged by CPU time, which a busy machine
+changes less.
 """
 
 import argparse
@@ -63,6 +64,7 @@ def fleet(now: float) -> Iterator[Record]:
         shape = LayerShape(*sizes, "bfloat16", tp_size=tp)
         yield records.ModelName(shape, model.name, now)
         yield from _traffic(shape, now, rng)
+        yield from _backend_race(_ENVIRONMENTS[0], shape, now, rng)
         for environment in _ENVIRONMENTS:
             yield from _timings(environment, shape, now - rng.uniform(0, 20) * DAY_S, rng)
 
@@ -73,25 +75,34 @@ def _candidate(columns: int) -> Candidate:
     return Candidate("triton", config, config)
 
 
+def _ms(where: Environment, shape: LayerShape, tokens: int, rng: random.Random) -> float:
+    read_ms = step_cost(shape, tokens) * shape.expert_bytes / _GPUS[where.device] / 1e6
+    return 0.02 + read_ms * rng.uniform(1.5, 1.6)
+
+
 def _timings(
     where: Environment, shape: LayerShape, at: float, rng: random.Random
 ) -> Iterator[Record]:
-    def ms(tokens: int) -> float:
-        read_ms = step_cost(shape, tokens) * shape.expert_bytes / _GPUS[where.device] / 1e6
-        return 0.02 + read_ms * rng.uniform(1.5, 1.6)
-
     stock = _candidate(64)
     yield records.StockRange(where, shape, "stock.json", 1, 16384, stock, at)
     for tokens in _BUCKETS:
-        winner, winner_ms = _candidate(rng.choice((32, 64, 128, 256))), ms(tokens)
+        winner, winner_ms = (
+            _candidate(rng.choice((32, 64, 128, 256))),
+            _ms(where, shape, tokens, rng),
+        )
         stock_ms = winner_ms * (1 if winner == stock else rng.uniform(1.02, 1.3))
         race = stock, winner, stock_ms, winner_ms, RACE_ROUTING, True, at
         yield records.Decision(where, shape, tokens, tokens, *token_range(tokens), *race)
     for tokens, law in itertools.product(TOKEN_GRID, POWER_LAWS):
-        row = tokens, law, stock, f"{where.engine}_fused_moe", ms(tokens)
+        row = tokens, law, stock, f"{where.engine}_fused_moe", _ms(where, shape, tokens, rng)
         yield records.Measurement(where, shape, True, *row, at)
+
+
+def _backend_race(
+    where: Environment, shape: LayerShape, at: float, rng: random.Random
+) -> Iterator[Record]:
     for backend, factor in ((records.DEFAULT_BACKEND, 1), ("triton", rng.uniform(0.8, 1.2))):
-        times = tuple(round(1e6 * factor * ms(tokens)) for tokens in TOKEN_GRID)
+        times = tuple(round(1e6 * factor * _ms(where, shape, tokens, rng)) for tokens in TOKEN_GRID)
         curve = records.BackendCurve(where, shape, str(shape), "", backend, at)
         yield replace(curve, kernel=f"{backend}_moe", tokens=TOKEN_GRID, nanoseconds=times)
 

@@ -7,6 +7,7 @@ from moe_autotune.engine.choice import BackendRace, choice_for
 from moe_autotune.policy.backends import Standing, has_times
 from moe_autotune.records import Environment
 from moe_autotune.reporting.labels import date_text, distinct_labels
+from moe_autotune.reporting.traffic import DIGITS
 from moe_autotune.store.cache import Cache
 
 
@@ -46,7 +47,7 @@ def _backend(standing: Standing, is_chosen: bool) -> dict[str, Any]:
         "name": curve.backend,
         "kernel": curve.kernel,
         "chosen": is_chosen,
-        "gain": round(standing.gain or 0, 6) if shows_gain else None,
+        "gain": round(standing.gain or 0, DIGITS) if shows_gain else None,
         "growth_mib": standing.growth_mib if is_timed else None,
         "objection": standing.objection,
         "tokens": curve.tokens if is_timed else [],

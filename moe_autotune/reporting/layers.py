@@ -10,7 +10,6 @@ from typing import Any
 from moe_autotune.engine.choice import BackendRace, backend_races
 from moe_autotune.kernels import label
 from moe_autotune.offline.next_start import last_stock, served_next
-from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import (
     UNTUNED,
     Decision,
@@ -33,7 +32,7 @@ from moe_autotune.reporting.labels import (
 from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.ranges import TokenRange, ranges_of
 from moe_autotune.reporting.roofline import roofline_of
-from moe_autotune.reporting.traffic import Workload, workload_of
+from moe_autotune.reporting.traffic import DIGITS, Shares, Workload, workload_of
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
@@ -41,8 +40,8 @@ from moe_autotune.store.codec import short_id
 Scope = tuple[Environment | None, LayerShape]
 """A layer group. Its environment is None if it has traffic and was never timed."""
 
-_DIGITS = 6
-"""Traffic fades by the second. Rounding keeps that from changing the last digits of its shares."""
+# Thousands of decisions share a few candidates.
+_label, _short_id = functools.cache(label), functools.cache(short_id)
 
 
 @dataclass(frozen=True)
@@ -141,31 +140,29 @@ class _Reader:
         return sorted(names) or [Settings.workload]
 
     def group(self, where: Environment | None, shape: LayerShape, name: str) -> dict[str, Any]:
-        cache, workload = self._cache, self._workload(shape, name)
-        steps = workload.step_shares
-        served = served_next(cache, self.file.path, where, shape, name) if where else None
+        workload, served, stock_changes = self._workload(shape, name), None, []
+        if where:
+            served = served_next(self._cache, self.file.path, where, shape, name)
+            stock_changes = [each.low for each in last_stock(self._cache, where, shape)]
         decisions = list(served.decisions.values()) if served else []
-        stock_changes = [each.low for each in last_stock(cache, where, shape)] if where else []
-        ranges = ranges_of(served, stock_changes, steps)
-        won = [(r, r.decision) for r in ranges if r.decision and not r.decision.stock_won]
-        winners = {t: d for r, d in won for t in steps if r.low <= t <= r.high}
-        has_gain = bool(decisions) and not (where and where.interpreted)
+        ranges = ranges_of(served, stock_changes, workload.tokens)
+        shares = {r: workload.shares(r.low, r.high) for r in ranges} if workload.tokens else {}
+        is_interpreted = where is not None and where.interpreted
+        has_gain = bool(decisions) and not is_interpreted
+        on_winners = _on_winners(shares) if where and shares else (None, None)
+        details = environment_details(where) if where else ()
         return {
-            "about": "; ".join(
-                [str(shape), *filter(None, environment_details(where) if where else ())]
-            ),
-            "interpreted": where is not None and where.interpreted,
+            "about": "; ".join(filter(None, (str(shape), *details))),
+            "interpreted": is_interpreted,
             "backend": self._backends.get((where, shape), ""),
             "date": date_text(self.dates[where, shape]) if where else "",
-            "gain": round(weighted_gain(shape, steps, winners), _DIGITS)
-            if has_gain and steps
-            else None,
+            "gain": _weighted_gain(shares) if has_gain and shares else None,
             "best": max(d.gain for d in decisions) if has_gain else None,
-            "winner_steps": _share(steps, winners) if where else None,
-            "winner_time": _share(workload.time_shares, winners) if where else None,
+            "winner_steps": on_winners[0],
+            "winner_time": on_winners[1],
             "decisions": [_decision(decision) for decision in decisions],
-            "ranges": [_range(each, workload) for each in ranges],
-            "races": backends.races_data(cache, self._races[where, shape], name),
+            "ranges": [_range(each, shares.get(each)) for each in ranges],
+            "races": backends.races_data(self._cache, self._races[where, shape], name),
             **workload.data,
         }
 
@@ -179,19 +176,21 @@ class _Reader:
         return workload_of(shape, traffic, routing, self._now)
 
 
-def _share(shares: dict[int, float], winners: dict[int, Decision]) -> float | None:
-    return round(sum(shares[tokens] for tokens in winners), _DIGITS) if shares else None
+def _on_winners(shares: dict[TokenRange, Shares]) -> Shares:
+    won = [each for r, each in shares.items() if r.winner]
+    return Shares(sum(each.steps for each in won), sum(each.time for each in won)).rounded()
 
 
-def _range(each: TokenRange, workload: Workload) -> dict[str, Any]:
-    has_traffic = bool(workload.step_shares)
-    return {
-        "low": each.low,
-        "high": each.high,
-        "raced_at": each.decision.tokens if each.decision else None,
-        "steps": round(each.total(workload.step_shares), _DIGITS) if has_traffic else None,
-        "time": round(each.total(workload.time_shares), _DIGITS) if has_traffic else None,
-    }
+def _weighted_gain(shares: dict[TokenRange, Shares]) -> float:
+    """Returns what `weighted_gain` gives for every token count, from the sums over the ranges."""
+    tuned = sum(each.time / (r.winner.gain if r.winner else 1) for r, each in shares.items())
+    return round(1 / tuned, DIGITS)
+
+
+def _range(each: TokenRange, shares: Shares | None) -> dict[str, Any]:
+    steps, time = shares.rounded() if shares else (None, None)
+    raced_at = each.decision.tokens if each.decision else None
+    return {"low": each.low, "high": each.high, "raced_at": raced_at, "steps": steps, "time": time}
 
 
 def _decision(d: Decision) -> dict[str, Any]:
@@ -201,9 +200,9 @@ def _decision(d: Decision) -> dict[str, Any]:
         "winner_ms": d.winner_ms,
         "roofline_ms": _roofline_ms(d),
         "gain": None if d.environment.interpreted else d.gain,
-        "id": "" if d.stock_won else short_id(d.winner),
-        "winner": ("stock" if d.stock_won else label(d.winner)) + " (so far)" * (not d.final),
-        "stock": label(d.stock),
+        "id": "" if d.stock_won else _short_id(d.winner),
+        "winner": ("stock" if d.stock_won else _label(d.winner)) + " (so far)" * (not d.final),
+        "stock": _label(d.stock),
         "date": date_text(d.at),
     }
 
@@ -217,4 +216,4 @@ def _roofline_ms(d: Decision) -> float | None:
         )
         active = usual.mean if usual else 0
     roofline = roofline_of(d.environment.device, shape)
-    return round(roofline.ms(d.real_tokens, active), _DIGITS) if roofline and active else None
+    return round(roofline.ms(d.real_tokens, active), DIGITS) if roofline and active else None

@@ -1,9 +1,9 @@
-"""Divides the token counts into ranges that are each served one way, and adds up their traffic."""
+"""Divides the token counts into ranges that are each served in one way."""
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from moe_autotune.policy.served import Served
 from moe_autotune.records import Decision
@@ -15,30 +15,34 @@ class TokenRange:
 
     low: int
     high: int
-    decision: Decision | None
+    decision: Decision | None = field(compare=False)
 
-    def total(self, values: Mapping[int, float]) -> float:
-        return sum(value for tokens, value in values.items() if self.low <= tokens <= self.high)
+    @property
+    def winner(self) -> Decision | None:
+        """The decision, unless it left the range to stock."""
+        return self.decision if self.decision and not self.decision.stock_won else None
 
 
 def ranges_of(
-    served: Served | None, stock_changes: Iterable[int], counted: Collection[int]
+    served: Served | None, stock_changes: Iterable[int], counted: Sequence[int]
 ) -> list[TokenRange]:
     """Returns each bucket's range, and between them the ranges that hold `counted` token counts.
 
+    `counted` is in rising order.
     `stock_changes` are the token counts at which stock may differ from that of the count before.
     """
     decided = list(_decided(served, stock_changes)) if served and served.decisions else []
     lows = [each.low for each in decided]
-    gaps = set()
-    for tokens in counted:
-        after = bisect.bisect_right(lows, tokens)
-        low = decided[after - 1].high + 1 if after else 1
-        if tokens >= low:
+    gaps, place = [], 0
+    while place < len(counted):
+        after = bisect.bisect_right(lows, tokens := counted[place])
+        high = decided[after - 1].high if after else 0
+        if tokens > high:
             # A gap is cut at every doubling, because prefill alone brings thousands of counts.
             power = 1 << (tokens - 1).bit_length()
-            high = min(power, lows[after] - 1) if after < len(lows) else power
-            gaps.add(TokenRange(max(low, power // 2 + 1), high, None))
+            low, high = max(high, power // 2) + 1, min([power, *(t - 1 for t in lows[after:])])
+            gaps.append(TokenRange(low, high, None))
+        place = bisect.bisect_right(counted, high)
     return sorted([*decided, *gaps], key=lambda each: each.low)
 
 

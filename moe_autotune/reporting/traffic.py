@@ -1,26 +1,52 @@
 """What a cache says of one workload on one shape: its steps, their dates and the experts' load."""
 
+import bisect
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.traffic import fade, step_cost, summarize
 from moe_autotune.records import ImportedTraffic, LayerShape, Routing, Traffic
 from moe_autotune.reporting.labels import date_text
 
+DIGITS = 6
+"""Traffic fades by the second. Rounding keeps that from changing the last digits of its shares."""
 _LOAD_CURVES = 4
+
+
+class Shares(NamedTuple):
+    """A part of the traffic, as its share of the steps and its share of the MoE time."""
+
+    steps: float
+    time: float
+
+    def rounded(self) -> "Shares":
+        return Shares(round(self.steps, DIGITS), round(self.time, DIGITS))
 
 
 @dataclass(frozen=True)
 class Workload:
     """Traffic has no environment, so every environment of a shape shares this."""
 
-    step_shares: dict[int, float]
-    time_shares: dict[int, float]
-    """This and `step_shares` are by token count, and add up to 1 unless they are empty."""
+    tokens: list[int]
+    """The token counts that have steps, in rising order."""
+    steps: list[float]
+    costs: list[float]
+    """The estimated MoE time of each token count's steps."""
     data: dict[str, Any]
     """The dates and the experts' loads, for the page."""
+
+    def shares(self, low: int, high: int) -> Shares:
+        """Returns the shares of the steps and of the MoE time from `low` to `high` tokens."""
+        part = slice(bisect.bisect_left(self.tokens, low), bisect.bisect_right(self.tokens, high))
+        steps, costs = self._totals
+        return Shares(sum(self.steps[part]) / steps, sum(self.costs[part]) / costs)
+
+    @functools.cached_property
+    def _totals(self) -> tuple[float, float]:
+        return sum(self.steps), sum(self.costs)
 
 
 def workload_of(
@@ -38,12 +64,7 @@ def workload_of(
         "routing_expired": _dates([each.at for each in routing if not fade(each.at, now)]),
         "loads": _loads(Observed(shape, routing, now), costs) if routing else [],
     }
-    return Workload(_shares(steps), _shares(costs), data)
-
-
-def _shares(values: dict[int, float]) -> dict[int, float]:
-    whole = sum(values.values())
-    return {tokens: value / whole for tokens, value in values.items()}
+    return Workload(list(steps), list(steps.values()), list(costs.values()), data)
 
 
 def _dates(times: list[float]) -> str:

@@ -2,6 +2,7 @@
 // which the plot's table and its tooltip use too.
 
 const PIXELS_PER_TICK = 64;
+const PIXELS_PER_DIGIT = 8;
 
 function tokenAxis() {
   const layout = (counts, width) => {
@@ -27,4 +28,13 @@ function logAxis(title, format) {
 }
 
 const shareAxis = (title) => ({ title, format: percent, layout: () => ({ type: "linear", tickformat: ".0%" }) });
-const rangeAxis = (title) => ({ title, format: String, layout: () => ({ type: "category", dtick: 1, showgrid: false }) });
+
+/** Every range is named. The names are turned if they are too wide to stand side by side. */
+function rangeAxis(title) {
+  const layout = (names, width) => {
+    const longest = Math.max(...names.map((name) => name.length));
+    const fits = longest * PIXELS_PER_DIGIT < (width - 80) / names.length;
+    return { type: "category", dtick: 1, showgrid: false, tickangle: fits ? 0 : width < 700 ? -90 : -35, automargin: true };
+  };
+  return { title, format: String, layout };
+}

@@ -26,7 +26,8 @@ function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = fa
   const canvas = byId(`${id}-canvas`);
   canvas.ariaLabel = `${title}. The table below it has the values.`;
   drawnPlots.set(canvas, { id, series, valued, xs, xAxis, yAxis });
-  paint(canvas);
+  // Painting measures the page, which is quicker once the whole view has been changed.
+  queueMicrotask(() => paint(canvas));
 }
 
 function withKnownPoints(series) {
@@ -54,13 +55,13 @@ function paint(canvas) {
   if (!series.length) return Plotly.purge(canvas);
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
   const axis = ({ title, layout }, values) => ({
-    title: { text: title, standoff: 8 }, automargin: true, fixedrange: true, gridcolor: "#e7eaee", zeroline: false,
+    title: { text: title, standoff: 8 }, fixedrange: true, gridcolor: "#e7eaee", zeroline: false,
     ...layout(values, width),
   });
   const spike = { showspikes: true, spikemode: "across", spikethickness: 1, spikedash: "solid", spikecolor: "#8792a2" };
   const layout = {
     width, height,
-    margin: { l: 56, r: 16, t: 8, b: 48 },
+    margin: { l: 60, r: 16, t: 8, b: 48 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
     xaxis: { ...axis(xAxis, xs), ...spike },
     yaxis: axis(yAxis, valued.flatMap((each) => each.y)),

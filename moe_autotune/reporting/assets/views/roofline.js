@@ -35,7 +35,7 @@ function rooflineSeries(curves) {
 function explainRoofline(curves) {
   const without = curves.filter((curve) => !curve.roofline_ms && !curve.interpreted);
   const sentences = [
-    curves.some((curve) => curve.roofline_ms) && "The roofline is the least time that a device's memory and arithmetic allow.",
+    curves.some((curve) => curve.roofline_ms) && "The roofline is the least time that the device can take.",
     without.length && `No roofline is known for ${unique(column(without, "device")).join(" or ")} with these weights and this routing.`,
   ];
   say("roofline-note", sentences.filter(Boolean).join(" "));
