@@ -58,7 +58,10 @@ def sources_in_cache(file: str, measurements: Iterable[Measurement]) -> Iterator
     for m in measurements:
         groups[m.environment, m.shape, m.tuned].append(m)
     # Stock comes first, so that it is the baseline.
-    for scope, group in sorted(groups.items(), key=lambda item: item[0][2]):
+    for scope in sorted(
+        groups, key=lambda s: (s[2], s[0].device, s[0].engine, s[0].engine_version)
+    ):
+        group = groups[scope]
         yield Origin(file, *scope, date_text(max(m.at for m in group))), latency_rows(group)
 
 

@@ -23,7 +23,7 @@ def render(
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     data = {
-        "layers": layers,
+        "layers": plain(layers),
         "curves": curves,
         "causes": {cause.name: cause.value for cause in Cause},
         "load_places": PLACES,
@@ -32,7 +32,7 @@ def render(
         "half_life_days": HALF_LIFE_S // DAY_S,
     }
     return templates.get_template("report.html").render(
-        data=plain(data),
+        data=data,
         files=names,
         version=__version__,
         date=date_text(now),

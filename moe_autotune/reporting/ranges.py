@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -50,6 +51,8 @@ def _decided(served: Served, stock_changes: Iterable[int]) -> Iterator[TokenRang
     """Asks `Served.at` where its answer changes, so that no rule of serving is repeated here."""
     marks = {1, *stock_changes}
     marks |= {t for d in served.decisions.values() for t in (d.low, d.tokens, d.high + 1)}
+    # Two neighbouring buckets usually meet at their geometric mean.
+    marks |= {math.isqrt(a * b) + 1 for a, b in itertools.pairwise(served.decisions)}
     # The count before each mark is asked too, which finds most changes without a search.
     answers = {t: served.at(t) for t in sorted({*marks, *(t - 1 for t in marks)}) if t > 0}
     starts = [1]

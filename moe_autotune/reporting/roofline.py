@@ -54,9 +54,10 @@ class Roofline:
         return max(active * self.ms_per_expert - self.l2_ms, tokens * self.ms_per_token)
 
 
+@functools.cache
 def roofline_of(device: str, shape: LayerShape) -> Roofline | None:
     """Returns None if the device's peaks or the size of this kind of weights are not known."""
-    peaks = _peaks_of(device)
+    peaks = next((peaks for name, peaks in _PEAKS.items() if re.search(name, device)), None)
     if peaks is None or not is_tunable(shape.quantization):
         return None
     factor = peaks.fp8_factor if shape.quantization.startswith("fp8") else 2
@@ -68,8 +69,3 @@ def roofline_of(device: str, shape: LayerShape) -> Roofline | None:
         ms_per_token=flops_per_token / rate / 1e9,
         l2_ms=peaks.l2_mib * 2**20 / bytes_per_ms,
     )
-
-
-@functools.cache
-def _peaks_of(device: str) -> Peaks | None:
-    return next((peaks for name, peaks in _PEAKS.items() if re.search(name, device)), None)

@@ -4,6 +4,10 @@
 // A series is { name, x, y, mark }. With `isOverlay` it only marks points of other series, and
 // with `notes` it has a remark for some of its x values.
 
+// In a crowded plot, a symbol on every point would hide the lines.
+const MOST_SERIES_WITH_ALL_SYMBOLS = 8;
+const FEW_SYMBOLS = 7;
+
 const drawnPlots = new Map();
 
 /** Draws the plot into the element `id`, or says `otherwise` there if there is no series. */
@@ -18,10 +22,12 @@ function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = fa
   const valued = series.filter((each) => !each.isOverlay);
   const xs = unique(valued.flatMap((each) => each.x));
   if (typeof xs[0] === "number") xs.sort((a, b) => a - b);
-  byId(`${id}-details`).hidden = hasOwnTable;
   const columns = valued.map((each) => ({ title: each.name, value: (x) => each.at.get(x), format: yAxis.format }));
   const xColumn = { title: xAxis.title, value: (x) => x, format: xAxis.format };
-  showTable(`${id}-values`, `${title}: ${yAxis.title}`, [xColumn, ...columns], hasOwnTable ? [] : xs);
+  const details = byId(`${id}-details`);
+  details.hidden = hasOwnTable;
+  details.ontoggle = () => showTable(`${id}-values`, `${title}: ${yAxis.title}`, [xColumn, ...columns], details.open ? xs : []);
+  details.ontoggle();
 
   const canvas = byId(`${id}-canvas`);
   canvas.ariaLabel = `${title}. The table below it has the values.`;
@@ -68,6 +74,9 @@ function paint(canvas) {
     showlegend: false, hovermode: "x", hoverdistance: -1,
   };
   const traces = series.map(({ x, y, mark }) => ({ x, y, hoverinfo: "skip", ...structuredClone(mark.trace) }));
+  if (valued.length > MOST_SERIES_WITH_ALL_SYMBOLS) {
+    for (const trace of traces) if (trace.line) trace.marker.maxdisplayed ??= FEW_SYMBOLS;
+  }
   // Plotly would give each series' nearest point, even at another x. So only this unseen trace
   // takes the pointer, and the tooltip looks up every series at exactly its x.
   const y = xs.map((x) => valued.find((each) => each.at.has(x)).at.get(x));
