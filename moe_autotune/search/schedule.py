@@ -84,6 +84,8 @@ class Search:
         self._proposer = Proposer(family, prior, self._field.compiled)
         self._unopened = list(self._field.races)
         self._seconds_per_config = 0.0
+        self._was_cramped = False
+        """Whether a round was made smaller for lack of time, which leaves its races unfinished."""
         self.withdraw = self._field.withdraw
 
     def open(self, buckets: Collection[Bucket]) -> Iterator[Result]:
@@ -106,12 +108,21 @@ class Search:
         idle = [race for race in field.races if race not in busy]
         # Buckets without traffic get the time that is left when the others are done.
         for races, so_far in ((busy, len(busy)), (idle, len(field.races))):
-            config_budget = _BASE_CONFIGS + _CONFIGS_PER_BUCKET * so_far
+            yield from self._run_rounds(races, _BASE_CONFIGS + _CONFIGS_PER_BUCKET * so_far)
+            if field.has_time and not self._was_cramped:
+                yield from field.final_results(races)
+
+    def _run_rounds(self, races: Sequence[Race], config_budget: int) -> Iterator[Result]:
+        """Run the rounds, and again for as long as time was left over after shrinking them."""
+        field = self._field
+        while True:
+            self._was_cramped, compiled_before = False, len(field.compiled)
             for stage in self._effort.rounds:
                 with self._noting_pace():
                     yield from self._run_round(stage, races, stage.configs * config_budget)
-            if field.has_time:
-                yield from field.final_results(races)
+            has_advanced = len(field.compiled) > compiled_before
+            if not (self._was_cramped and has_advanced and not field.is_impatient):
+                return
 
     def _run_round(self, stage: _Round, races: Sequence[Race], budget: float) -> Iterator[Result]:
         field, stakes = self._field, self._field.stakes()
@@ -123,7 +134,7 @@ class Search:
                 budget = len(field.compiled) + round(affordable)
                 # The first round cuts no race short: the opening's few configs understate the pace,
                 # and later rounds can catch up.
-                field.cut_short.update(() if stage is self._effort.rounds[0] else races)
+                self._was_cramped |= stage is not self._effort.rounds[0]
         heats = self._enter(stage, races, budget)
         field.granted_samples += stage.samples * len(heats)
         while heats and field.has_time:

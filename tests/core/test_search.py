@@ -158,6 +158,11 @@ def test_a_compilation_that_never_ends_does_not_hold_up_the_result():
     assert (result.winner, result.final) == (fast, False)
 
 
+def test_a_search_that_a_passing_load_has_slowed_down_uses_its_time_and_finishes():
+    bench = Bench(ticks=600, compile_ticks=lambda candidate: 300 * (bench.clock < 100))
+    assert results(bench)[ONE].final
+
+
 def test_equal_candidates_are_rarely_promoted_and_a_faster_one_nearly_always():
     """A quick form of `benchmarks/promotion.py`."""
     assert promotion_rate(100, 1.0, noise=0.05, seed=1) <= 0.02
