@@ -12,7 +12,7 @@ from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
-from moe_autotune.records import UNTUNED, BackendCurve, Decision, Measurement
+from moe_autotune.records import UNTUNED, BackendCurve, Decision, Measurement, Table
 from moe_autotune.settings import (
     SWITCH,
     BackendPolicy,
@@ -140,6 +140,8 @@ def _versions(engine: EngineDescription, device: "torch.device") -> Versions:
 def _winners(path: Path, settings: Settings, here: Versions, built: list[Scope]) -> Finding:
     """Check the cache against the installed versions, and against a model's layers if built."""
     cache = read_cache(path)
+    if settings.pin:
+        return _pins(cache, settings.pin, here)
     usable = usable_decisions(cache, path, settings.workload)
     fitting = [scope for scope in usable if here.fit(scope[0])]
     ours = [scope for scope in fitting if scope in built or not built]
@@ -155,6 +157,14 @@ def _winners(path: Path, settings: Settings, here: Versions, built: list[Scope])
         else f"the cache has no winner for {here}, only for {what_it_has(usable) or 'others'}"
     )
     return Finding("winners", "fail", f"{text}, and mode `use` never tunes", f"{_FILL}, run here")
+
+
+def _pins(cache: Cache, digests: tuple[str, ...], here: Versions) -> Finding:
+    fitting = {table.digest for table in cache.read(Table) if here.fit(table.environment)}
+    if missing := [digest for digest in digests if digest not in fitting]:
+        text = f"the cache has no table {', '.join(missing)} for {here}, so stock would be served"
+        return Finding("winners", "fail", text, "pin a table that `cache tables` lists for them")
+    return Finding("winners", "ok", f"the cache has every pinned table for {here}")
 
 
 def _backend_curves(cache: Cache, settings: Settings) -> list[BackendCurve]:
@@ -177,7 +187,9 @@ def _cache(path: Path, settings: Settings | None) -> Finding:
         settings
         and mode is Mode.USE
         and not (
-            usable_decisions(cache, path, settings.workload) or _backend_curves(cache, settings)
+            settings.pin
+            or usable_decisions(cache, path, settings.workload)
+            or _backend_curves(cache, settings)
         )
     ):
         why = (

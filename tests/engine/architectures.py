@@ -126,6 +126,7 @@ PARTICULAR = {
         "swiglu_limits_shared": [0] * 4,
         "mlp_layer_types": None,
         "partial_rotary_factors": [1.0] * 4,
+        "rope_theta": [1e4] * 4,
     },
     r"DeepseekV4ForCausalLM|Ernie5": {"compress_ratios": [0] * 128},
     r"KimiK3Linear": {"attn_res_block_size": None},
@@ -300,7 +301,7 @@ def first_layers(folder, plain, count=2):
         @functools.wraps(construct)
         def construct_and_note(layer, *args, **kwargs):
             construct(layer, *args, **kwargs)
-            note(ENGINE.module("discovery")._shape(layer, None, 0))
+            note(ENGINE.module("discovery").shape_of(layer, None, 0))
 
         symbols.FusedMoE.__init__ = construct_and_note
         build, path = offline._hollow_model, str(folder)

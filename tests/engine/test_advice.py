@@ -8,11 +8,12 @@ import pytest
 import triton
 
 import moe_autotune
+from moe_autotune.records import Table
 from moe_autotune.store.cache import Cache
 from tests import ROOT
 from tests.engine.engine import NAME
 from tests.engine.test_workbench import command
-from tests.samples import ENVIRONMENT, decision
+from tests.samples import ENVIRONMENT, MIXTRAL, NOW, decision
 
 
 def findings(tmp_path, *arguments, **variables):
@@ -48,6 +49,12 @@ def test_doctor_fails_mode_use_without_a_winner_for_what_is_installed(mixtral, t
     assert f"only for {NAME} 0.1 with" in winners(replace(here, engine_version="0.1"))
     assert "with Triton 2.0 on" in winners(replace(here, triton_version="2.0"))
     assert "are for other layers" in winners(here, mixtral)
+
+
+def test_doctor_fails_a_pin_that_the_cache_cannot_serve(tmp_path):
+    table = Table(replace(ENVIRONMENT, engine_version="0.1"), MIXTRAL, "0123456789ab", "", NOW)
+    (tmp_path / "cache.msgpack").write_bytes(Cache([table]).to_bytes())
+    assert "has no table 0123456789ab for" in findings(tmp_path, MOE_AUTOTUNE_PIN=table.digest)[0]
 
 
 @pytest.mark.only("vllm")

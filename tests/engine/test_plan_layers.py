@@ -76,7 +76,7 @@ UNCHECKED_ARCHITECTURES = {
         *("Qwen3_5For", "Step(3VL|3p7|5)", "UnlimitedOCR", "Zaya"),
     ],
 }[NAME]
-"""Patterns of the architectures that are left out. A new one that cannot be built fails the test."""
+"""Patterns of the architectures that are left out. Any other must be built."""
 UNCHECKED_QUANTIZATIONS = {
     "vllm": [
         # vLLM does not have these methods.
@@ -112,7 +112,11 @@ def in_own_process(folder, work):
     """Returns the result of `work`, or else the last line that it printed."""
     result, log = folder / "result", folder / "log"
     in_fork(lambda: result.write_bytes(pickle.dumps(work())), log)
-    return pickle.loads(result.read_bytes()) if result.exists() else log.read_text().strip()[-150:]
+    return (
+        pickle.loads(result.read_bytes())
+        if result.exists()
+        else log.read_text().strip().splitlines()[-1][:150]
+    )
 
 
 def planned(folder, **options):
