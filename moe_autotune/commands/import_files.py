@@ -17,11 +17,20 @@ from moe_autotune.formats.sizes import Sizes
 from moe_autotune.formats.tactics import TacticCache
 from moe_autotune.kernels import triton_knobs
 from moe_autotune.quantization import is_tunable
-from moe_autotune.records import Candidate, ImportedConfig, ImportedTraffic, Knob, Record, StepCount
+from moe_autotune.records import (
+    Candidate,
+    ImportedConfig,
+    ImportedTraffic,
+    Knob,
+    LayerShape,
+    Record,
+    StepCount,
+)
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 
 Counts = dict[Sizes, Counter[int]]
+_MOST_RANKS = 1024
 _UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
 """The group size for files that leave it out, as some of vLLM's for XPU do."""
 
@@ -106,19 +115,28 @@ def _counts(document: ShapeLog | TacticCache) -> tuple[Counts, int]:
 
 def _of_model(path: Path, layers: Counts, model: Model) -> Counts:
     """Keep the sizes that fit this model in some layout, and fill in its hidden size and top-k."""
-    shape, fitting = model.shape, dict[Sizes, Counter[int]]()
+    fitting = dict[Sizes, Counter[int]]()
     for sizes, counts in layers.items():
-        if (
-            sizes.hidden_size in (0, shape.hidden_size)
-            and sizes.topk in (0, shape.topk)
-            and shape.num_experts % (sizes.num_experts or 1) == 0
-            and shape.inter_size % (sizes.sharded_intermediate or 1) == 0
-        ):
+        if shape := next((shape for shape in model.shapes if _fits(sizes, shape)), None):
             whole = sizes._replace(hidden_size=shape.hidden_size, topk=shape.topk)
             fitting.setdefault(whole, Counter()).update(counts)
     if not fitting:
-        raise InputError(f"{path} is for {next(iter(layers))}, and {model.name} has [{shape}]")
+        sizes = next(iter(layers))
+        raise InputError(f"{path} is for {sizes}, and {model.name} has [{model.shape}]")
     return fitting
+
+
+def _fits(sizes: Sizes, shape: LayerShape) -> bool:
+    # If the ranks do not divide the experts, some hold one more than the others.
+    shares = (
+        shape.num_experts / ranks for ranks in range(1, min(shape.num_experts, _MOST_RANKS) + 1)
+    )
+    return (
+        sizes.hidden_size in (0, shape.hidden_size)
+        and sizes.topk in (0, shape.topk)
+        and sizes.num_experts in (0, *map(math.ceil, shares))
+        and shape.inter_size % (sizes.sharded_intermediate or 1) == 0
+    )
 
 
 def _as_traffic(workload: str, sizes: Sizes, calls: Counter[int], now: float) -> ImportedTraffic:

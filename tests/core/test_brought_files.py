@@ -95,6 +95,15 @@ def test_a_managed_store_is_one_tactic_cache(run, tmp_path):
     assert "c.json lacks the key, the runner or the tactic" in run("show", store).error
 
 
+def test_a_log_fits_any_kind_of_a_models_layers_and_an_uneven_split(run, tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": [96, 64], "num_experts": 128, "moe_k": 6}
+    model = write(tmp_path / "config.json", sizes)
+    (log := tmp_path / "log").write_text(
+        "fused_moe, [shape info]: [1, 22, 64, 64, 6], [count]: 1\n"
+    )
+    assert "1 token counts for 22 experts" in run("import", log, "--model", model).out
+
+
 def test_a_folder_of_tables_or_of_caches_is_read_as_one(run, tmp_path):
     for tokens in (1, 2):
         (folder := tmp_path / f"in/host{tokens}").mkdir(parents=True)

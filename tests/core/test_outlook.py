@@ -9,6 +9,7 @@ import pytest
 import moe_autotune
 from moe_autotune.commands.doctor import Diagnosis, Finding
 from moe_autotune.records import BANNED, Rejection
+from moe_autotune_vllm.description import DESCRIPTION
 from tests.core.test_model_configs import COMPRESSED, FP8, GPTQ, QWEN
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, WINNER, decision
 
@@ -135,5 +136,7 @@ def test_the_version_is_printed(run):
 
 def test_an_engine_without_torch_is_told_what_to_install(run, model, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.setattr("moe_autotune.offline.installed.choose_engine", lambda asked: None)
+    monkeypatch.setattr(
+        "moe_autotune.offline.installed.choose_engine", lambda asked="": DESCRIPTION
+    )
     assert run("tune", model()).error.endswith("install moe-autotune[torch]")
