@@ -33,7 +33,7 @@ _SUFFIXES = (".msgpack", ".parquet", ".csv", ".tsv", ".txt", ".log", ".json", ".
 """The files of a folder that are looked at."""
 _HEAD_BYTES = 1 << 16
 _TACTIC_KEY = re.compile(r""" "\s*\(\s*' """, re.VERBOSE)
-_SIZE_IN_NAME = re.compile(r"\b(E|expert_num)=\d", re.IGNORECASE)
+_SIZE_IN_NAME = re.compile(r"^E=|\bE=\d+,N=\d|\bexpert_num=\d", re.IGNORECASE)
 _NESTED = (dict, tactics.TacticCache, engine_config.ConfigFile)
 WITH_LATENCIES = (Cache, LatencyTable)
 

@@ -84,6 +84,8 @@ def read_model(model: str) -> Model:
         for weights in kinds
         if not weights.is_known
     ]
+    if (config.get("dtype") or config.get("torch_dtype")) not in ("float16", "bfloat16"):
+        doubts.append("the config names no 16-bit dtype, so the engine may take float16 instead")
     if unread := unread_sizes(levels):
         doubts.append(f"the config also sets {', '.join(unread)}, so the sizes may be wrong")
     kind = str(config.get("model_type", ""))

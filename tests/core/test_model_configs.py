@@ -25,7 +25,7 @@ def quark(weight, activations, **others):
 @pytest.fixture
 def plan(tmp_path, cache):
     def plan(config, name="config.json", **options):
-        (tmp_path / name).write_text(json.dumps(config))
+        (tmp_path / name).write_text(json.dumps({"dtype": "bfloat16"} | config))
         return moe_autotune.plan(tmp_path, **options)
 
     return plan
@@ -147,6 +147,7 @@ def test_a_dense_block_that_is_left_out_is_not_taken_for_experts(plan, dense):
 def test_what_cannot_be_known_is_said(plan, run, tmp_path):
     made = plan(QWEN | {"quantization_config": {"quant_method": "hqq", "bits": 4}})
     assert not made.tunable and "'hqq' is not one that we can read" in made.notes[0]
+    assert "names no 16-bit dtype" in plan(QWEN | {"dtype": "float32"}).notes[0]
     plan(QWEN | {"moe_intermediate_size": None, "expert_width": 768})
     assert "also sets expert_width, so the sizes may be wrong" in run("plan", tmp_path).out
 

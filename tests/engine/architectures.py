@@ -115,6 +115,7 @@ PARTICULAR = {
     r"ExaoneMo": {"is_moe_layer": [True] * 128},
     r"Longcat": {
         "zero_expert_type": "identity",
+        "n_routed_experts": 24,
         "rope_scaling": {"rope_type": "default", "rope_theta": 1e4},
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
     },
@@ -127,6 +128,10 @@ PARTICULAR = {
         "mlp_layer_types": None,
         "partial_rotary_factors": [1.0] * 4,
         "rope_theta": [1e4] * 4,
+        "need_fp32_gate": True,
+        "use_head_wise_attn_gate": False,
+        "yarn_only_types": [],
+        "moe_router_scaling_factor": 1.0,
     },
     r"DeepseekV4ForCausalLM|Ernie5": {"compress_ratios": [0] * 128},
     r"KimiK3Linear": {"attn_res_block_size": None},
@@ -141,18 +146,40 @@ PARTICULAR = {
         **{"moe_layer_start_index": [0, 0], "moe_layer_end_index": [3, 3], "moe_layer_interval": 1},
         **{
             "pixel_hidden_size": 1280,
+            "im_patch_id": 1,
             "moe_num_shared_experts": 0,
             "vision_config": {},
             "spatial_conv_size": 2,
             "temporal_conv_size": 2,
         },
     },
-    r"Alice": {"router_bias_correction": True},
-    r"K2Horizon": {"rope_head_dim": 64},
-    r"Inkling(ForCausal)": {"gate_activation": "sigmoid"},
+    r"Alice": {
+        "router_bias_correction": True,
+        "block_attn_res_block_size": 2,
+        "layer_types": _ALL_FULL[:4],
+        "shared_expert_intermediate_size": 384,
+    },
+    r"K2Horizon": {
+        "rope_head_dim": 64,
+        "query_key_norm": False,
+        "attention_gate_func": None,
+        "layernorm_num_groups": 1,
+        "mlp_only_layers": [],
+        "moe_gate_bias": False,
+        "router_scaling_factor": 1.0,
+        "router_score_func": "softmax",
+        "mova_num_experts_per_tok": 0,
+    },
+    r"Inkling(ForCausal)": {
+        "gate_activation": "sigmoid",
+        "norm_after_topk": True,
+        "use_gate_bias": False,
+        "use_global_scale": False,
+    },
     r"KimiLinear": {
         "mla_use_nope": True,
-        "linear_attn_config": {"kda_layers": [], "full_attn_layers": [1]},
+        "linear_attn_config": {"kda_layers": [], "full_attn_layers": [1, 2, 3, 4]},
+        "num_hidden_layers": 4,
     },
 }
 """The same for single architectures, by a pattern of their names."""
@@ -220,7 +247,7 @@ def config_of(architecture):
                 return _filled(json.loads(text)) | own
             if "hidden_size" in text:
                 return None
-    if not re.search(
+    if not re.search("Mo[eE]", architecture) and not re.search(
         r"FusedMoE(Factory)?\(|moe_impl_class\(|Mo[eE]ForCausalLM\b|\(Deepseek",
         _source(MODULES[architecture]),
     ):
@@ -328,7 +355,7 @@ SMALL = COMMON | {
 }
 
 
-def built_groups(model, quantization="", backend="auto", max_tokens=8):
+def built_groups(model, quantization="", max_tokens=8):
     """Returns the layer groups of a small model with its weights. Needs a process of its own."""
     leave_out_all_but_moe()
     construct = LinearBase.__init__
@@ -339,6 +366,6 @@ def built_groups(model, quantization="", backend="auto", max_tokens=8):
         construct(**given | {"quant_config": None})
 
     LinearBase.__init__ = unquantized
-    target = Target(model.name, 1, 1, quantization, backend, trust_remote_code=False)
+    target = Target(model.name, 1, 1, quantization, "auto", trust_remote_code=False)
     with building(ENGINE, model, target, torch.device("cpu"), max_tokens) as built:
         return built.groups

@@ -23,87 +23,34 @@ pytestmark = pytest.mark.full
 UNCHECKED_ARCHITECTURES = {
     "vllm": [
         # Their code refuses to be imported or built without a GPU.
-        *("HYV4Flash", "MistralLarge4", "Dots3Note"),
+        "HYV4Flash|MistralLarge4|Dots3Note",
         # We have no config of theirs that is complete enough.
-        *(
-            "Step5",
-            "DeepseekVLV2",
-            "DeepseekOCR",
-            "DeepseekV4ForCond",
-            "DeepseekV41",
-            "UnlimitedOCRFor",
-        ),
-        *(
-            "Gemma4ForCond",
-            "HYV4VL",
-            "InternS1Pro",
-            "InternS2MobiusForCond",
-            "Kimi(K3|K31)For",
-            "Inkling2?ForCond",
-        ),
-        *(
-            "Moondream3",
-            "NemotronH(_|Puzzle)",
-            "Nemotron4",
-            "MuseSpark",
-            "Step3(VL|p7)",
-            "MiniMaxM3SparseForCausalLM",
-        ),
+        "Deepseek(VLV2|OCR|V4ForCond|V41)|Gemma4ForCond|HYV4VL|Inkling2?ForCond|InternS1Pro",
+        "InternS2MobiusForCond|KimiK31?For|MiniMaxM3SparseForCausalLM|Moondream3|MuseSpark",
+        "Nemotron(H_|HPuzzle|4)|Step(3VL|3p7|5)|UnlimitedOCRFor",
     ],
     "sglang": [
         # They call the kernel without SGLang's MoE layer.
-        *("Afmoe", "Dbrx", "Xverse"),
+        "Afmoe|Dbrx|Xverse",
         # We have no config of theirs that is complete enough.
-        *(
-            "DeepseekOCR",
-            "DeepseekVL2",
-            "Dots",
-            "Ergo",
-            "Ernie5",
-            "Gemma4ForCond",
-            "Glm5Next",
-            "Inkling",
-            "InternS1For",
-        ),
-        *(
-            "Kimi(K25|K3Linear|VL)",
-            "MiniCPMV",
-            "MistralLarge4",
-            "MuseSpark",
-            "NemotronH(_|Puzzle)",
-            "Nemotron4",
-        ),
-        *("Qwen3_5For", "Step(3VL|3p7|5)", "UnlimitedOCR", "Zaya"),
+        "Deepseek(OCR|VL2)|Dots|Ergo|Ernie5|Gemma4ForCond|Glm5Next|Inkling|InternS1For",
+        "Kimi(K25|K3Linear|VL)|MiniCPMV|MistralLarge4|MuseSpark|Nemotron(H_|HPuzzle|4)",
+        "Qwen3_5For|Step(3VL|3p7|5)|UnlimitedOCR|Zaya",
     ],
 }[NAME]
 """Patterns of the architectures that are left out. Any other must be built."""
 UNCHECKED_QUANTIZATIONS = {
     "vllm": [
-        # vLLM does not have these methods.
-        *("int8 blocks", "w8a8_", "fbgemm"),
+        # vLLM does not have these methods, or no longer loads them.
+        "int8 blocks|w8a8_|fbgemm",
         # Their kernels need a GPU.
-        *(
-            "int8 w8a8",
-            "Quark int8",
-            ".*w4afp8",
-            ".*mxfp4",
-            ".*nvfp4 weights",
-            ".*fp4 experts",
-            "int4 AWQ",
-        ),
+        "int8 w8a|Quark int8|int4 AWQ|AutoRound|.*(GPTQ|w4afp8|mxfp4|nvfp4 weights|fp4 experts)",
     ],
     "sglang": [
         # SGLang does not have these methods or schemes, or reads them as others.
-        *(
-            "int8 w8a8",
-            "Quark int8",
-            "fbgemm",
-            ".*fp4 experts",
-            "ModelOpt (mixed|fp8 .)",
-            "compressed mx",
-        ),
+        "int8 w8a8|Quark int8|fbgemm|.*fp4 experts|ModelOpt (mixed|fp8 .)|compressed mx",
         # Their kernels need a GPU.
-        *("int8 w8a16", ".*GPTQ", "int4 AWQ", "compressed (int|in two)", ".*(mxfp[48]|nvfp4)"),
+        "int8 w8a16|int4 AWQ|compressed (int|in two)|.*(GPTQ|mxfp[48]|nvfp4)",
     ],
 }[NAME]
 
@@ -182,6 +129,8 @@ def test_published_models_have_the_sizes_that_plan_gives(tmp_path):
         for level in (config, config.get("text_config", {})):
             level.pop("quantization_config", None)
             level.pop("auto_map", None)
+        # Without a dtype the engines differ, and `plan` says that it does not know.
+        config.setdefault("dtype", "bfloat16")
         (name,) = config.get("architectures", [""])
         if "expert" in str(config) and name in engine.MODULES:
             # Nemotron has models with and without a latent space.
@@ -211,11 +160,9 @@ def test_every_quantization_gives_the_weights_that_plan_gives(tmp_path):
         changes = {"quantization_config": config} if config else {}
         changes |= {"dtype": "float16"} if "AWQ" in name else {}
         folder = engine.write(engine.SMALL | changes, tmp_path / name.replace(" ", "_"))
-        # Marlin, the default for these weights, needs a GPU.
-        backend = "triton" if NAME == "vllm" and "bits" in (config or ()) else "auto"
 
-        def build(folder=folder, flag=flag, backend=backend):
-            groups = engine.built_groups(read_model(str(folder)), flag, backend)
+        def build(folder=folder, flag=flag):
+            groups = engine.built_groups(read_model(str(folder)), flag)
             return kinds(group.shape for group in groups)
 
         ours = kinds(planned(folder, engine=NAME, quantization=flag))
