@@ -21,8 +21,8 @@ function logAxis(title, format) {
   const layout = (values) => {
     const span = Math.max(...values) / Math.min(...values);
     // Close values are easier to read on even ticks.
-    if (span < 4) return { type: "linear", tickformat: ",.4~r" };
-    return { type: "log", dtick: span > 3000 ? 1 : "D2", tickformat: ",.3~r" };
+    if (span < 5) return { type: "linear", tickformat: ",.4~r" };
+    return { type: "log", dtick: span > 3000 ? 1 : span > 10 ? "D2" : "D1", tickformat: ",.3~r" };
   };
   return { title, format, layout };
 }

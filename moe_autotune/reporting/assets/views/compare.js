@@ -4,7 +4,7 @@ const sourceCount = (curves) => unique(column(curves, "source")).length;
 const COMPARE_FILTERS = [
   { name: "model", title: "Model", wide: true, hint: (curves) => ` · ${plural(sourceCount(curves), "source")}` },
   { name: "layout", title: "Layout" },
-  { name: "dtype", title: "Weights" },
+  { name: "dtype", title: "Weights", hint: ([{ dtype }]) => (dtype === "float16" ? " or bfloat16" : "") },
   { name: "distribution", title: "Routing" },
 ];
 const CURVE_NAMES = unique(column(data.curves, "name"));
