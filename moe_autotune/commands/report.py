@@ -12,9 +12,10 @@ from moe_autotune.reporting.curves import Origin, Source, curves_of, sources_in_
 from moe_autotune.reporting.layers import CacheFile, layers_of
 from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.page import render
-from moe_autotune.store.cache import Cache
+from moe_autotune.store.cache import Cache, without_collection
 
 
+@without_collection()
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
     paths = list(dict.fromkeys(paths))
     caches, sources = list[CacheFile](), list[Source]()

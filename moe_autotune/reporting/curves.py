@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from moe_autotune.formats.latency import SIXTEEN_BITS, curve_of, latency_rows, source_text
@@ -58,9 +58,7 @@ def sources_in_cache(file: str, measurements: Iterable[Measurement]) -> Iterator
     for m in measurements:
         groups[m.environment, m.shape, m.tuned].append(m)
     # Stock comes first, so that it is the baseline.
-    for scope in sorted(
-        groups, key=lambda s: (s[2], s[0].device, s[0].engine, s[0].engine_version)
-    ):
+    for scope in sorted(groups, key=lambda s: (s[2], s[0].device, astuple(s[0]))):
         group = groups[scope]
         yield Origin(file, *scope, date_text(max(m.at for m in group))), latency_rows(group)
 
