@@ -43,7 +43,7 @@ def opened(browser, *files):
     path.with_name("elsewhere.html").write_text('<link rel="icon" href="data:,">Elsewhere')
     ours = path.as_uri(), path.with_name("elsewhere.html").as_uri()
     page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
-    page.set_default_navigation_timeout(120_000)  # A busy machine takes long to load 5 MB.
+    page.set_default_timeout(120_000)  # A busy machine takes long to load 5 MB.
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
