@@ -47,6 +47,10 @@ SERVER = {
         f"{_TRITON}.fused_moe:_moe_support_tma", formerly=f"{_TRITON}.fused_moe:_down_moe_use_tma"
     ),
     "up_gemm_has_tma": Name(f"{_TRITON}.fused_moe:_moe_support_tma", since=_NEW),
+    "dp_skips_padding": Name(
+        "sglang.srt.model_executor.forward_batch_info:_dp_tp_moe_skips_pad_rows", since=_NEW
+    ),
+    "ep_skips_padding": Name(f"{_MOE}.token_dispatcher.standard:_MASK_DP_PAD_MOE", since=_NEW),
     "overriding_config": Name(f"{_TRITON}:get_config"),
     "overriding_lookup": Name(f"{_TRITON}:get_config_lookup", since=_NEW),
     "kernel": Name(f"{_KERNELS}:fused_moe_kernel", formerly=f"{_OLD_KERNELS}:fused_moe_kernel"),
@@ -68,6 +72,15 @@ FILES = {
 }
 """These names are needed only to export winners."""
 
+_ARGUMENTS = "sglang.srt.arg_groups"
+CHOICE = {
+    "register_resolution_hook": Name(f"{_ARGUMENTS}.resolution_hooks:register_resolution_hook"),
+    "declare_resolution": Name(f"{_ARGUMENTS}.overrides:declare_resolution"),
+    "resolving_view": Name(f"{_ARGUMENTS}.model_override_base:resolving_view"),
+    "model_config_of": Name(f"{_ARGUMENTS}.model_override_base:model_config_of"),
+}
+"""These names are needed only to race backends, or to choose one."""
+
 OFFLINE = {
     "ModelConfig": Name("sglang.srt.configs.model_config:ModelConfig"),
     "LoadConfig": Name("sglang.srt.configs.load_config:LoadConfig"),
@@ -88,6 +101,7 @@ _STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")
 _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
 """This name is needed only in releases that have no `resolved_options`."""
 
+ARGUMENTS_MODULE = "sglang.srt.server_args"
 MODEL_RUNNER_MODULE = _RUNNER.partition(":")[0]
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 """We touch this module only if SGLang has imported it."""
@@ -100,6 +114,7 @@ _OPTIONS = {
     "elastic_ep_backend": ("get_exec", "moe."),
     "ep_num_redundant_experts": ("get_exec", "moe."),
     "enable_fused_moe_sum_all_reduce": ("get_exec", "moe."),
+    "moe_runner_backend": ("get_exec", "moe."),
     "enable_lora": ("get_lora", ""),
     "speculative_algorithm": ("get_spec", ""),
     "speculative_num_draft_tokens": ("get_spec", ""),
@@ -109,7 +124,9 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints("SGLang", (0, 5, 14), SERVER | MARLIN | FILES | OFFLINE | _STANDALONE | _OLD)
+_POINTS = HookPoints(
+    "SGLang", (0, 5, 14), SERVER | MARLIN | FILES | CHOICE | OFFLINE | _STANDALONE | _OLD
+)
 verify = _POINTS.verify
 
 
