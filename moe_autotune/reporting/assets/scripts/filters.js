@@ -19,7 +19,7 @@ function showFilters(id, filters, items, address, news, weigh = () => 0) {
     list.onchange = () => {
       const others = filters.filter((other) => other !== filter);
       const next = narrow([filter, ...others], items, { ...values, [filter.name]: list.value }, weigh);
-      const cause = `The ${filter.title.toLowerCase()} that you chose has no data for the other filters.`;
+      const cause = "There is no data for your choice together with the other filters.";
       select(next.values, { news: { cause, changes: next.changes } });
     };
   }

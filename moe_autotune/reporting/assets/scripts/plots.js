@@ -98,7 +98,8 @@ function showTip(canvas, point) {
     return element("li", {}, legendKey(each.mark), name, element("b", {}, value));
   });
   const tip = byId(`${id}-tip`);
-  tip.replaceChildren(element("strong", {}, `${xAxis.title}: ${xAxis.format(x)}`), element("ul", {}, ...lines));
+  const heading = element("strong", {}, `${xAxis.title}: ${xAxis.format(x)}`);
+  tip.replaceChildren(heading, smallPrint(yAxis.title), element("ul", {}, ...lines));
   tip.classList.toggle("left", point.bbox.x0 > canvas.clientWidth / 2);
   tip.hidden = false;
 }

@@ -59,7 +59,7 @@ function showRatios(onGpu, baseline, curves) {
     title: "Relative to the baseline",
     series: canCompare ? onGpu.map(series) : [],
     xAxis: tokenAxis(),
-    yAxis: logAxis("Time over the baseline's", times),
+    yAxis: logAxis("Time over baseline", times),
     otherwise: `There is no ratio to plot, because ${whyNoRatio(onGpu, curves)}.`,
   });
 }
