@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import hashlib
+import io
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -38,7 +39,16 @@ from moe_autotune.records import (
     Traffic,
     TunedTactic,
 )
-from moe_autotune.store.codec import SHARED, SHORT_ID_LENGTH, Plain, decode, encode, id_of, pack
+from moe_autotune.store.codec import (
+    ID_LENGTH,
+    SHARED,
+    SHORT_ID_LENGTH,
+    Plain,
+    decode,
+    encode,
+    id_of,
+    pack,
+)
 
 R = TypeVar("R", bound=Record)
 
@@ -244,14 +254,15 @@ class Cache:
     @without_collection()
     def count_latencies(self) -> dict[Scope, int]:
         """Returns the number of latency rows by layer group, without the cost of decoding them."""
-        rows = self._table(_TABLES[Measurement][0]).values()
-        counts = Counter(self._count_by_scope(r for r in rows if r.get("latency_ms") is not None))
+        table = self._tables.get(_TABLES[Measurement][0], {})
+        packed = table if isinstance(table, bytes) else pack(table)
+        counts = Counter(self._count_by_scope(_keys_with_latency(packed)))
         return counts - Counter((m.environment, m.shape) for m in self._of_banned_winners(None))
 
     @without_collection()
     def scopes(self, kind: type[Record]) -> list[Scope]:
-        """Returns each pair of an environment and a shape that has a record of this kind."""
-        return list(self._count_by_scope(self._table(_TABLES[kind][0]).values()))
+        """Returns the layer groups that have a record of a kind whose keys begin with the group."""
+        return list(self._count_by_scope(self._table(_TABLES[kind][0])))
 
     def candidates(self) -> list[Candidate]:
         """Returns every stored candidate, including those whose records have been replaced."""
@@ -319,12 +330,11 @@ class Cache:
             self._tables[_REJECTIONS] = {k: v for k, v in rejections if not self._is_lifted(v)}
             self._indexes.pop(_REJECTIONS, None)
 
-    def _count_by_scope(self, records: Iterable[Plain]) -> dict[Scope, int]:
-        ids = Counter(f"{plain.get('environment')}/{plain.get('shape')}" for plain in records)
+    def _count_by_scope(self, keys: Iterable[str]) -> dict[Scope, int]:
         counts = {}
-        for both, count in ids.items():
+        for ids, count in Counter([key[: 2 * ID_LENGTH + 1] for key in keys]).items():
             with contextlib.suppress(ValueError, TypeError):
-                where, shape = both.split("/")
+                where, shape = ids.split("/")
                 counts[self._resolve(Environment, where), self._resolve(LayerShape, shape)] = count
         return counts
 
@@ -368,6 +378,20 @@ class Cache:
                 raise DamagedCacheError(f"its table {name!r} holds something other than records")
         self._tables[name] = table
         return table
+
+
+def _keys_with_latency(table: bytes) -> list[str]:
+    """Skips over the packed latency rows, which takes a quarter of the time of unpacking them."""
+    rows, withdrawn, keys = msgpack.Unpacker(io.BytesIO(table)), pack({"latency_ms": None})[1:], []
+    try:
+        for _ in range(rows.read_map_header()):
+            key, start = str(rows.unpack()), rows.tell()
+            rows.skip()
+            if table.find(withdrawn, start, rows.tell()) < 0:
+                keys.append(key)
+    except (ValueError, msgpack.UnpackException):
+        raise DamagedCacheError("its latency rows are cut short or are not msgpack") from None
+    return keys
 
 
 def _time(plain: Plain) -> float:

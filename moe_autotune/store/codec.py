@@ -24,7 +24,7 @@ SHARED: dict[type, str] = {
 }
 """Values that many records refer to. Each is stored once in its table, under its id."""
 
-SHORT_ID_LENGTH = 8
+ID_LENGTH, SHORT_ID_LENGTH = 16, 8
 
 _MAY_BE_ZERO = {"at", "day", "quant_block", "fused_shared", "active_experts", "busiest_load"}
 _NONSENSE = object()
@@ -38,7 +38,7 @@ def pack(value: object) -> bytes:
 
 @functools.lru_cache(maxsize=1 << 15)
 def id_of(value: Environment | LayerShape | Candidate) -> str:
-    return hashlib.sha256(pack(sorted(encode(value).items()))).hexdigest()[:16]
+    return hashlib.sha256(pack(sorted(encode(value).items()))).hexdigest()[:ID_LENGTH]
 
 
 def short_id(candidate: Candidate) -> str:
