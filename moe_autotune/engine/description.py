@@ -16,6 +16,8 @@ from typing import Any
 from moe_autotune.kernels import Features
 from moe_autotune.records import BackendCurve, Candidate, LayerShape
 
+_RACE = "`moe-autotune tune MODEL --moe-backend best` finds the fastest backend"
+
 
 @dataclass(frozen=True)
 class ConfigFiles:
@@ -71,7 +73,7 @@ class EngineDescription:
         """Returns a sentence on how to move a layer from `backend` to one that can be tuned."""
         name = self.tunable_backends.get(shape.quantization)
         if name is None or shape.dtype not in ("float16", "bfloat16"):
-            return "Keep it, as no flag is known to select a tuned kernel for these weights"
+            return f"For these weights, no flag is known to select a kernel that is tuned; {_RACE}"
         arithmetic = ""
         if shape.quantization.startswith("w4a8"):
             arithmetic = "; it also changes the arithmetic, to 16-bit activations"
@@ -79,8 +81,7 @@ class EngineDescription:
             arithmetic = "; it may also change the arithmetic, as DeepGEMM rounds the scales"
         return (
             f"`{self.backend_flag} {name}` selects a kernel that can be tuned, but it may be "
-            "slower than the engine's choice, even when tuned: compare the two before you switch"
-            f"{arithmetic}"
+            f"slower than the engine's choice, even when tuned{arithmetic}; {_RACE}"
         )
 
     def installed_at(self) -> Path | None:

@@ -21,7 +21,7 @@ from moe_autotune.offline.trial import OUTCOME, TASK, Outcome, Task
 from moe_autotune.records import DEFAULT_BACKEND, BackendCurve
 from moe_autotune.warmup.server import Progress
 
-COMMAND = [sys.executable, "-m", "moe_autotune.offline.trial"]
+COMMAND = [sys.executable, "-P", "-m", "moe_autotune.offline.trial"]
 LEAST_BUILD_S = 600.0
 """A trial may overrun its share of the budget by this much, or by that share if it is larger.
 

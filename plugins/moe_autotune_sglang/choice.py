@@ -35,6 +35,7 @@ _FIXED_BY = {
     "cuda_graph_persistence": "the saved graphs hold the kernels of the engine's backend",
     "enforce_shared_experts_fusion": "not every backend can fuse the shared experts",
     "kt_weight_path": "the experts' weights are not all on the GPU",
+    "use_ray": "SGLang loads no plugins in the schedulers that it runs on Ray",
     "enable_dp_attention": "the backend decides how data-parallel ranks exchange tokens",
 }
 """The options under which the backend is never chosen, each with the reason."""
@@ -62,7 +63,7 @@ def end_probation(settings: Settings, groups: Sequence["LayerGroup"]) -> None:
     elif outcome := json.loads(os.environ[_OUTCOME]):
         # SGLang may take a name and silently run another kernel.
         kernels = {group.kernel_source for group in groups if group.runs_alone}
-        passed = outcome["kernel"] in kernels
+        passed = outcome["kernel"] in kernels or not groups
         probation.end(outcome["entry"], passed=passed)
         if not passed:
             log.warn_once(
@@ -100,6 +101,9 @@ def why_fixed(options: Any) -> str:
             (option(name, 1) or 1) > 1 for name in ("attn_dp_size", "attn_cp_size", "moe_dp_size")
         ),
         "the experts' weights are not all on the GPU": (option("dwdp_size", 1) or 1) > 1,
+        "the weights are loaded after the warmup": (
+            option("startup_weight_load_mode", None) == "overlap"
+        ),
         "the weight cache holds the layout of the engine's backend": (
             option("weight_cache_mode", None) not in (None, "off")
         ),

@@ -25,12 +25,13 @@ from moe_autotune.records import LayerShape
 def test_the_advice_fits_the_weights(engine, weights, backend, flag, changes_arithmetic):
     shape = LayerShape(8, 2, 128, 128, "bfloat16", quantization=weights)
     advice = known_engines()[engine].advice(shape, backend)
-    assert f"`{flag}`" in advice if flag else "--" not in advice
+    assert f"`{flag}`" in advice if flag else "`--" not in advice
+    assert "tune MODEL --moe-backend best" in advice
     assert ("arithmetic" in advice) == changes_arithmetic
 
 
 def test_no_flag_is_named_for_float32_which_no_backend_would_have_tuned():
-    assert "--" not in known_engines()["vllm"].advice(LayerShape(8, 2, 128, 128, "float32"), "")
+    assert "`--" not in known_engines()["vllm"].advice(LayerShape(8, 2, 128, 128, "float32"), "")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,10 @@ def test_the_search_stock_and_an_exported_folder_all_reach_the_path(tmp_path, mo
     from moe_autotune_vllm.description import DESCRIPTION
     from moe_autotune_vllm.standalone import standalone_adapter
 
+    # vLLM takes the path only where DeepGEMM can be built, and the dry device has no nvcc.
+    monkeypatch.setattr(symbols.triton_moe, "is_deep_gemm_e8m0_used", lambda: True)
+    monkeypatch.setattr(symbols, "scales_are_powers_of_two", lambda: True)
+
     def launched(group, candidate, tokens):
         """Returns each GEMM's N tile, and whether it read its input through TMA."""
         launches, inputs = [], Inputs(group)

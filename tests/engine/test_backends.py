@@ -14,9 +14,11 @@ from moe_autotune.records import BackendCurve, Environment, LayerShape
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.warmup import backend_ranks
-from tests.engine.checkpoints import write_with_int4_experts
+from moe_autotune.warmup.backend import Swap
+from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
 from tests.engine.forks import forked
 from tests.engine.harness import ON, start
+from tests.engine.test_layers import Model
 from tests.engine.test_workbench import command
 from tests.samples import curve
 
@@ -24,6 +26,7 @@ VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 KEEP = ON | {"MOE_AUTOTUNE_MODE": "use"}
 BEST = KEEP | {"MOE_AUTOTUNE_BACKEND": "best"}
 SMALL = {"prompts": [2], "steps": 2, "max_tokens": 2}
+ON_TRITON = "UnquantizedFusedMoEMethod/TritonExperts"
 pytestmark = pytest.mark.xdist_group("backends")
 
 
@@ -174,7 +177,7 @@ def store_a_race_won_by(backend):
             "shape": LayerShape(8, 2, 128, 64, "float16"),
             "checkpoint": server.checkpoint,
             "libraries": installed_libraries(),
-            "implementation": "UnquantizedFusedMoEMethod/TritonExperts",
+            "implementation": ON_TRITON,
         }
         default = curve(**race)
         update_cache(
@@ -205,3 +208,25 @@ def test_both_of_vllms_ranks_take_the_first_ranks_choice(mixtral, tmp_path):
 
     started = start(mixtral, tmp_path, BEST, before=before, moe_backend="auto", ranks=2, **SMALL)
     assert len(started.lines_with("taking the backend triton")) == 2
+
+
+@VLLM_ONLY
+@forked
+def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with_it(tmp_path):
+    from vllm.config import get_current_vllm_config
+
+    from moe_autotune_vllm.choice import Swapping
+
+    model, shape = Model(tmp_path, "auto"), LayerShape(4, 2, 128, 128, "float16")
+    config, race = get_current_vllm_config(), {"shape": shape, "implementation": ON_TRITON}
+    usual = repr(config.compile_factors())
+    swapping = Swapping(Swap(curve(**race), curve("triton", **race), "taking it", ""), config)
+
+    def backend_of(**layer):
+        return model.add(**layer).routed_experts.moe_config.moe_backend
+
+    assert backend_of(inter=64) == backend_of(quantization=CONFIGS["fp8 blocks"]) == "auto"
+    assert repr(config.compile_factors()) == usual
+    assert backend_of() == "triton" and repr(config.compile_factors()) != usual
+    swapping.end()
+    assert backend_of() == "auto"
