@@ -81,18 +81,21 @@ def verify_writable(path: Path) -> None:
             raise CacheError(f"cannot write the cache {path}: it is read-only")
 
 
-def update_cache(path: Path, changes: Cache) -> Cache:
-    """Merge `changes`, less their expired traffic, into the file. Returns what it then holds."""
+def update_cache(path: Path, changes: Cache, patience: float = 1) -> Cache:
+    """Merge `changes`, less their expired traffic, into the file. Returns what it then holds.
+
+    It waits for the lock for `patience` times as long as usual.
+    """
     changes.trim(time.time() - RETENTION_S)
-    with changing(path) as cache:
+    with changing(path, patience=patience) as cache:
         cache.merge(changes)
     return cache
 
 
 @contextlib.contextmanager
-def changing(path: Path, *, any_size: bool = False) -> Iterator[Cache]:
+def changing(path: Path, *, any_size: bool = False, patience: float = 1) -> Iterator[Cache]:
     """Yields the file's contents under its lock, and writes them back when the block ends."""
-    with _writing(path) as real:
+    with _writing(path, patience) as real:
         cache = read_cache(real, any_size=any_size)
         yield cache
         cache.trim(min(time.time() - RETENTION_S, cache.retained_from()))
@@ -106,7 +109,7 @@ def changing(path: Path, *, any_size: bool = False) -> Iterator[Cache]:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[Path]:
+def _writing(path: Path, patience: float = 1) -> Iterator[Path]:
     """Yields the file that `path` leads to, with its lock held. All links to it share that lock."""
     verify_writable(path)
     try:
@@ -114,7 +117,7 @@ def _writing(path: Path) -> Iterator[Path]:
         if not _looks_like_ours(real):
             read_cache(path)  # This refuses somebody else's file before a lock is left beside it.
         real.parent.mkdir(parents=True, exist_ok=True)
-        with locked(real, LOCK_TIMEOUT_S):
+        with locked(real, patience * LOCK_TIMEOUT_S):
             yield real
     except OSError as error:
         raise CacheError(f"cannot write the cache {path}: {error.strerror}") from error

@@ -20,6 +20,8 @@ from moe_autotune.store.file import update_cache
 
 _KEEP_ALL_S = 600
 _WATCH_S = 0.5
+_PATIENCE = 10
+"""No step waits for this process, and a rank's last save has no later one to make up for it."""
 
 
 class Saver:
@@ -38,7 +40,7 @@ class Saver:
         if changes.size() > changes.only_traffic().size():
             self._keep_all_until = Deadline.after(_KEEP_ALL_S)
         self._given.merge(changes)
-        update_cache(self._path, self._given)
+        update_cache(self._path, self._given, _PATIENCE)
         if self._keep_all_until.passed:
             self._given = self._given.only_traffic()
 

@@ -41,7 +41,7 @@ def refuse_writes(code):
 
 
 def hold_the_lock(cache, patch):
-    in_saver(patch, "from moe_autotune.store import file; file.LOCK_TIMEOUT_S = 0.05")
+    in_saver(patch, "from moe_autotune.store import file; file.LOCK_TIMEOUT_S = 0.005")
     return FileLock(f"{cache}.lock").acquire()
 
 

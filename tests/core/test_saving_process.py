@@ -5,16 +5,19 @@ import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from moe_autotune import deadline
+from moe_autotune.errors import CacheError
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.records import Decision, ModelName, StepCount, Traffic
-from moe_autotune.store import saver
+from moe_autotune.store import file, saver
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
+from moe_autotune.store.lock import locked
 from moe_autotune.store.writer import CacheWriter
 from tests.core.saving import in_saver
 from tests.samples import MIXTRAL, NOW, decision
@@ -125,6 +128,15 @@ def test_saving_goes_on_after_an_error_of_any_kind(writer, cache, monkeypatch, c
     assert not save(writer, decision(1))
     assert "ZeroDivisionError" in caplog.text
     assert save(writer, decision(2)) and saved(cache) == [1, 2]
+
+
+def test_it_outwaits_a_lock_on_which_a_command_would_give_up(cache, monkeypatch):
+    monkeypatch.setattr(file, "LOCK_TIMEOUT_S", 0.3)
+    with ThreadPoolExecutor() as pool, locked(cache, 0):
+        saving = pool.submit(saver.Saver(cache).save, Cache([decision(1)]))
+        with pytest.raises(CacheError, match="stays held"):
+            file.update_cache(cache, Cache(), patience=2)
+    assert saving.exception() is None and saved(cache) == [1]
 
 
 def test_a_record_that_cannot_be_packed_costs_only_itself(writer, cache, caplog):
