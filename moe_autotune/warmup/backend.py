@@ -79,7 +79,7 @@ def decide(settings: Settings, deployment: Deployment) -> Swap | None:
     if isinstance(choice, str):
         say(f"{KEEPING}; {choice}. To find the fastest, run: {_command(settings, deployment)}")
     elif choice.keeps_default:
-        log.info(f"{KEEPING}, {choice.default.curve.kernel}, which is the best for this workload")
+        log.info(f"{KEEPING}, {choice.default.curve.kernel}, {_why_default(choice)}")
     elif not is_asked:
         log.info(f"{KEEPING}; MOE_AUTOTUNE_BACKEND=best would take {describe_swap(choice)}")
     else:
@@ -118,6 +118,13 @@ def describe_swap(choice: Choice) -> str:
     if chosen.growth_mib >= 1:
         memory = f"; it takes {chosen.growth_mib:.0f} MiB more per GPU, out of the KV cache"
     return f"the backend {chosen.curve.backend}, whose MoE layers are {speed}{memory}"
+
+
+def _why_default(choice: Choice) -> str:
+    fastest = max(choice.standings, key=lambda standing: standing.gain or 0)
+    if fastest is choice.default:
+        return "which is the best for this workload"
+    return f"as the fastest rival, {fastest.curve.backend}, is ruled out: {fastest.objection}"
 
 
 def _on_probation(settings: Settings, choice: Choice) -> Swap | None:

@@ -53,6 +53,15 @@ def test_keep_is_the_default_and_says_what_best_would_gain(best, caplog):
     assert not Path(f"{best.cache}.journal").exists()
 
 
+@pytest.mark.parametrize(
+    ("rival_ms", "reason"),
+    [(1.1, "which is the best for this workload"), (0.99, "ruled out: it gains less than 3%")],
+)
+def test_the_log_says_why_the_default_is_the_choice(best, caplog, rival_ms, reason):
+    race(best, rival_ms, at=NOW + 1)
+    assert decide(best, SERVER) is None and reason in caplog.text
+
+
 def test_a_backends_name_is_no_value_of_the_setting():
     assert load_settings({"backend": " Best"}, environ={}).backend is BackendPolicy.BEST
     with pytest.raises(SettingError, match="must be keep or best"):

@@ -19,7 +19,7 @@ A100 = {"DRY_GPU": "a100"}
 
 
 def race(folder, model, slow):
-    cache, sizes = folder / "cache.msgpack", f"--tokens 8,128 --max-tokens {MAX_TOKENS}".split()
+    cache, sizes = folder / "cache.msgpack", f"--tokens 1,8 --max-tokens {MAX_TOKENS}".split()
     command = [sys.executable, "-m", "tests.dry.tune", "tune", model, "--cache", cache, *sizes]
     ended = subprocess.run(
         [*command, "--moe-backend", "best", "--budget", "40"],

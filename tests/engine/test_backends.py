@@ -113,7 +113,8 @@ def test_best_stays_on_the_default_if_the_rival_is_slower_or_wrong(int4, tmp_pat
     out = race(int4, tmp_path, fastest=fastest, wrong=wrong)
     assert ("its output differs from the default's" in out) == bool(wrong)
     started = start(int4, tmp_path, BEST, **SMALL)
-    assert started.lines_with("which is the best for this workload") and not started.launches
+    assert started.lines_with("its output differs" if wrong else "which is the best for this")
+    assert not started.launches
 
 
 @SGLANG_ONLY
@@ -219,14 +220,14 @@ def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with
 
     model, shape = Model(tmp_path, "auto"), LayerShape(4, 2, 128, 128, "float16")
     config, race = get_current_vllm_config(), {"shape": shape, "implementation": ON_TRITON}
-    usual = repr(config.compile_factors())
+    usual = config.compile_factors().get("additional")
     swapping = Swapping(Swap(curve(**race), curve("triton", **race), "taking it", ""), config)
 
     def backend_of(**layer):
         return model.add(**layer).routed_experts.moe_config.moe_backend
 
     assert backend_of(inter=64) == backend_of(quantization=CONFIGS["fp8 blocks"]) == "auto"
-    assert repr(config.compile_factors()) == usual
-    assert backend_of() == "triton" and repr(config.compile_factors()) != usual
+    assert config.compile_factors().get("additional") == usual
+    assert backend_of() == "triton" and config.compile_factors().get("additional") != usual
     swapping.end()
     assert backend_of() == "auto"

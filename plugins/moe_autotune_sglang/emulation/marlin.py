@@ -60,6 +60,7 @@ def _gemm(rows: Tensor, output: Tensor, weights: Tensor, *rest: Any, **named: An
     _, scales, *_, sorted_ids, block_experts, total, router_weights = rest
     for block, pairs in enumerate(sorted_ids[: int(total[0])].split(named["moe_block_size"])):
         pairs, expert = pairs[pairs < len(output)].long(), int(block_experts[block])
+        output[pairs] = 0
         if expert >= 0:
             matrix = _unpacked(weights[expert], scales[expert], named["size_k"])
             product = rows[pairs // named["top_k"]].float() @ matrix
