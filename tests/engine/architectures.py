@@ -129,6 +129,7 @@ PARTICULAR = {
         "partial_rotary_factors": [1.0] * 4,
         "rope_theta": [1e4] * 4,
         "need_fp32_gate": True,
+        "norm_expert_weight": True,
         "use_head_wise_attn_gate": False,
         "yarn_only_types": [],
         "moe_router_scaling_factor": 1.0,
@@ -137,7 +138,7 @@ PARTICULAR = {
     r"KimiK3Linear": {"attn_res_block_size": None},
     r"Ernie4_5_VL": {
         **{
-            "moe_num_experts": [24, 16],
+            "moe_num_experts": [24, 24],
             "moe_intermediate_size": [384, 128],
             "moe_k": 3,
             "num_experts": None,

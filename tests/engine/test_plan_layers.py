@@ -27,7 +27,7 @@ UNCHECKED_ARCHITECTURES = {
         # We have no config of theirs that is complete enough.
         "Deepseek(VLV2|OCR|V4ForCond|V41)|Gemma4ForCond|HYV4VL|Inkling2?ForCond|InternS1Pro",
         "InternS2MobiusForCond|KimiK31?For|MiniMaxM3SparseForCausalLM|Moondream3|MuseSpark",
-        "Nemotron(H_|HPuzzle|4)|Step(3VL|3p7|5)|UnlimitedOCRFor",
+        "Nemotron(H_|HPuzzle|4)|Ovis|Step(3VL|3p7|5)|UnlimitedOCRFor",
     ],
     "sglang": [
         # They call the kernel without SGLang's MoE layer.
