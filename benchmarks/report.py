@@ -92,7 +92,8 @@ def _timings(
         )
         stock_ms = winner_ms * (1 if winner == stock else rng.uniform(1.02, 1.3))
         race = stock, winner, stock_ms, winner_ms, RACE_ROUTING, True, at
-        yield records.Decision(where, shape, tokens, tokens, *token_range(tokens), *race)
+        low, high = token_range(tokens)
+        yield records.Decision(where, shape, tokens, tokens, low, high, *race)
     for tokens, law in itertools.product(TOKEN_GRID, POWER_LAWS):
         row = tokens, law, stock, f"{where.engine}_fused_moe", _ms(where, shape, tokens, rng)
         yield records.Measurement(where, shape, True, *row, at)
