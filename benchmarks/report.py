@@ -141,6 +141,7 @@ def time_filters(path: Path) -> Iterator[tuple[str, list[float], list[float]]]:
         chromium = shutil.which("chromium") or shutil.which("chromium-browser")
         browser = driver.chromium.launch(executable_path=chromium, args=flags)
         page = browser.new_page(offline=True, viewport={"width": 1440, "height": 900})
+        page.set_default_timeout(300_000)
         session = page.context.new_cdp_session(page)
         session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
