@@ -92,7 +92,8 @@ def _timings(
         )
         stock_ms = winner_ms * (1 if winner == stock else rng.uniform(1.02, 1.3))
         race = stock, winner, stock_ms, winner_ms, RACE_ROUTING, True, at
-        yield records.Decision(where, shape, tokens, tokens, *token_range(tokens), *race)
+        low, high = token_range(tokens)
+        yield records.Decision(where, shape, tokens, tokens, low, high, *race)
     for tokens, law in itertools.product(TOKEN_GRID, POWER_LAWS):
         row = tokens, law, stock, f"{where.engine}_fused_moe", _ms(where, shape, tokens, rng)
         yield records.Measurement(where, shape, True, *row, at)
@@ -140,6 +141,7 @@ def time_filters(path: Path) -> Iterator[tuple[str, list[float], list[float]]]:
         chromium = shutil.which("chromium") or shutil.which("chromium-browser")
         browser = driver.chromium.launch(executable_path=chromium, args=flags)
         page = browser.new_page(offline=True, viewport={"width": 1440, "height": 900})
+        page.set_default_timeout(300_000)
         session = page.context.new_cdp_session(page)
         session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
