@@ -135,6 +135,9 @@ def _modelopt(config: Json, algorithm: str) -> list[_Rule]:
     def weights(name: str) -> Weights:
         return _MODELOPT.get(name.upper()) or _unknown(name)
 
+    # Where a whole checkpoint has this algorithm, the engine builds its experts without blocks.
+    if algorithm.upper() == "FP8_PB_WO":
+        return [(_every, weights("FP8"))]
     if algorithm.upper() != "MIXED_PRECISION":
         return [(_every, weights(algorithm))]
     if not (layers := config.get("quantized_layers")):

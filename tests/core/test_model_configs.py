@@ -121,6 +121,7 @@ def test_mistrals_own_format_is_read_from_its_folder(plan):
         (GPTQ | {"dynamic": {"-:.*experts": {}}}, [("", 0)]),
         (GPTQ | {"quant_method": "awq", "modules_to_not_convert": ["mlp"]}, [("", 0)]),
         (NVFP4 | {"ignore": ["model.layers.0*"]}, [("nvfp4", 16), ("", 0)]),
+        ({"quant_algo": "FP8_PB_WO"}, [("fp8", 0)]),
         ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, [("mxfp8", 32)]),
     ],
 )
