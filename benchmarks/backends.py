@@ -75,7 +75,9 @@ def _read_layers(file: Path) -> dict[LayerShape, dict[str, dict[str, dict[int, f
         names = (name for part, name in _BACKENDS.items() if re.search(part, row["kernel_source"]))
         if backend := next(names, ""):
             shape = LayerShape(
-                *(row[size] for size in ("num_experts", "topk", "hidden_size", "inter_size")),
+                **{
+                    size: row[size] for size in ("num_experts", "topk", "hidden_size", "inter_size")
+                },
                 dtype="bfloat16",
                 quantization=row["moe_dtype"].replace("bfloat16", ""),
                 tp_size=row["moe_tp_size"],

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import signal
 from collections.abc import Iterator
 from typing import Annotated
@@ -15,7 +14,7 @@ from moe_autotune.cli import options
 from moe_autotune.cli.printing import printable, say
 from moe_autotune.cli.tune_backends import say_backends
 from moe_autotune.commands.paths import cache_path
-from moe_autotune.errors import AutotuneError, InputError
+from moe_autotune.errors import AutotuneError
 from moe_autotune.warmup.server import Progress
 
 _INTERRUPTED = 130
@@ -38,7 +37,7 @@ def tune(
     cache: options.CacheOption = None,
 ) -> None:
     """Fill the cache ahead of a server, on random weights and one GPU, or many under torchrun."""
-    path, counts = cache_path(cache), _counts(tokens or [])
+    path, counts = cache_path(cache), options.token_counts(tokens or [])
     # A build job is stopped with SIGTERM, which should end it as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -72,13 +71,6 @@ def tune(
     if tuned:
         state = "has those token counts" if counts else "is complete"
         say(f"{path} {state}; serve with MOE_AUTOTUNE=1 and MOE_AUTOTUNE_CACHE set to it")
-
-
-def _counts(given: list[str]) -> list[int]:
-    words = re.findall(r"[^,\s]+", " ".join(given))
-    if bad := [word for word in words if not re.fullmatch(r"[0-9]{1,9}", word)]:
-        raise InputError(f"--tokens {bad[0]!r} is no token count; give such as 1,8,64")
-    return [int(word) for word in words]
 
 
 @contextlib.contextmanager

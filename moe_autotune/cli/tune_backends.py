@@ -1,13 +1,16 @@
 """Prints the result of a backend race."""
 
 import math
+from typing import TYPE_CHECKING
 
 from moe_autotune.cli.printing import say, say_table
-from moe_autotune.commands.tune import Tuned
 from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
 
+if TYPE_CHECKING:
+    from moe_autotune.commands.tune import Tuned
 
-def say_backends(tuned: Tuned) -> None:
+
+def say_backends(tuned: "Tuned") -> None:
     rows, interpreted = tuned.backends, tuned.device == INTERPRETER_DEVICE
     timed = [row for row in rows if row["latency_ms"]]
     note = f"; {INTERPRETER_NOTE}" * interpreted

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moe_autotune.commands.documents import write_output
 from moe_autotune.commands.export_filters import Selection
-from moe_autotune.engine.description import EngineDescription
+from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.formats.engine_config import NAME
 from moe_autotune.offline.next_start import last_stock, served_next
@@ -30,13 +30,13 @@ def export_configs(
         served = served_next(
             selection.cache, cache, environment, first.shape, workload or Settings.workload
         )
-        winners, split = _winners(served, stock[-1].high, engine.files.has_down_config)
+        winners, split = _winners(served, stock[-1].high, engine.files)
         rows = _rows(stock, winners)
         written = engine.files.write(_plain_name(first), environment.triton_version, rows)
         if (path := folder / next(iter(written))) in files:
             notes.append(
                 f"left out [{first.shape}] on {engine.name} {environment.engine_version}: a later "
-                "start has the same file name; choose with --model or --version"
+                "start has the same file name; choose with --device, --model or --version"
             )
             continue
         files |= {folder / place: data for place, data in written.items()}
@@ -76,23 +76,25 @@ def _stock_by_group(selection: Selection, engine: str) -> list[list[StockRange]]
 def _plain_name(stock: StockRange) -> str:
     """Returns the file's name, after checking that it cannot lead out of the folder.
 
-    The name comes from a cache that others write to.
+    The name comes from a cache that others write to. An engine may keep a slash of the device's
+    name, and then opens the file in a folder.
     """
     name = stock.file_name
-    if not NAME.fullmatch(name) or re.search(r"[/\\]", name) or not name.isprintable():
+    if not NAME.fullmatch(name) or re.search(r"\\|/\.*/", name) or not name.isprintable():
         raise CacheError(f"the cache names a config file {name!r}, which is no plain file name")
     return name
 
 
 def _winners(
-    served: Served, max_tokens: int, has_down_config: bool
+    served: Served, max_tokens: int, files: ConfigFiles
 ) -> tuple[dict[int, Candidate], list[int]]:
     """Returns the winners by token count, and the buckets whose winner the format cannot hold."""
     winners, split = {}, set()
     reach = max((decision.high for decision in served.decisions.values()), default=0)
     for tokens, decision in served.winners(range(1, min(reach, max_tokens) + 1)).items():
         winner: Candidate | None = decision.winner
-        if not has_down_config and decision.winner.up != decision.winner.down:
+        fits = files.has_down_config or files.holds_anyway(decision.winner)
+        if not fits and decision.winner.up != decision.winner.down:
             winner = decision.unsplit
             split.add(decision.tokens)
         if winner and served.rules.may_run(winner, tokens):

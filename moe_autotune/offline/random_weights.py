@@ -93,6 +93,8 @@ class _Real(NamedTuple):
 
     def parts(self, name: str, values: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yields views of the values that a checkpoint has, in the checkpoint's order."""
+        if not values.numel():
+            return
         # These are scales of whole tensors. Backends differ in whether they swap the gate's with
         # the up projection's, so the two are equal.
         if values.dim() < 3 and "bias" not in name:

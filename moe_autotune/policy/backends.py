@@ -87,13 +87,15 @@ def has_times(curve: BackendCurve) -> bool:
 
 def latency_ms(curve: BackendCurve, tokens: int) -> float:
     """Interpolate linearly. Beyond the curve's ends, follow the layer's rough cost."""
-    counts, times = curve.tokens, [nanoseconds / 1e6 for nanoseconds in curve.nanoseconds]
+    counts, times = curve.tokens, curve.nanoseconds
     if not counts[0] < tokens < counts[-1]:
         end = 0 if tokens <= counts[0] else -1
-        return times[end] * step_cost(curve.shape, tokens) / step_cost(curve.shape, counts[end])
+        return (
+            times[end] / 1e6 * step_cost(curve.shape, tokens) / step_cost(curve.shape, counts[end])
+        )
     high = bisect.bisect_left(counts, tokens)
     share = (tokens - counts[high - 1]) / (counts[high] - counts[high - 1])
-    return times[high - 1] + share * (times[high] - times[high - 1])
+    return (times[high - 1] + share * (times[high] - times[high - 1])) / 1e6
 
 
 def _total_ms(curve: BackendCurve, steps: Steps) -> float:

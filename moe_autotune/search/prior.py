@@ -17,8 +17,9 @@ _UNKNOWN_DISTANCE = 7.0
 """Examples further away than this say less than the cost model does."""
 _GENERATIONS = (
     r"\b(G?H[128]00|H20)\b",
-    r"\b(A[18]00|A[134]0G?|3090)\b",
-    r"\b(L[24]0S?|L4|4090)\b",
+    r"\b(A[18]00|A[134]0G?|A16|A2|RTX A\d+|RTX 30\d0(TI)?)\b",
+    r"\b(L[24]0S?|L[24]|ADA|RTX 40\d0(D|TI)?)\b",
+    r"\b(RTX PRO \d+D?|RTX 50\d0(D|TI)?)\b",
     r"\bG?B[123]00\b",
     r"\bMI3\d\d",
 )

@@ -101,3 +101,13 @@ def test_a_bad_file_is_refused_with_the_cause(run, cache, tmp_path, name, text, 
     (tmp_path / name).write_text(text)
     assert cause in run("import", tmp_path / name).error
     assert not cache.exists()
+
+
+def test_vllm_gets_a_down_file_for_fp8_blocks_that_holds_a_winner_on_its_tma_path(run, tmp_path):
+    name = "E=8,N=14336,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128]"
+    winner = Candidate("triton", WINNER.up, config(n=256, USE_TMA=True))
+    records = [*stock(f"{name}.json"), decision(winner=winner)]
+    assert not run("export", "--format", "vllm", "-o", tmp_path, records=records).error
+    up, down = (read_document(tmp_path / f"{name}{end}") for end in (".json", "_down.json"))
+    assert (up.at(16)["BLOCK_SIZE_N"], down.at(16)) == (128, dict(winner.down))
+    assert down.at(1) == {"USE_TMA": False}

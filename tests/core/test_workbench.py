@@ -94,6 +94,7 @@ def test_random_nvfp4_scales_are_in_marlins_range_and_keep_outputs_near_one(name
     for suffix, dtype in kinds.items():
         weight = torch.nn.Parameter(torch.zeros(2, 8, 8, dtype=dtype), requires_grad=False)
         layer.register_parameter(f"w13_weight{suffix}", weight)
+    layer.w2_weight = torch.nn.Parameter(layer.w13_weight.clone(), requires_grad=False)
     fill(layer, depth, torch.device("cpu"))
     blocks = layer.w13_weight_scale.float()
     # fp4's values have a root mean square of about 3.
