@@ -106,7 +106,9 @@ def test_a_bad_file_is_refused_with_the_cause(run, cache, tmp_path, name, text, 
 def test_vllm_gets_a_down_file_for_fp8_blocks_that_holds_a_winner_on_its_tma_path(run, tmp_path):
     name = "E=8,N=14336,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128]"
     winner = Candidate("triton", WINNER.up, config(n=256, USE_TMA=True))
-    records = [*stock(f"{name}.json"), decision(winner=winner)]
+    shape = dataclasses.replace(MIXTRAL, quantization="fp8_block", quant_block=128)
+    made = [*stock(f"{name}.json"), decision(winner=winner)]
+    records = [dataclasses.replace(record, shape=shape) for record in made]
     assert not run("export", "--format", "vllm", "-o", tmp_path, records=records).error
     up, down = (read_document(tmp_path / f"{name}{end}") for end in (".json", "_down.json"))
     assert (up.at(16)["BLOCK_SIZE_N"], down.at(16)) == (128, dict(winner.down))
