@@ -59,6 +59,8 @@ test-vllm test-sglang: test-%: .venv-%
 stress: .venv
 	STRESS=1 $(CORE)/pytest tests/core/test_stress.py
 	$(CORE)/python benchmarks/cache_size.py
+	$(CORE)/python benchmarks/stall.py
+	$(CORE)/python benchmarks/show.py
 
 lint: .venv
 	$(CORE)/ruff check .
