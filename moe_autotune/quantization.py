@@ -46,7 +46,9 @@ def is_tunable(quantization: str) -> bool:
 
 def scheme_of(quantization: str) -> Scheme:
     """Returns the scheme, or a guess for weights that are only counted and measured."""
-    return _SCHEMES.get(quantization, Scheme(1, 1))
+    # By the rule for fp8 above, fp4's step of four times the size doubles the error.
+    guess = _FP8._replace(relative=2 * _FP8.relative) if quantization.endswith("fp4") else _FP8
+    return _SCHEMES.get(quantization, guess)
 
 
 def w8a8(number_type: str, block: int) -> str:

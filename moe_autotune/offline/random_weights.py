@@ -14,6 +14,7 @@ import torch
 _MOST_LAYERS = 4
 """How many layers of one kind get weights. A race takes them in turn, to keep L2 cold."""
 _MEMORY_SHARE = 0.4
+_FP8_BLOCK = 128
 _E8M0_ONE = 127
 _FP8_ACTIVATION_SCALE = 0.02
 
@@ -63,13 +64,18 @@ def fill(
     )
     spread = 1 if up.is_floating_point() else 70 if up.dtype == torch.int8 else 10
     real = _Real.of(layout, up, down) if layout else _Real()
+    # Where a rank's share splits an fp8 block, some backends pad it and others take finer blocks.
+    # They hold the same values only if each matrix has a single scale.
+    is_fp8 = up.dtype == torch.float8_e4m3fn
+    splits_blocks = is_fp8 and layout and layout.up_rows // layout.halves % _FP8_BLOCK
     for name, weight in weights.items():
         if name.startswith(("w13", "w2")) and "shape" not in name:
             # Each tensor has its own seed, since a backend may have tensors that others lack.
             generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), seed))
             values = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
             for part in real.parts(name, _rows_first(weight, values)):
-                part.copy_(_draw(name, part, depth**-0.5, spread, generator))
+                like = part.new_empty(()) if splits_blocks and "scale" in name else part
+                part.copy_(_draw(name, like, depth**-0.5, spread, generator))
             # A weight is on the meta device if the engine quantizes it at load time.
             if weight.is_meta:
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))

@@ -101,6 +101,9 @@ def why_fixed(options: Any) -> str:
             (option(name, 1) or 1) > 1 for name in ("attn_dp_size", "attn_cp_size", "moe_dp_size")
         ),
         "the experts' weights are not all on the GPU": (option("dwdp_size", 1) or 1) > 1,
+        "--flashinfer-mxfp4-moe-precision gives one backend other arithmetic": (
+            option("flashinfer_mxfp4_moe_precision", "default") != "default"
+        ),
         "the weights are loaded after the warmup": (
             option("startup_weight_load_mode", None) == "overlap"
         ),

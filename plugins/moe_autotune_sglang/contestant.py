@@ -1,6 +1,7 @@
 """Describes a model that SGLang has built outside a server to a backend race."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ def contestant(checkpoint: str, model: Any, blocks: Any, group: LayerGroup) -> C
     for _, router in pairs:
         if router.topk_config.correction_bias is not None:
             router.topk_config.correction_bias.data.zero_()
+    _limit_deep_gemm(group)
     return Contestant(
         checkpoint=checkpoint,
         implementation=symbols.option(None, "moe_runner_backend"),
@@ -71,6 +73,15 @@ def contestant(checkpoint: str, model: Any, blocks: Any, group: LayerGroup) -> C
         layers=[functools.partial(_run, *pair) for pair in pairs],
         rivals=functools.partial(_rivals, group),
     )
+
+
+def _limit_deep_gemm(group: LayerGroup) -> None:
+    """DeepGEMM's layout depends on the free memory, so it is told what a server would have."""
+    runner = sys.modules.get(symbols.DEEP_GEMM_RUNNER)
+    if runner and group.device.type == "cuda":
+        total = torch.cuda.get_device_properties(group.device).total_memory
+        free = total * (1 - symbols.option(None, "mem_fraction_static"))
+        runner.set_masked_standard_layout_memory_budget(int(free), all_rank=True)
 
 
 def _run(module: Any, router: Any, hidden: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

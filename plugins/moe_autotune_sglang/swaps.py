@@ -21,6 +21,6 @@ def why_never(default: BackendCurve, rival: BackendCurve) -> str:
     both_16_bits = on_hopper and all(runs_on(c, "marlin", "flashinfermxfp4") for c in both)
     if "mxfp4" in weights and not (both_16_bits and weights == "w4a16_mxfp4"):
         return "it may change the arithmetic, between 16-bit and fp8 activations"
-    if weights.endswith("nvfp4") and runs_on(rival, "flashinfercutlass"):
+    if weights.endswith("nvfp4") and runs_on(rival, "flashinfercutlass", "flashinfercutedsl"):
         return "it needs equal gate and up scales, which random weights cannot show"
     return ""

@@ -104,10 +104,12 @@ _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args"
 ARGUMENTS_MODULE = "sglang.srt.server_args"
 MODEL_RUNNER_MODULE = _RUNNER.partition(":")[0]
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
-"""We touch this module only if SGLang has imported it."""
+DEEP_GEMM_RUNNER = f"{_MOE}.moe_runner.deep_gemm"
+"""We touch these two modules only if SGLang has imported them."""
 
 _OPTIONS = {
     "chunked_prefill_size": ("get_schedule", ""),
+    "mem_fraction_static": ("get_schedule", ""),
     "max_prefill_tokens": ("get_schedule", ""),
     "cuda_graph_config": ("get_exec", "graph."),
     "enable_deterministic_inference": ("get_exec", "deterministic."),

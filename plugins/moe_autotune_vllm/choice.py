@@ -63,10 +63,18 @@ def why_fixed(config: Any) -> str:
     except UnsupportedError as error:
         return str(error)
     layout, flag = config.parallel_config, config.kernel_config.moe_backend
+    overrides = getattr(config.model_config, "quantization_config", None)
+    humming = ("INPUT_QUANT_CONFIG", "ONLINE_QUANT_CONFIG", "USE_F16_ACCUM")
     reasons = {
         f"--moe-backend names {flag}": flag != DEFAULT_BACKEND,
         "the backend decides how data-parallel ranks exchange tokens": layout.data_parallel_size
         > 1,
+        "the server's quantization config sets arithmetic that a race does not see": (
+            getattr(overrides, "moe", None) or getattr(overrides, "targets", None)
+        ),
+        "a VLLM_HUMMING variable gives one backend other arithmetic": any(
+            getattr(symbols.envs, f"VLLM_HUMMING_{name}", None) for name in humming
+        ),
         "not every backend supports EPLB": layout.enable_eplb,
         "the weight cache holds the layout of the engine's backend": (
             config.load_config.load_format == "ipc_cache"

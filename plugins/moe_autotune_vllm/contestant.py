@@ -29,16 +29,18 @@ def layout_of(module: Any) -> Layout:
     return Layout(config.hidden_dim_unpadded or config.hidden_dim, gates * width, halves)
 
 
-def contestant(config: Any, model: Any, loaded: Sequence[Any]) -> Contestant:
+def contestant(checkpoint: str, model: Any, loaded: Sequence[Any]) -> Contestant:
     symbols.verify(symbols.CHOICE)
     routers = {m.routed_experts: m.router for m in model.modules() if hasattr(m, "routed_experts")}
     # A layer that routes by the token's id cannot be run from logits.
     modules = [m for m in loaded if getattr(m, "hash_indices_table", None) is None]
     for module in modules:
+        # Some models sum the experts' outputs later, but only on the backends that allow it.
+        module.moe_config._defer_moe_finalize = False
         if module.e_score_correction_bias is not None:
             module.e_score_correction_bias.data.zero_()
     return Contestant(
-        checkpoint=choice.checkpoint(config),
+        checkpoint=checkpoint,
         implementation=choice.implementation_of(modules[0].quant_method),
         layer_count=sum(isinstance(m, symbols.RoutedExperts) for m in model.modules()),
         modules=modules,

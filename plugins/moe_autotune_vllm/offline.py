@@ -12,6 +12,7 @@ from moe_autotune.offline.first_rank import Built, as_first_rank, without_weight
 from moe_autotune.offline.installed import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.choice import checkpoint
 from moe_autotune_vllm.contestant import contestant, layout_of
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
@@ -41,7 +42,8 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
         skip_tokenizer_init=True,
         language_model_only=True,
     ).create_engine_config(symbols.UsageContext.OPENAI_API_SERVER)
-    state = symbols.parallel_state
+    # A server takes the digest at this point too, as some models later change their config.
+    digest, state = checkpoint(config), symbols.parallel_state
     hook_triton()
     with symbols.set_current_config(config):
         with (
@@ -59,5 +61,5 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
             groups = describe_groups(layers, device, max_tokens)
             captured = config.compilation_config.cudagraph_capture_sizes or ()
             yield Built(
-                groups, captured, True, functools.partial(contestant, config, model, layers)
+                groups, captured, True, functools.partial(contestant, digest, model, layers)
             )

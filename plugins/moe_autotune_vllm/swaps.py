@@ -16,4 +16,6 @@ def why_never(default: BackendCurve, rival: BackendCurve) -> str:
         return "it may change the arithmetic, as Humming chooses its own type of activations"
     if not weights and is_gpt_oss and runs_on(rival, "flashinfer"):
         return "vLLM avoids FlashInfer for this activation function, which it may compute wrongly"
+    if rival.backend == "triton_unfused":
+        return "vLLM avoids it, because it has a bug under speculative decoding"
     return ""

@@ -84,6 +84,7 @@ def test_a_backends_output_may_round_differently_but_not_differ():
     default = [torch.randn(4, 64, generator=torch.Generator().manual_seed(0)).bfloat16()]
     assert why_wrong([default[0] * 1.01], default, "") == ""
     assert "differs" in why_wrong([default[0] * 1.1], default, "")
+    assert [bool(why_wrong([default[0] * 1.1], default, w)) for w in ("fp8", "nvfp4")] == [1, 0]
     assert "cannot be checked" in why_wrong([default[0] * 0], [default[0] * 0], "")
 
 
@@ -110,6 +111,20 @@ def test_every_backend_gets_the_same_checkpoint_in_its_own_layout():
     assert other.w13_bias[:, 64:112].equal(plain.w13_bias[:, :48])
     assert other.w2_bias.equal(pad(plain.w2_bias, (0, 64)))
     assert other.w13_weight_scale.equal(plain.w13_weight_scale.flip(1))
+
+
+def test_padded_and_refined_fp8_blocks_get_the_same_scales():
+    def scales(width, block):
+        module, fp8 = torch.nn.Module(), {"dtype": torch.float8_e4m3fn}
+        for name, size in (("w13_weight", (2, 2 * width, 128)), ("w2_weight", (2, 128, width))):
+            blocks = torch.empty(2, size[1] // block, size[2] // block)
+            setattr(module, name, torch.nn.Parameter(torch.empty(size, **fp8), False))
+            setattr(module, f"{name}_scale_inv", torch.nn.Parameter(blocks, False))
+        fill(module, 128, torch.device("cpu"), layout=Layout(128, 2 * 192))
+        by_row = module.w13_weight_scale_inv[..., 0].repeat_interleave(block, dim=1)
+        return by_row.unflatten(1, (2, width))[..., :192]
+
+    assert scales(256, 128).equal(scales(192, 64)) and len(scales(192, 64).unique()) == 4
 
 
 def test_flashinfer_tunes_the_observed_token_counts_first_and_then_the_largest():

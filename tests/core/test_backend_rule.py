@@ -93,6 +93,8 @@ NEVER = [
     ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("triton", "w4a16_mxfp4")),
     ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("triton", "")),
     ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutlass", "nvfp4")),
+    ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutedsl", "nvfp4")),
+    ("vllm", 90, GPT_OSS, ("oai_triton", "w4a16_mxfp4"), ("triton_unfused", "w4a16_mxfp4")),
     ("sglang", 100, {}, ("marlin", "w4a16_nvfp4"), ("flashinfer_trtllm", "w4a16_nvfp4")),
 ]
 PERMITTED = [
@@ -105,7 +107,7 @@ PERMITTED = [
     ("sglang", 90, {}, ("triton", "fp8_block"), ("deep_gemm", "fp8_block")),
     ("sglang", 100, {}, ("triton", ""), ("deep_gemm", "")),
     ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("flashinfer_mxfp4", "w4a16_mxfp4")),
-    ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutedsl", "nvfp4")),
+    ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_trtllm_routed", "nvfp4")),
 ]
 
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -134,6 +135,7 @@ def test_two_ranks_start_on_the_winner(int4, tmp_path):
     [
         ({}, ""),
         ({"enable_lora": True}, "LoRA"),
+        ({"flashinfer_mxfp4_moe_precision": "fp8"}, "arithmetic"),
         ({"enable_eplb": True}, "EPLB"),
         ({"attn_dp_size": 2}, "data-parallel"),
         ({"moe_a2a_backend": "deepep"}, "exchange"),
@@ -152,6 +154,7 @@ def test_sglangs_backend_is_not_chosen_under_these_options(options, reason):
 @forked
 def test_vllms_backend_is_not_chosen_under_these_options():
     from vllm.config import VllmConfig
+    from vllm.config.quantization import QuantizationConfigArgs
 
     from moe_autotune_vllm.choice import why_fixed
 
@@ -166,6 +169,12 @@ def test_vllms_backend_is_not_chosen_under_these_options():
         assert hasattr(getattr(config, part), name)
         setattr(getattr(config, part), name, value)
         assert reason in why_fixed(config)
+    config = VllmConfig()
+    overrides = QuantizationConfigArgs(moe={"activation": "mxfp8"})
+    config.model_config = SimpleNamespace(quantization_config=overrides)
+    assert "quantization config" in why_fixed(config)
+    os.environ["VLLM_HUMMING_USE_F16_ACCUM"] = "1"
+    assert "VLLM_HUMMING" in why_fixed(VllmConfig())
 
 
 def store_a_race_won_by(backend):
