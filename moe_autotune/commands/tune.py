@@ -52,16 +52,12 @@ def tune(
     if target.moe_backend.lower() == BackendPolicy.BEST:
         return [_tune_each_backend(job, progress)]
     with ahead.building(job) as built:
-        from moe_autotune.offline.tactics import is_on_flashinfer
-
-        skipped = [g for g in built.groups if g.why_untuned and not is_on_flashinfer(g)]
-        if len(skipped) == len(built.groups):
-            raise UnsupportedError(
-                f"nothing was tuned: {_advice(job.engine, skipped[0].why_untuned)}"
-            )
-        for group in skipped:
-            log.warn_once(f"not tuned [{group.shape}]: {_advice(job.engine, group.why_untuned)}")
         left = ahead.tune_groups(job, built, progress)
+    skipped = [group for group in built.groups if group.why_untuned and group not in left]
+    if len(skipped) == len(built.groups):
+        raise UnsupportedError(f"nothing was tuned: {_advice(job.engine, skipped[0].why_untuned)}")
+    for group in skipped:
+        log.warn_once(f"not tuned [{group.shape}]: {_advice(job.engine, group.why_untuned)}")
     return [Tuned(group.shape, group.environment.device, count) for group, count in left.items()]
 
 

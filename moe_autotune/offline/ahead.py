@@ -60,7 +60,7 @@ def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGrou
     Other backends than ours and FlashInfer are left out. They may tune themselves in a server, so
     a latency from here would be too high.
     """
-    from moe_autotune.offline.tactics import is_on_flashinfer, tune_tactics
+    from moe_autotune.offline.tactics import tune_tactics
     from moe_autotune.warmup.ranks import torchrun_ranks
     from moe_autotune.warmup.start import warm_up
 
@@ -78,9 +78,10 @@ def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGrou
     summaries = warm_up(lambda: [*ours.values()], server, settings, ranks, writer) if ours else []
     left = {ours[each.environment, each.shape]: each.unfinished for each in summaries}
     with without_gradients(built):
-        for group in () if ranks.rank else filter(is_on_flashinfer, built.groups):
-            writer.add([ModelName(group.shape, job.target.model, time.time())])
-            left[group] = tune_tactics(group, settings, writer, job.tokens, progress)
+        for group in (group for group in built.groups if group.why_untuned):
+            if (count := tune_tactics(group, settings, writer, job.tokens, progress)) is not None:
+                writer.add([ModelName(group.shape, job.target.model, time.time())])
+                left[group] = count
     if not writer.flush(_SAVE_TIMEOUT_S):
         raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
     if failure := next((summary.failure for summary in summaries if summary.failure), ""):

@@ -22,35 +22,39 @@ from moe_autotune.warmup import tactics
 from moe_autotune.warmup.server import Progress
 
 
-def is_on_flashinfer(group: Adapter) -> bool:
-    name = group.kernel_source.replace("_", "")
-    return group.runs_alone and any(word in name for word in ("flashinfer", "trtllm"))
-
-
 def tune_tactics(
     group: Adapter,
     settings: Settings,
     writer: CacheWriter,
     tokens: Sequence[int],
     progress: Progress,
-) -> int:
-    """Tune the buckets of `tokens`, or else all. Returns how many the budget did not reach."""
+) -> int | None:
+    """Tune the buckets of `tokens`, or else all. Returns how many the budget did not reach.
+
+    It returns None for a layer that does not use FlashInfer's tuner.
+    """
+    name = group.kernel_source.replace("_", "")
+    if not (group.runs_alone and any(word in name for word in ("flashinfer", "trtllm"))):
+        return None
+    # The first call builds the kernels, which a server would do too.
+    _run(group, 1)
+    if not flashinfer.is_in_use():
+        return None
     cache, place = read_cache(settings.cache), group.environment
     # What the cache holds is not tuned again, so a stopped run resumes.
     if known := tactics.usable(cache, place.engine, place.device):
         flashinfer.load(as_file(known))
     traffic = traffic_of(cache, group.shape, settings.workload, time.time())
     buckets = by_urgency(flashinfer.buckets_up_to(group.max_tokens), group.shape, traffic, tokens)
-    # The first call builds the kernels, which a server would do too.
-    _run(group, 1)
     deadline = Deadline.after(settings.budget_s)
     for done, bucket in enumerate(buckets):
         if deadline.passed:
             return len(buckets) - done
         flashinfer.tune_bucket(bucket, functools.partial(_run, group, bucket))
         new = tactics.new_tactics(known, place, group.shape)
+        if not (known := known + new):
+            return None
         writer.add(new)
-        known += new
         progress("tuning FlashInfer", done + 1, len(buckets))
     log.info(f"FlashInfer has tactics for {len(buckets)} token counts [{group.shape}]")
     return 0

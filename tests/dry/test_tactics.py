@@ -141,7 +141,7 @@ def test_tune_adds_the_counts_that_the_engine_left_out_and_export_gives_them_all
     group = SimpleNamespace(
         environment=ENVIRONMENT, shape=MIXTRAL, device=torch.device("cuda"), max_tokens=LARGEST,
         local_expert_ids=range(8), skips_padding=False, stock=lambda tokens: None, run=run,
-        select=lambda hidden, logits: (logits, logits),
+        select=lambda hidden, logits: (logits, logits), kernel_source="flashinfer", runs_alone=True,
     )  # fmt: skip
     writer = CacheWriter(best.cache)
     assert tune_tactics(group, best, writer, (), unwatched) == 0 and writer.flush(60)
