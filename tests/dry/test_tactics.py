@@ -35,7 +35,7 @@ CONFIG = TuningConfig(
 
 
 class SmallRunner(TunableRunner):
-    """Tactic 1 is the fastest up to 16 tokens, and 2 above, by more than any pause of the host."""
+    """Tactic 1 is the fastest up to 16 tokens, and 2 above, by more than a pause of the host adds."""
 
     launches = 0
 
@@ -44,7 +44,7 @@ class SmallRunner(TunableRunner):
 
     def forward(self, inputs, tactic=UNTUNED, do_preparation=False, **kwargs):
         SmallRunner.launches += 1
-        with device.launches_take(0.1 if tactic == 1 + (len(inputs[0]) > 16) else 100):
+        with device.launches_take(0.1 if tactic == 1 + (len(inputs[0]) > 16) else 10):
             return inputs[0].add_(1)
 
 
