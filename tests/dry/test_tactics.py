@@ -35,7 +35,7 @@ CONFIG = TuningConfig(
 
 
 class SmallRunner(TunableRunner):
-    """Tactic 1 is the fastest up to 16 tokens, and 2 above, by more than a pause of the host adds."""
+    """Tactic 1 is the fastest up to 16 tokens, and 2 above, by more than a busy host adds."""
 
     launches = 0
 
