@@ -22,6 +22,8 @@ class Scheme(NamedTuple):
 # by a whole quantization step q, so the error grows to sqrt(d q). That is 2% for bfloat16's d and
 # fp8's q.
 _FP8, _INT8 = Scheme(1, 1, relative=0.04), Scheme(1, 1, relative=0.03)
+# fp4's q is four times fp8's, which doubles that error.
+_FP4 = Scheme(1, 1, relative=0.08)
 # Marlin may add up its partial sums in 16 bits.
 _BYTES, _NIBBLES = Scheme(1, 2, epsilons=4), Scheme(0.5, 2, epsilons=4)
 
@@ -46,9 +48,7 @@ def is_tunable(quantization: str) -> bool:
 
 def scheme_of(quantization: str) -> Scheme:
     """Returns the scheme, or a guess for weights that are only counted and measured."""
-    # By the rule for fp8 above, fp4's step of four times the size doubles the error.
-    guess = _FP8._replace(relative=2 * _FP8.relative) if quantization.endswith("fp4") else _FP8
-    return _SCHEMES.get(quantization, guess)
+    return _SCHEMES.get(quantization) or (_FP4 if quantization.endswith("fp4") else _FP8)
 
 
 def w8a8(number_type: str, block: int) -> str:

@@ -60,6 +60,11 @@ class Settings:
     pin: tuple[str, ...] = ()
     """If there are any digests here, a layer group serves the table of one, or else stock."""
 
+    @property
+    def takes_best(self) -> bool:
+        """Whether a start may change the backend and its tactics. Mode observe changes nothing."""
+        return self.backend is BackendPolicy.BEST and self.mode is not Mode.OBSERVE
+
     def __post_init__(self) -> None:
         # A pinned server races nothing.
         if self.pin and self.mode is Mode.TUNE:

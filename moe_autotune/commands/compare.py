@@ -84,12 +84,18 @@ def compare_within(path: Path, only_a: str, only_b: str) -> Comparison:
     if True not in kinds:
         raise InputError(f"{path} has no tuned latency rows; run `tune`, or start a server")
     words = only_a or only_b
-    return compare(path, path, f"stock {words}", f"tuned {words}")
+    return _compare(path, path, cache, cache, f"stock {words}", f"tuned {words}")
 
 
 def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
-    first, notes = read_document(a), list[str]()
-    second = first if a == b else read_document(b)
+    first = read_document(a)
+    return _compare(a, b, first, first if a == b else read_document(b), only_a, only_b)
+
+
+def _compare(
+    a: Path, b: Path, first: Document, second: Document, only_a: str, only_b: str
+) -> Comparison:
+    notes: list[str] = []
     has_latencies = all(isinstance(each, Cache | LatencyTable) for each in (first, second))
     if not has_latencies and type(first) is not type(second):
         raise InputError(f"{a} is {KINDS[type(first)]}, and {b} is {KINDS[type(second)]}")

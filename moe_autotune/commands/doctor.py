@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from moe_autotune.commands.doctor_winners import Scope, Versions, usable_decisions, what_it_has
+from moe_autotune.commands.doctor_winners import Versions, usable_decisions, what_it_has
+from moe_autotune.engine.defaults import defaults_of
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
 from moe_autotune.formats.model_config import read_model
@@ -22,7 +23,7 @@ from moe_autotune.settings import (
     is_switched_off,
     load_settings,
 )
-from moe_autotune.store.cache import Cache
+from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.file import read_cache, verify_usable
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def _settings() -> tuple[Settings | None, list[Finding]]:
 
 
 def _start_timeout(engine: EngineDescription, settings: Settings | None) -> Iterator[Finding]:
-    timeout = engine.module("defaults").DEFAULTS.start_timeout
+    timeout = defaults_of(engine).start_timeout
     if timeout is None or settings is None:
         return
     variable, default_s = timeout

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.offline.next_start import served_next
-from moe_autotune.records import Decision, Environment, LayerShape
-from moe_autotune.store.cache import Cache
+from moe_autotune.records import Decision, Environment
+from moe_autotune.store.cache import Cache, Scope
 
-Scope = tuple[Environment, LayerShape]
 _MOST_NAMED = 3
 
 

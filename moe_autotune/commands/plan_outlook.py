@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_autotune.engine.defaults import GPUS, Case, Choice, Defaults, Limits, find_gpu
+from moe_autotune.engine.defaults import (
+    GPUS,
+    Case,
+    DefaultBackend,
+    Defaults,
+    Limits,
+    defaults_of,
+    find_gpu,
+)
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
 from moe_autotune.formats.engine_config import NAME, layer_of, read_config_file
@@ -63,11 +71,6 @@ class Foreseen(NamedTuple):
     outlook: Outlook
     limits: Limits | None
     stock: Stock | None
-
-
-def defaults_of(engine: EngineDescription) -> Defaults:
-    defaults: Defaults = engine.module("defaults").DEFAULTS
-    return defaults
 
 
 def engine_for(asked: Asked) -> EngineDescription | None:
@@ -171,7 +174,11 @@ def _has_other_loader(flag: str, weights: Weights) -> bool:
 
 
 def _next_step(
-    engine: EngineDescription, model: Model, shape: LayerShape, asked: Asked, chosen: Choice | None
+    engine: EngineDescription,
+    model: Model,
+    shape: LayerShape,
+    asked: Asked,
+    chosen: DefaultBackend | None,
 ) -> tuple[str, str]:
     """Returns a command, and what it is for."""
     options = {
@@ -202,7 +209,7 @@ def _next_step(
 
 
 def _stock(
-    defaults: Defaults, shape: LayerShape, chosen: Choice | None, files: list[Path] | None
+    defaults: Defaults, shape: LayerShape, chosen: DefaultBackend | None, files: list[Path] | None
 ) -> Stock | None:
     """Returns a stand-in for stock that changes where stock does, as buckets do not span that."""
     if chosen is None or not chosen.is_tuned:

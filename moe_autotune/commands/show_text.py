@@ -1,6 +1,5 @@
 """What a cache holds, as the lines that `show` prints."""
 
-import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,13 +7,11 @@ from pathlib import Path
 from moe_autotune.commands import show
 from moe_autotune.engine.choice import backend_races, choice_for
 from moe_autotune.formats.sizes import Sizes
-from moe_autotune.kernels import label
-from moe_autotune.monitor.verdict import gain_text
+from moe_autotune.monitor.verdict import gain_text, label_with_id
 from moe_autotune.policy.backends import Standing
 from moe_autotune.policy.traffic import summarize
 from moe_autotune.records import (
     INTERPRETER_NOTE,
-    Candidate,
     Decision,
     Environment,
     ImportedConfig,
@@ -26,7 +23,6 @@ from moe_autotune.records import (
 )
 from moe_autotune.settings import Settings, named_workload
 from moe_autotune.store.cache import Cache, without_collection
-from moe_autotune.store.codec import short_id
 
 _BUSIEST = 12
 
@@ -62,7 +58,7 @@ def _layer_groups(cache: Cache, path: Path) -> Iterator[str]:
         yield from heading(cache, *scope)
         yield from _decisions(show.decisions_of(cache, path, *scope))
         for rejection in cache.read(Rejection, *scope):
-            yield f"Rejected {_named(rejection.candidate)}: {rejection.reason}"
+            yield f"Rejected {label_with_id(rejection.candidate)}: {rejection.reason}"
         yield f"{rows.get(scope, 0)} latency rows"
         if tactics := cache.read(TunedTactic, *scope):
             yield f"{len(tactics)} FlashInfer tactics"
@@ -74,16 +70,11 @@ def _decisions(decisions: list[tuple[Decision, bool]]) -> Iterator[str]:
     if decisions:
         yield " tokens   stock ms  winner ms   gain  winner's id and config"
     for d, is_served in sorted(decisions, key=lambda each: each[0].tokens):
-        winner = "stock" if d.stock_won else _named(d.winner)
+        winner = "stock" if d.stock_won else label_with_id(d.winner)
         if d.workload != Settings.workload:
             winner += f" (workload {d.workload})"
         winner += " (not served)" * (not is_served) + " (so far)" * (not d.final)
         yield f"{d.tokens:>7} {d.stock_ms:>10.3f} {d.winner_ms:>10.3f} {gain_text(d):>6}  {winner}"
-
-
-@functools.cache
-def _named(candidate: Candidate) -> str:
-    return f"{short_id(candidate)} {label(candidate)}"
 
 
 def _backend_races(cache: Cache) -> Iterator[str]:

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from moe_autotune import log
 from moe_autotune.errors import DeviceLostError, describe
 
+KEEPING = "keeping the engine's backend"
+NOT_RESTORING = "not restoring FlashInfer's tactics"
+
 
 @contextlib.contextmanager
 def falling_back_to_stock() -> Iterator[None]:
@@ -23,15 +26,16 @@ def falling_back_to_stock() -> Iterator[None]:
 
 def keeping_the_backend() -> contextlib.AbstractContextManager[None]:
     """Log an error in the choice of a backend, and let the start go on with the engine's."""
-    return _logging_errors("keeping the engine's backend")
+    return logging_errors(KEEPING)
 
 
 def keeping_the_tactics() -> contextlib.AbstractContextManager[None]:
-    return _logging_errors("not restoring FlashInfer's tactics")
+    return logging_errors(NOT_RESTORING)
 
 
 @contextlib.contextmanager
-def _logging_errors(consequence: str) -> Iterator[None]:
+def logging_errors(consequence: str) -> Iterator[None]:
+    """Log an error as "consequence: error" and go on. Use it for steps that a start can skip."""
     try:
         yield
     except Exception as error:  # noqa: BLE001 - the rest of the start does not depend on the block

@@ -1,5 +1,6 @@
 """What a backend race is stored under. Both parts are known before any layer is built."""
 
+import functools
 import hashlib
 import json
 import re
@@ -27,6 +28,7 @@ def checkpoint_of(config: Any, text_config: Any, *options: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+@functools.cache
 def installed_libraries() -> str:
     """Returns the names and versions of the kernel libraries, without importing them.
 

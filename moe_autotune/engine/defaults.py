@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from moe_autotune.engine.description import EngineDescription
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
@@ -65,7 +66,7 @@ class Case(NamedTuple):
     gpu: Gpu
 
 
-class Choice(NamedTuple):
+class DefaultBackend(NamedTuple):
     """The backend that an engine takes if its flag names none."""
 
     backend: str
@@ -76,8 +77,8 @@ class Choice(NamedTuple):
     """Whether the model has no other backend."""
 
 
-def choice(backend: str, note: str = "") -> Choice:
-    return Choice(backend, backend in ("triton", "marlin"), note)
+def default_backend(backend: str, note: str = "") -> DefaultBackend:
+    return DefaultBackend(backend, backend in ("triton", "marlin"), note)
 
 
 class Limits(NamedTuple):
@@ -92,7 +93,7 @@ class Defaults:
     """What one release of an engine does if it is given no options."""
 
     version: str
-    backend: Callable[[Case], Choice | None]
+    backend: Callable[[Case], DefaultBackend | None]
     """A function that returns the default backend, or None where that is not known."""
     limits: Callable[[Gpu, int], Limits]
     """A function of the GPU and the number of ranks."""
@@ -107,3 +108,8 @@ class Defaults:
     splits_unevenly: bool = False
     """Whether the EP ranks may hold unequal numbers of experts."""
     mixes_tp_and_ep: bool = False
+
+
+def defaults_of(engine: EngineDescription) -> Defaults:
+    defaults: Defaults = engine.module("defaults").DEFAULTS
+    return defaults

@@ -34,7 +34,7 @@ class ConfigFiles:
     has_down_config: bool
     """Whether the files can give the down GEMM a config of its own."""
     holds_anyway: Callable[[Candidate], bool] = lambda candidate: False
-    """Otherwise, whether they can hold this candidate although its two configs differ."""
+    """For files without a down config: whether they can hold this winner's two configs even so."""
     warning: str = ""
     """What an operator should know before using an exported folder."""
 

@@ -1,9 +1,11 @@
 """The verdict: the one message in a server's log that says how a layer group will be served."""
 
+import functools
+
 from moe_autotune import log
 from moe_autotune.kernels import label
 from moe_autotune.monitor.summary import Summary
-from moe_autotune.records import INTERPRETER_NOTE, Decision, Table
+from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision, Table
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import short_id
 
@@ -35,6 +37,12 @@ def log_verdict(summary: Summary, *, leads: bool) -> None:
 def gain_text(decision: Decision) -> str:
     """Returns the gain as text, or "n/a", since an interpreter's timings show no speed-up."""
     return "n/a" if decision.environment.interpreted else f"{decision.gain:.2f}x"
+
+
+@functools.cache
+def label_with_id(candidate: Candidate) -> str:
+    """Returns the id by which an operator can ban the candidate, and then its label."""
+    return f"{short_id(candidate)} {label(candidate)}"
 
 
 def _verdict(summary: Summary) -> str:
@@ -110,7 +118,7 @@ def _left(summary: Summary) -> list[str]:
 def _table(summary: Summary) -> str:
     rows: list[tuple[str, ...]] = [("tokens", "stock ms", "winner ms", "gain", "from", "winner")]
     for tokens, d in sorted(summary.decisions.items()):
-        winner = "stock" if d.stock_won else f"{short_id(d.winner)} {label(d.winner)}"
+        winner = "stock" if d.stock_won else label_with_id(d.winner)
         if not d.stock_won and summary.winners.get(tokens) != d:
             winner += " (not installed)"
         source = "race" if tokens in summary.raced else "cache"

@@ -19,7 +19,7 @@ MIB = 1 << 20
 _DRAWS, _REPLAYS = 4, 9
 _CHECKED_TOKENS = (1, 16, 512)
 _SLACK = 2
-"""Backends round at other steps than each other, while one kernel's configs only reorder sums."""
+"""A factor on the tolerance for configs, since backends also round at different steps."""
 _UNCHOSEN_LOGIT = -6.0
 
 
@@ -92,7 +92,7 @@ def _run_in_turn(
 
 
 def _without_ties(logits: torch.Tensor, seed: int) -> torch.Tensor:
-    """A grouped router refuses some drawn experts, and must not always take the same others."""
+    """Add noise, so that a router which refuses a drawn expert picks a random one instead."""
     noise = torch.rand(logits.shape, generator=torch.Generator().manual_seed(seed))
     return logits + noise.to(logits.device)
 

@@ -30,7 +30,7 @@ def by_short_id(candidates: Iterable[Candidate]) -> ByShortId:
 
 
 def winners_of(table: Table, candidates: ByShortId) -> list[Range]:
-    """Raises CacheError unless every winner can be rebuilt, as a part of a table is another."""
+    """Raises CacheError unless every winner can be rebuilt, so that no table is served in part."""
     return list(_ranges(table, candidates))
 
 

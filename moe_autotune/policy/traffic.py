@@ -25,7 +25,7 @@ _ROWS_PER_WEIGHT_READ = 256
 """About the rows that an expert multiplies in the time its weights take to read (A100 to H100)."""
 
 Pace = Callable[[Iterable[Any]], Iterable[Any]]
-"""A function that passes items on. A live server's pauses between them, so that no step stalls."""
+"""A function that passes items on. In a live server it pauses between them, to stall no step."""
 
 
 @dataclass(frozen=True)

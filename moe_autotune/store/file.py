@@ -14,7 +14,8 @@ from moe_autotune import log
 from moe_autotune.deadline import call_within
 from moe_autotune.errors import CacheError, DamagedCacheError
 from moe_autotune.records import RETENTION_S
-from moe_autotune.store.cache import Cache, has_header
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.envelope import has_header
 from moe_autotune.store.lock import locked, open_lock
 from moe_autotune.store.sharing import copy_permissions
 
@@ -58,6 +59,11 @@ def open_cache(path: Path, *, may_begin_anew: bool = True) -> Cache:
     if not may_begin_anew and path.exists() and not path.stat().st_size:
         raise CacheError(f"cannot read the cache {path}: it is an empty file")
     return cache
+
+
+def read_in_time(path: Path) -> Cache:
+    """As `read_cache`, but raises TimeoutError if the disk does not answer."""
+    return call_within(READ_TIMEOUT_S, lambda: read_cache(path))
 
 
 def open_in_time(path: Path, seconds: float, *, may_begin_anew: bool = False) -> Cache:

@@ -1,6 +1,5 @@
 """The records of what a start installed, for `show --digest` and for exported config files."""
 
-import functools
 import hashlib
 import itertools
 import os
@@ -9,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.kernels import label
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.records import Candidate, Decision, StockRange, Table
-from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.monitor.verdict import label_with_id
+from moe_autotune.records import Decision, StockRange, Table
+from moe_autotune.store.codec import id_of
 from moe_autotune.warmup.server import Server
 
 _LARGE_COUNTS = [1 << power for power in range(17)]
@@ -28,7 +27,7 @@ def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
     def served(tokens: int) -> str:
         decision = winners.get(tokens)
         candidate = decision.winner if decision else adapter.stock(tokens)
-        return f"{_named(candidate)}{'' if decision else ' (stock)'}"
+        return f"{label_with_id(candidate)}{'' if decision else ' (stock)'}"
 
     for what, counts in itertools.groupby(range(1, adapter.max_tokens + 1), served):
         low, *others = counts
@@ -65,8 +64,3 @@ def runs_on_default(adapter: Adapter, server: Server) -> bool:
         # An engine may keep its files two folders down, by the version of Triton.
         folders += [Path(given), *Path(given).glob("*/*/")]
     return not any(os.path.lexists(folder / name) for folder in folders)
-
-
-@functools.cache
-def _named(candidate: Candidate) -> str:
-    return f"{short_id(candidate)} {label(candidate)}"

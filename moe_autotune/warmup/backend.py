@@ -10,18 +10,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_autotune import log
-from moe_autotune.deadline import call_within
+from moe_autotune.engine.boundary import KEEPING
 from moe_autotune.engine.checkpoint import installed_libraries
 from moe_autotune.engine.choice import backend_races, choice_for
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.policy.backends import Choice
 from moe_autotune.records import INTERPRETER_NOTE, BackendCurve
 from moe_autotune.settings import BackendPolicy, Mode, Settings
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.file import read_in_time
 from moe_autotune.warmup.probation import Probation
-
-READ_TIMEOUT_S = 10.0
-KEEPING = "keeping the engine's backend"
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,7 @@ class Swap(NamedTuple):
 
 def may_swap(settings: Settings, deployment: Deployment) -> bool:
     """Whether `decide` can return a swap. All ranks of a server get the same answer."""
-    is_asked = settings.backend is BackendPolicy.BEST and settings.mode is not Mode.OBSERVE
-    return is_asked and bool(deployment.checkpoint) and not deployment.why_fixed
+    return settings.takes_best and bool(deployment.checkpoint) and not deployment.why_fixed
 
 
 def decide(settings: Settings, deployment: Deployment) -> Swap | None:
@@ -89,7 +85,7 @@ def decide(settings: Settings, deployment: Deployment) -> Swap | None:
 
 def stored_choice(settings: Settings, deployment: Deployment) -> Choice | str:
     """Returns the choice for this server, or why the cache has none."""
-    cache = call_within(READ_TIMEOUT_S, lambda: read_cache(settings.cache))
+    cache = read_in_time(settings.cache)
     races = [race for race in backend_races(cache) if _is_of(race, deployment)]
     if not races:
         return "the cache has no backend race for this model on this GPU"

@@ -5,12 +5,13 @@ import json
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
+from moe_autotune.engine.boundary import KEEPING
 from moe_autotune.engine.checkpoint import installed_libraries
 from moe_autotune.records import DEFAULT_BACKEND, BackendCurve
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.warmup import probation
-from moe_autotune.warmup.backend import KEEPING, Deployment, Swap, decide, may_swap
+from moe_autotune.warmup.backend import Deployment, Swap, decide, may_swap
 from moe_autotune.warmup.ranks import Ranks
 
 WAIT_S = 30.0

@@ -66,7 +66,7 @@ class Ranks:
         return self.size == 1 or self._agree(f"leader/{topic}", str(proposal)) == str(self.rank)
 
     def agree(self, topic: str, proposal: str) -> str:
-        """Returns the first proposal that any rank has made for the topic. None may be empty."""
+        """Returns the first proposal that any rank has made for the topic. It must not be empty."""
         return proposal if self.size == 1 else self._agree(f"agreed/{topic}", proposal)
 
     def await_agreement(self, topic: str, otherwise: str, deadline: Deadline) -> str:

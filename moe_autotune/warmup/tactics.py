@@ -6,21 +6,20 @@ import time
 from collections.abc import Sequence
 
 from moe_autotune import log
-from moe_autotune.deadline import Deadline, call_within
+from moe_autotune.deadline import Deadline
+from moe_autotune.engine.boundary import NOT_RESTORING
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.formats.tuned_tactics import as_file, as_records, libraries_in
 from moe_autotune.measure import flashinfer
 from moe_autotune.records import Environment, LayerShape, TunedTactic
-from moe_autotune.settings import BackendPolicy, Mode, Settings
+from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.file import read_in_time
 from moe_autotune.warmup import probation
-from moe_autotune.warmup.backend import READ_TIMEOUT_S
 from moe_autotune.warmup.backend_ranks import WAIT_S
 from moe_autotune.warmup.ranks import Ranks
 
 _TOPIC, _NONE = "tactics", "none"
-_NOT_RESTORING = "not restoring FlashInfer's tactics"
 
 
 def restore(settings: Settings, engine: str, device: str, ranks: Ranks) -> str:
@@ -28,8 +27,7 @@ def restore(settings: Settings, engine: str, device: str, ranks: Ranks) -> str:
 
     Returns the crash journal's entry, which `probation.end` takes, or "" if there is none.
     """
-    is_asked = settings.backend is BackendPolicy.BEST and settings.mode is not Mode.OBSERVE
-    if not is_asked or not importlib.util.find_spec("flashinfer"):
+    if not settings.takes_best or not importlib.util.find_spec("flashinfer"):
         return ""
     file, entry = _NONE, ""
     if ranks.rank:
@@ -38,7 +36,7 @@ def restore(settings: Settings, engine: str, device: str, ranks: Ranks) -> str:
         try:
             file, entry = _on_probation(settings, engine, device)
         except (CacheError, TimeoutError) as error:
-            log.warn_once(f"{_NOT_RESTORING}: {describe(error)}")
+            log.warn_once(f"{NOT_RESTORING}: {describe(error)}")
         finally:
             file = ranks.agree(_TOPIC, file)
     if file != _NONE and flashinfer.load(file.encode()) and not ranks.rank:
@@ -59,7 +57,7 @@ def usable(cache: Cache, engine: str, device: str) -> list[TunedTactic]:
         return []
     libraries = libraries_in(flashinfer.snapshot())
     if not (fitting := [tactic for tactic in stored if tactic.libraries == libraries]):
-        log.warn_once(f"{_NOT_RESTORING}, because they were tuned with other library versions")
+        log.warn_once(f"{NOT_RESTORING}, because they were tuned with other library versions")
     return fitting
 
 
@@ -78,22 +76,18 @@ def tuned_by_engine(
     """Returns what the engine has tuned in this process and the cache does not hold yet."""
     if not (flashinfer.is_in_use() and flashinfer.has_tactics()):
         return []
-    stored = _read(settings).read(TunedTactic)
+    stored = read_in_time(settings.cache).read(TunedTactic)
     known = [t for t in stored if t.environment.engine_version == environment.engine_version]
     return new_tactics(known, environment, shape)
 
 
 def _on_probation(settings: Settings, engine: str, device: str) -> tuple[str, str]:
-    if not (tactics := usable(_read(settings), engine, device)):
+    if not (tactics := usable(read_in_time(settings.cache), engine, device)):
         return _NONE, ""
     first, file = min(tactics, key=lambda tactic: tactic.at), as_file(tactics).decode()
     name = f"tactics {first.libraries}"
     trial = probation.Probation(settings.cache, first.environment, first.shape, name)
     if trial.has_failed(time.time()):
-        log.warn_once(f"{_NOT_RESTORING}, because an earlier start with them did not finish")
+        log.warn_once(f"{NOT_RESTORING}, because an earlier start with them did not finish")
         return _NONE, ""
     return file, trial.begin()
-
-
-def _read(settings: Settings) -> Cache:
-    return call_within(READ_TIMEOUT_S, lambda: read_cache(settings.cache))

@@ -6,9 +6,8 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from moe_autotune import log
+from moe_autotune.engine.boundary import logging_errors
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.errors import describe
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.records import Environment, LayerShape
@@ -61,11 +60,9 @@ class Tuner:
 
     def record_tactics(self) -> None:
         """Save FlashInfer's tactics. Call this after graph capture, which may tune some more."""
-        try:
-            if self._first_led:
+        if self._first_led:
+            with logging_errors("not recording FlashInfer's tactics"):
                 self._writer.add(tactics.tuned_by_engine(self._settings, *self._first_led))
-        except Exception as error:  # noqa: BLE001 - the server's winners do not depend on this
-            log.warn_once(f"not recording FlashInfer's tactics: {describe(error)}")
 
     def start_counting(self) -> StepCounter | None:
         """Returns None if counting has begun already, or if this rank leads no layer group."""

@@ -117,3 +117,8 @@ def guess_quantization(module: Any) -> tuple[str, int]:
     bits = getattr(scheme, "num_bits", None) or getattr(config, "weight_bits", None)
     otherwise = f"int{bits}_wo" if bits else config.get_name()
     return next((kind for part, kind in _KINDS.items() if part in name), otherwise), 0
+
+
+def source_of(backend: str) -> str:
+    """Returns the `kernel_source` of latency rows for a value of SGLang's backend flag."""
+    return {"triton": TRITON_SOURCE, "marlin": MARLIN_SOURCE}.get(backend, f"sglang_{backend}")

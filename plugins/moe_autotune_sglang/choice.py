@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune import log
-from moe_autotune.engine.boundary import keeping_the_backend
+from moe_autotune.engine.boundary import KEEPING, keeping_the_backend
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.settings import BackendPolicy, Settings
@@ -54,7 +54,6 @@ def hook_resolution(settings: Settings) -> None:
 def end_probation(settings: Settings, groups: Sequence["LayerGroup"]) -> None:
     """In the first scheduler, after graph capture: check that the chosen backend really runs."""
     from moe_autotune.warmup import probation
-    from moe_autotune.warmup.backend import KEEPING
 
     if _OUTCOME not in os.environ:
         if settings.backend is BackendPolicy.BEST and groups:
@@ -134,7 +133,7 @@ def _choose(arguments: Any, settings: Settings) -> None:
     if options.nnodes > 1:
         probation.end(swap.entry)
         log.warn_once(
-            f"{backend.KEEPING}, because the nodes cannot agree on another before they load; "
+            f"{KEEPING}, because the nodes cannot agree on another before they load; "
             f"pass --moe-runner-backend {name} on every node to take the fastest"
         )
         return

@@ -11,7 +11,7 @@ from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.first_rank import Contestant
 from moe_autotune.offline.random_weights import Layout
 from moe_autotune_sglang import symbols
-from moe_autotune_sglang.backends import MARLIN_SOURCE, TRITON_SOURCE
+from moe_autotune_sglang.backends import source_of
 from moe_autotune_sglang.discovery import shape_of
 from moe_autotune_sglang.layer import locally
 
@@ -35,7 +35,6 @@ _BACKENDS = {
 
 SGLang cannot be asked whether it accepts one. It refuses only while it builds or runs the layer.
 """
-_SOURCES = {"triton": TRITON_SOURCE, "marlin": MARLIN_SOURCE}
 _SWAPPED_ON_TRTLLM = ("Fp8MoEMethod", "UnquantizedFusedMoEMethod", "CompressedTensorsMxInt4MoE")
 
 
@@ -107,5 +106,5 @@ def _rivals(group: LayerGroup) -> list[str]:
         name
         for name, (least, weights) in _BACKENDS.items()
         if capability >= least and group.shape.quantization in weights
-        if _SOURCES.get(name, f"sglang_{name}") != default
+        if source_of(name) != default
     ]

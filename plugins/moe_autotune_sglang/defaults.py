@@ -5,7 +5,15 @@ The backends are from reading its source, as it has no way to ask for them.
 
 import re
 
-from moe_autotune.engine.defaults import Case, Choice, Defaults, Generation, Gpu, Limits, choice
+from moe_autotune.engine.defaults import (
+    Case,
+    DefaultBackend,
+    Defaults,
+    Generation,
+    Gpu,
+    Limits,
+    default_backend,
+)
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
@@ -25,10 +33,10 @@ _WITHOUT_FUSED_LAYER = ("afmoe", "dbrx", "xverse")
 """These models call the kernel themselves, where the plugin does not find them."""
 
 
-def _backend(case: Case) -> Choice | None:
+def _backend(case: Case) -> DefaultBackend | None:
     kind, generation = case.shape.quantization, case.gpu.generation
     if case.model_type in _WITHOUT_FUSED_LAYER:
-        return Choice("the model's own code", is_tuned=False, is_fixed=True)
+        return DefaultBackend("the model's own code", is_tuned=False, is_fixed=True)
     if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and case.model_type != "gpt_oss"):
         return None
     name = _BACKENDS[kind][generation]
@@ -37,8 +45,8 @@ def _backend(case: Case) -> Choice | None:
     elif kind == "int4_wo" and generation is Generation.BLACKWELL:
         name = _int4_on_blackwell(case)
     if (kind, name) == ("w4a16_mxfp4", "triton"):
-        return choice(name, "the weights are unpacked to bfloat16, and may not fit")
-    return choice(name) if name else None
+        return default_backend(name, "the weights are unpacked to bfloat16, and may not fit")
+    return default_backend(name) if name else None
 
 
 def _by_model(case: Case) -> str:

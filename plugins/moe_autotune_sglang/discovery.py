@@ -17,7 +17,6 @@ from moe_autotune_sglang.layer import SglangLayer
 from moe_autotune_sglang.slots import slot_of
 
 _SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
-_SOURCES = {"triton": backends.TRITON_SOURCE, "marlin": backends.MARLIN_SOURCE}
 _TRTLLM_PADDING = 128
 
 _Failures = dict[tuple[LayerShape, type], str]
@@ -46,11 +45,11 @@ def _describe(
     name = _backend_name(module)
 
     def untuned(why: str, *, runs_alone: bool = True) -> SglangLayer:
-        backend = Backend.untuned(_SOURCES.get(name, f"sglang_{name}"), why, runs_alone=runs_alone)
+        backend = Backend.untuned(backends.source_of(name), why, runs_alone=runs_alone)
         return SglangLayer(module, device, shape, backend, Slot())
 
     hands_off = _why_hands_off(module, device, redundant)
-    if name not in (*_SOURCES, ""):
+    if name not in ("triton", "marlin", ""):
         return untuned(on_other_backend(DESCRIPTION, name, shape), runs_alone=not hands_off)
     if hands_off:
         name = name or type(module.quant_method).__name__

@@ -116,8 +116,9 @@ def _find_groups(runner: Any) -> list[LayerGroup]:
     redundant = 0 if runner.is_draft_worker else option("ep_num_redundant_experts")
     with torch.no_grad():
         layers = list(find_layers(runner.model, _device_of(runner), redundant))
-    for layer in layers:
-        layer.skips_padding = masks_padding(runner) and layer.backend.kernel is not None
+    if layers and masks_padding(runner):
+        for layer in layers:
+            layer.skips_padding = layer.backend.kernel is not None
     if not layers and not runner.is_draft_worker and layout.pp_size == 1 and not dist.get_rank():
         log.warn_once("not tuned: the model has no MoE layer")
     chunk = option("chunked_prefill_size") or -1

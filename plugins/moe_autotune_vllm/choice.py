@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.engine.boundary import keeping_the_backend
+from moe_autotune.engine.boundary import KEEPING, keeping_the_backend
 from moe_autotune.engine.checkpoint import checkpoint_of
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.measure.device import device_name
 from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.settings import Settings
 from moe_autotune.warmup import probation
-from moe_autotune.warmup.backend import KEEPING, Deployment, Swap
+from moe_autotune.warmup.backend import Deployment, Swap
 from moe_autotune.warmup.backend_ranks import decide_together
 from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune_vllm import symbols
@@ -141,7 +141,7 @@ class Swapping:
         probation.end(self._swap.entry)
         if self._swap.entry and not (self._has_swapped or self._was_refused):
             log.warn_once(
-                f"{KEEPING}, because it is not the default that the others were raced against"
+                f"{KEEPING}, because it differs from the default backend of the stored race"
             )
 
     def _swap_if_raced(self, layer: Any) -> None:

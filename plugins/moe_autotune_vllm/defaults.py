@@ -7,7 +7,15 @@ import bisect
 import math
 from collections.abc import Callable, Iterator
 
-from moe_autotune.engine.defaults import Case, Choice, Defaults, Generation, Gpu, Limits, choice
+from moe_autotune.engine.defaults import (
+    Case,
+    DefaultBackend,
+    Defaults,
+    Generation,
+    Gpu,
+    Limits,
+    default_backend,
+)
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
@@ -27,7 +35,7 @@ _BACKENDS = {
 """By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
 
 
-def _backend(case: Case) -> Choice | None:
+def _backend(case: Case) -> DefaultBackend | None:
     shape, weights, generation = case.shape, case.weights, case.gpu.generation
     kind, is_gpt_oss = shape.quantization, case.model_type == "gpt_oss"
     if kind == "fp8" and weights.static:
@@ -43,11 +51,13 @@ def _backend(case: Case) -> Choice | None:
     if (kind, generation) == ("int4_wo", Generation.BLACKWELL) and is_like_kimi:
         name = _TRTLLM
     if not name.startswith("flashinfer"):
-        return choice(name) if name else None
+        return default_backend(name) if name else None
     # FlashInfer's kernels take few activation functions and types, and the rest fall to others.
     if shape.dtype != "bfloat16" or (shape.activation != "silu" and kind != "w4a16_mxfp4"):
         return None
-    return choice(name, "without nvcc, or for an unusual router, vLLM falls back on another")
+    return default_backend(
+        name, "without nvcc, or for an unusual router, vLLM falls back on another"
+    )
 
 
 def _limits(gpu: Gpu, ranks: int) -> Limits:

@@ -23,6 +23,23 @@ COLUMNS = (
     "framework,version,device,op_name,kernel_source,moe_dtype,num_tokens,hidden_size,inter_size,"
     "topk,num_experts,moe_tp_size,moe_ep_size,distribution,latency"
 )
+SHAPE = {
+    "num_experts": 8,
+    "topk": 2,
+    "hidden_size": 4096,
+    "inter_size": 14336,
+    "dtype": "bfloat16",
+    "activation": "silu",
+    "gated": True,
+    "bias": False,
+    "quantization": "",
+    "quant_block": 0,
+    "tp_size": 1,
+    "ep_size": 1,
+    "quant_detail": "",
+    "fused_shared": 0,
+}
+VERSIONS = {"engine": "vllm", "engine_version": "0.35.0", "triton_version": "3.8.0", "device": H100}
 LEGEND = "(num_tokens, num_experts, hidden_size, intermediate_size, topk)"
 
 

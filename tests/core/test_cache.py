@@ -20,7 +20,8 @@ from moe_autotune.records import (
     StepCount,
     Traffic,
 )
-from moe_autotune.store.cache import VERSION, Cache
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.envelope import VERSION
 from moe_autotune.store.file import read_cache
 from tests.samples import (
     ENVIRONMENT,

@@ -9,19 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 
+from moe_autotune import log
 from moe_autotune.engine.checkpoint import installed_libraries
 from moe_autotune.offline import trials
-from moe_autotune.records import BackendCurve, Environment, LayerShape
+from moe_autotune.records import BackendCurve, Environment, LayerShape, TunedTactic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.warmup import backend_ranks
+from moe_autotune.warmup import backend_ranks, tactics
 from moe_autotune.warmup.backend import Swap
 from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
 from tests.engine.forks import forked
-from tests.engine.harness import ON, start
+from tests.engine.harness import ON, SAVED_S, start
 from tests.engine.test_layers import Model
 from tests.engine.test_workbench import command
-from tests.samples import curve
+from tests.samples import NOW, curve
 
 VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 KEEP = ON | {"MOE_AUTOTUNE_MODE": "use"}
@@ -240,3 +241,15 @@ def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with
     assert backend_of() == "triton" and config.compile_factors().get("additional") != usual
     swapping.end()
     assert backend_of() == "auto"
+
+
+def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(mixtral, tmp_path):
+    """FlashInfer's tuner needs a GPU, so `tests/dry` has it. This checks where it is called."""
+
+    def before():
+        tactics.restore = lambda *call: log.info("restoring") or ""
+        tactics.tuned_by_engine = lambda _, *scope: [TunedTactic(*scope, "{}", "op", "[]", NOW)]
+
+    started = start(mixtral, tmp_path, BEST, before=before, linger_s=SAVED_S, **SMALL)
+    assert started.log.index("restoring") < started.log.index(started.lines_with("tuned [")[0])
+    assert [tactic.op for tactic in started.cache.read(TunedTactic)] == ["op"]
