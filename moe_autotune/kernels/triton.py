@@ -150,10 +150,12 @@ class TritonFamily:
         return [{knob: values[i]} for i in (at - 1, at + 1) if 0 <= i < len(values)]
 
     def _is_valid(self, config: Config) -> bool:
-        return all(knob in config for knob in REQUIRED) and all(
-            value in self._allowed.get(knob, ()) and type(value) is type(self._allowed[knob][0])
-            for knob, value in config.items()
-        )
+        knobs = config.to_dict()
+        for knob, value in knobs.items():
+            allowed = self._allowed.get(knob, ())
+            if value not in allowed or type(value) is not type(allowed[0]):
+                return False
+        return knobs.keys() >= REQUIRED.keys()
 
     def _as_tiles(self, configs: Sequence[Config]) -> Tiles:
         # The search asks about the whole space for every bucket, so the longest list is kept.
