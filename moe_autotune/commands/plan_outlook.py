@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from moe_autotune.engine.defaults import (
     GPUS,
+    OWN_CODE,
     Case,
     DefaultBackend,
     Defaults,
@@ -142,7 +143,9 @@ def foresee(engine: EngineDescription, model: Model, shape: LayerShape, asked: A
         note = f"the table of defaults covers only {', '.join(GPUS)}"
     else:
         limits = defaults.limits(gpu, shape.tp_size * shape.ep_size)
-        if _has_other_loader(asked.quantization, model.weights):
+        if defaults.has_own_code(model):
+            chosen, note = OWN_CODE, ""
+        elif _has_other_loader(asked.quantization, model.weights):
             note = f"--quantization {asked.quantization} may change it"
         else:
             chosen = defaults.backend(Case(shape, model.weights, model.model_type, gpu))

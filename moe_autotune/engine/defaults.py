@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from moe_autotune.engine.description import EngineDescription
+from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
@@ -81,6 +82,9 @@ def default_backend(backend: str, note: str = "") -> DefaultBackend:
     return DefaultBackend(backend, backend in ("triton", "marlin"), note)
 
 
+OWN_CODE = DefaultBackend("the model's own code", is_tuned=False, is_fixed=True)
+
+
 class Limits(NamedTuple):
     """The token counts of a server that is given no options for them."""
 
@@ -103,6 +107,8 @@ class Defaults:
     """By a value of `--quantization`, what the engine makes of 16-bit experts as it loads them."""
     device_in_name: Callable[[str], str]
     """A function that turns a device's name into that in the names of config files."""
+    has_own_code: Callable[[Model], bool]
+    """A function that says whether a model runs its experts without the engine's MoE layer."""
     start_timeout: tuple[str, int] | None = None
     """The variable that limits a server's start, and its default in seconds."""
     splits_unevenly: bool = False

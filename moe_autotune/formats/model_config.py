@@ -33,6 +33,8 @@ class Model:
     model_type: str = ""
     doubts: tuple[str, ...] = ()
     """Sentences that say what the config leaves unknown."""
+    settings: Json = dataclasses.field(default_factory=dict, compare=False)
+    """The language model's own part of the config."""
 
     @property
     def shape(self) -> LayerShape:
@@ -89,7 +91,9 @@ def read_model(model: str) -> Model:
     if unread := unread_sizes(levels):
         doubts.append(f"the config also sets {', '.join(unread)}, so the sizes may be wrong")
     kind = str(config.get("model_type", ""))
-    return Model(model, path, tuple(layers), quantization_path, kinds[0], kind, tuple(doubts))
+    return Model(
+        model, path, tuple(layers), quantization_path, kinds[0], kind, tuple(doubts), levels[-1]
+    )
 
 
 def _read(path: Path) -> Json:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ _SIZE_OF_EXPERTS = re.compile(
 )
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+_FIXED_ACTIVATIONS = {"gpt_oss": "swigluoai", "ergo": "relu2", "nemotron4_text": "relu2"}
+"""These model types have one activation function for their experts, whatever the config says."""
 
 
 def shapes_of(path: Path, levels: Sequence[Json]) -> list[LayerShape]:
@@ -42,19 +44,27 @@ def shapes_of(path: Path, levels: Sequence[Json]) -> list[LayerShape]:
 
     `levels` are a config and those nested in it, down to that of the language model.
     """
+    levels = [*levels[:-1], _with_blocks(levels[-1])]
     text, experts = levels[-1], _setting(levels, *_EXPERTS)
     if not {"hidden_size", "model_type", "dim"} & text.keys() and experts is None:
         raise InputError(f"{path} is not a model's config.json: it has no model_type")
     has_topk = any(text.get(name) for name in _TOPK)
     is_off = text.get("enable_moe_block") is False or text.get("use_moe") is False
-    if experts in (0, 1) or is_off or not (experts or has_topk):
+    if experts in (0, 1) or is_off:
+        return []
+    if not (experts or has_topk):
+        if place := next(_places_of_experts(levels[0]), None):
+            raise InputError(
+                f"{path} has experts under {quoted(place)}, where we do not read them, so its "
+                "layers are unknown; a server with MOE_AUTOTUNE=1 logs those that it finds"
+            )
         return []
 
     kind = _setting(levels, "model_type")
     activation = str(
         _setting(levels, "mlp_hidden_act", "hidden_activation", "hidden_act") or "silu"
     )
-    activation = "swigluoai" if kind == "gpt_oss" else _ACTIVATIONS.get(activation, activation)
+    activation = _FIXED_ACTIVATIONS.get(str(kind)) or _ACTIVATIONS.get(activation, activation)
     dtype = "float16" if _setting(levels, "dtype", "torch_dtype") == "float16" else "bfloat16"
     # Zaya's `ffn_hidden_size` counts the gate's columns too.
     halved = kind == "zaya" and _setting(levels, *_WIDTH[:-1]) is None
@@ -75,6 +85,32 @@ def unread_sizes(levels: Sequence[Json]) -> list[str]:
         return []
     given = (name for level in levels for name, value in level.items() if value)
     return [name for name in given if name not in _LATENT and _SIZE_OF_EXPERTS.fullmatch(name)]
+
+
+def _with_blocks(config: Json) -> Json:
+    """Nemotron Puzzle gives each layer sizes of its own. These become lists, one entry a layer."""
+    given = config.get("block_configs")
+    blocks = [
+        block
+        for block in (given if type(given) is list else ())
+        if type(block) is dict and block.get("block_type") == "moe"
+    ]
+    return {**config} | {
+        name: [block.get(name) or config.get(name) for block in blocks]
+        for name in (*_EXPERTS, *_TOPK, *_HIDDEN, *_WIDTH)
+        if any(block.get(name) for block in blocks)
+    }
+
+
+def _places_of_experts(config: Json) -> Iterator[str]:
+    """Yields each setting at any depth that gives a number of experts, as `outer.inner.name`."""
+    waiting = [("", config)]
+    for prefix, level in waiting:
+        for name, value in level.items():
+            if type(value) is dict:
+                waiting.append((f"{prefix}{name}.", value))
+            elif name in _EXPERTS and type(value) is int and value > 1:
+                yield prefix + name
 
 
 def _setting(levels: Sequence[Json], *names: str) -> Any:

@@ -14,6 +14,7 @@ from moe_autotune.engine.defaults import (
     Limits,
     default_backend,
 )
+from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
@@ -29,14 +30,11 @@ _BACKENDS = {
     "nvfp4": ("marlin", "marlin", "marlin", _TRTLLM),
 }
 """By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
-_WITHOUT_FUSED_LAYER = ("afmoe", "dbrx", "xverse")
-"""These models call the kernel themselves, where the plugin does not find them."""
+_OWN_CODE = r"afmoe|dbrx|deepseek$|inkling2|muse_spark|unlimited|xverse"
 
 
 def _backend(case: Case) -> DefaultBackend | None:
     kind, generation = case.shape.quantization, case.gpu.generation
-    if case.model_type in _WITHOUT_FUSED_LAYER:
-        return DefaultBackend("the model's own code", is_tuned=False, is_fixed=True)
     if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and case.model_type != "gpt_oss"):
         return None
     name = _BACKENDS[kind][generation]
@@ -66,6 +64,15 @@ def _int4_on_blackwell(case: Case) -> str:
     return "triton" if weights.block in (32, 128) else "marlin"
 
 
+def _has_own_code(model: Model) -> bool:
+    if model.model_type == "mixtral":
+        return model.weights.method not in ("", "fp8", "compressed-tensors", "gptq", "awq")
+    # DeepSeek-OCR and the smallest DeepSeek-VL2 get the code of the first DeepSeek.
+    if model.model_type.startswith("deepseek") and model.settings.get("use_mla") is False:
+        return True
+    return bool(re.match(_OWN_CODE, model.model_type))
+
+
 def _limits(gpu: Gpu, ranks: int) -> Limits:
     if gpu.memory_gib < 60:
         batch, largest = 4096, 128 if ranks < 4 else 160
@@ -91,5 +98,6 @@ DEFAULTS = Defaults(
         "mxfp8": Weights("mxfp8", 32),
     },
     device_in_name=str,
+    has_own_code=_has_own_code,
     mixes_tp_and_ep=True,
 )

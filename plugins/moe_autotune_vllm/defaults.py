@@ -5,6 +5,7 @@ The backends are what its selectors answer for each GPU, if every kernel library
 
 import bisect
 import math
+import re
 from collections.abc import Callable, Iterator
 
 from moe_autotune.engine.defaults import (
@@ -99,6 +100,7 @@ DEFAULTS = Defaults(
         "mxfp8": Weights("mxfp8", 32),
     },
     device_in_name=lambda name: "NVIDIA H200" if "H200" in name.split() else name,
+    has_own_code=lambda model: bool(re.match(r"inkling2|minicpm$|moondream3", model.model_type)),
     start_timeout=("VLLM_ENGINE_READY_TIMEOUT_S", 600),
     splits_unevenly=True,
 )

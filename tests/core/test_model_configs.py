@@ -80,6 +80,17 @@ def sizes(made):
             [(16, 1, 2048, 2048)],
         ),
         (QWEN | {"moe_intermediate_size": None, "expert_hidden_dim": 1536}, [(128, 8, 2048, 1536)]),
+        (
+            QWEN
+            | {
+                "block_configs": [
+                    {"block_type": "moe", "num_experts_per_tok": 4, "moe_intermediate_size": 512},
+                    {"block_type": "mamba"},
+                    *[{"block_type": "moe", "num_experts_per_tok": 6}] * 2,
+                ]
+            },
+            [(128, 6, 2048, 768), (128, 4, 2048, 512)],
+        ),
         (QWEN | {"moe_hidden_size": 512}, [(128, 8, 512, 768)]),
         (QWEN | {"routed_expert_hidden_size": 0}, [(128, 8, 2048, 768)]),
     ],
@@ -90,6 +101,7 @@ def sizes(made):
         "longcat",
         "zaya",
         "hunyuan",
+        "puzzle",
         "latent",
         "not latent",
     ],
@@ -97,6 +109,12 @@ def sizes(made):
 def test_each_familys_names_give_its_sizes(plan, config, expected):
     made = plan(config)
     assert sizes(made) == expected and made.notes == []
+
+
+@pytest.mark.parametrize("kind", ["ergo", "nemotron4_text"])
+def test_experts_whose_code_has_no_gate_are_read_without_one(plan, kind):
+    shape = plan(QWEN | {"model_type": kind}).shape
+    assert (shape.activation, shape.gated) == ("relu2", False)
 
 
 def test_mistrals_own_format_is_read_from_its_folder(plan):
@@ -163,6 +181,12 @@ def test_what_cannot_be_known_is_said(plan, run, tmp_path):
 def test_a_config_that_contradicts_itself_is_refused(plan, changes, cause):
     with pytest.raises(moe_autotune.AutotuneError, match=cause):
         plan(QWEN | changes)
+
+
+def test_experts_in_a_place_that_we_do_not_read_are_not_called_dense(plan):
+    config = {"model_type": "moondream3", "config": {"text": {"moe": {"num_experts": 64}}}}
+    with pytest.raises(moe_autotune.AutotuneError, match=r"under 'config\.text\.moe\.num_experts'"):
+        plan(config)
 
 
 def test_experts_are_split_unevenly_only_by_an_engine_that_does_so(plan):

@@ -108,8 +108,17 @@ def test_a_server_that_cannot_be_is_refused(run, model, flags, cause):
     assert cause in run("plan", model(), *flags.split()).error
 
 
-def test_a_model_that_the_plugin_cannot_reach_gets_no_command(run, model):
-    out = run("plan", model(model_type="dbrx"), "--engine", "sglang", "--device", "H100").out
+@pytest.mark.parametrize(
+    ("engine", "changes"),
+    [
+        ("sglang", {"model_type": "dbrx"}),
+        ("sglang", {"model_type": "deepseek_vl_v2", "use_mla": False}),
+        ("sglang", {"model_type": "mixtral", "quantization": {"quant_algo": "FP8"}}),
+        ("vllm", {"model_type": "inkling2"}),
+    ],
+)
+def test_a_model_that_the_plugin_cannot_reach_gets_no_command(run, model, engine, changes):
+    out = run("plan", model(**changes), "--engine", engine, "--device", "H100").out
     assert "does not tune it" in out and "Next      nothing" in out
 
 

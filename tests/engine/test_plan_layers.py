@@ -24,18 +24,20 @@ UNCHECKED_ARCHITECTURES = {
     "vllm": [
         # Their code refuses to be imported or built without a GPU.
         "HYV4Flash|MistralLarge4|Dots3Note",
+        # They need code or files from their checkpoints, besides the config.
+        "NemotronHPuzzle|Ovis2_6_Moe|Step3p7",
         # We have no config of theirs that is complete enough.
-        "Deepseek(VLV2|OCR|V4ForCond|V41)|Gemma4ForCond|HYV4VL|Inkling2?ForCond|InternS1Pro",
-        "InternS2MobiusForCond|KimiK31?For|MiniMaxM3SparseForCausalLM|Moondream3|MuseSpark",
-        "Nemotron(H_|HPuzzle|4)|Ovis|Step(3VL|3p7|5)|UnlimitedOCRFor",
+        "HYV4VL|MuseSpark|Nemotron4",
     ],
     "sglang": [
-        # They call the kernel without SGLang's MoE layer.
-        "Afmoe|Dbrx|Xverse",
+        # Their code refuses to be built without a GPU.
+        "Dbrx|Dots3Note|Ernie5",
+        # SGLang's own code for them fails, whatever the config.
+        "InternS1Pro",
+        # They need server options of their own, and the builds here take those of a plain model.
+        "InklingForCond|Nemotron4",
         # We have no config of theirs that is complete enough.
-        "Deepseek(OCR|VL2)|Dots|Ergo|Ernie5|Gemma4ForCond|Glm5Next|Inkling|InternS1For",
-        "Kimi(K25|K3Linear|VL)|MiniCPMV|MistralLarge4|MuseSpark|Nemotron(H_|HPuzzle|4)",
-        "Qwen3_5For|Step(3VL|3p7|5)|UnlimitedOCR|Zaya",
+        "MuseSpark|NemotronH_Omni|UnlimitedOCRV2",
     ],
 }[NAME]
 """Patterns of the architectures that are left out. Any other must be built."""
@@ -79,6 +81,7 @@ def differing_sizes(configs, root):
     from tests.engine import architectures as engine
 
     plain, differing = engine.write(engine.SMALL, root / "plain"), {}
+    has_own_code = engine.ENGINE.module("defaults").DEFAULTS.has_own_code
     for name, config in configs.items():
         folder = engine.write(config, root / name)
 
@@ -91,6 +94,9 @@ def differing_sizes(configs, root):
             ours = sizes(planned(folder))
         except moe_autotune.AutotuneError as error:
             ours = set() if "is a dense model" in str(error) else str(error)
+        else:
+            if has_own_code(read_model(str(folder))):
+                ours = set()
         if ours != theirs:
             differing[name] = f"plan gives {ours}, and the engine {theirs}"
     return differing
@@ -113,7 +119,7 @@ def test_every_architecture_has_the_sizes_that_plan_gives(tmp_path):
 
     names = [name for name in engine.MODULES if is_checked(name, UNCHECKED_ARCHITECTURES)]
     configs = {name: config for name in names if (config := engine.config_of(name))}
-    assert len(configs) > 60
+    assert len(configs) > 85
     differing = differing_sizes(configs, tmp_path)
     assert not differing, json.dumps(differing, indent=0)
 
