@@ -123,3 +123,64 @@ def test_a_server_that_persists_its_graphs_is_left_alone(tmp_path):
     assert attach(runner(arguments.cuda_graph_persistence), Settings(tmp_path / "cache"))
     with pytest.raises(UnsupportedError, match="--cuda-graph-persistence"):
         attach(runner("load"), Settings(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "method", "fp4_experts", "takes_logits"),
+    [
+        ("TRITON", "Renormalize", False, False),
+        ("FLASHINFER_TRTLLM", "Renormalize", False, True),
+        ("FLASHINFER_TRTLLM", "Unspecified", False, False),
+        ("FLASHINFER_MXFP4", "Renormalize", False, True),
+        ("FLASHINFER_MXFP4", "Renormalize", True, False),
+    ],
+)
+@forked
+def test_a_kernel_is_given_the_logits_where_sglangs_router_passes_them_on(
+    tmp_path, backend, method, fp4_experts, takes_logits
+):
+    import torch
+    from sglang.srt.layers.moe.topk import TopK
+    from sglang.srt.layers.moe.utils import MoeRunnerBackend, RoutingMethodType
+
+    from tests.engine.layers_sglang import Model
+
+    model = Model(tmp_path)
+    router = TopK(model.add().top_k, layer_id=0, is_fp4_experts=fp4_experts)
+    router.bind_runner_backend(
+        MoeRunnerBackend[backend], routing_method_type=RoutingMethodType[method]
+    )
+    model.layers.append(router)
+    (layer,) = model.groups(4)[0].layers
+    logits = torch.randn(4, 4)
+    weights, _ = layer.select(torch.zeros(4, 128, dtype=torch.float16), logits)
+    assert (weights.shape == logits.shape) is takes_logits
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@forked
+def test_a_start_races_padding_as_padding_only_where_it_is_masked(tmp_path, masks):
+    from moe_autotune_sglang import scheduler
+    from tests.engine.layers_sglang import Model
+
+    model = Model(tmp_path, chunked_prefill_size=8)
+    model.add()
+    scheduler.masks_padding = lambda runner: masks  # SGLang masks only on CUDA, under DP.
+    runner = SimpleNamespace(model=model.layers, device="cpu", is_draft_worker=False)
+    (group,) = scheduler._find_groups(runner)
+    assert group.skips_padding is masks
+
+
+@forked
+def test_deep_gemm_is_raced_with_the_free_memory_that_a_server_has(tmp_path):
+    import torch
+    from sglang.srt.layers.moe.moe_runner import deep_gemm
+
+    from moe_autotune_sglang.contestant import _limit_deep_gemm
+    from tests.engine.layers_sglang import Model
+
+    Model(tmp_path, mem_fraction_static=0.75)
+    os.environ["SGLANG_DEEPGEMM_MASKED_MEMORY_BUDGET_FRACTION"] = "1"
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=80 << 30)
+    _limit_deep_gemm(SimpleNamespace(device=torch.device("cuda")))
+    assert deep_gemm._masked_standard_layout_memory_budget_bytes == 20 << 30
