@@ -144,6 +144,7 @@ def test_two_ranks_start_on_the_winner(int4, tmp_path):
         ({"enable_deterministic_inference": True}, "deterministic"),
     ],
 )
+@forked
 def test_sglangs_backend_is_not_chosen_under_these_options(options, reason):
     from moe_autotune_sglang import choice, symbols
 

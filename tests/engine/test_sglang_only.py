@@ -76,6 +76,7 @@ def test_marlins_candidates_are_within_the_limits_in_the_ops_source():
         ("IDLE", 2, 64, 64, 64),
     ],
 )
+@forked
 def test_a_step_under_a_graph_counts_at_the_graphs_size(mode, dp_size, gathered, real, padded):
     """No graph can be captured without a device, so these are the runners' fields after one."""
     from sglang.srt.model_executor.forward_batch_info import ForwardMode

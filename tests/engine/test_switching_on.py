@@ -84,6 +84,8 @@ def test_a_bad_flag_stops_the_start_and_is_named(mixtral):
 
 def call_it(version):
     importlib.import_module(NAME).__version__ = version
+    # The plugin remembers the version, and an earlier test may have read it before this fork.
+    vars(importlib.import_module(f"moe_autotune_{NAME}.symbols")).pop("version", None)
 
 
 def lose_a_hook_point():
