@@ -33,7 +33,7 @@ class Model:
     model_type: str = ""
     doubts: tuple[str, ...] = ()
     """Sentences that say what the config leaves unknown."""
-    settings: Json = dataclasses.field(default_factory=dict, compare=False)
+    text_config: Json = dataclasses.field(default_factory=dict, compare=False)
     """The language model's own part of the config."""
 
     @property

@@ -31,6 +31,7 @@ _BACKENDS = {
 }
 """By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
 _OWN_CODE = r"afmoe|dbrx|deepseek$|inkling2|muse_spark|unlimited|xverse"
+"""A pattern of the model types that always run their experts without SGLang's MoE layer."""
 
 
 def _backend(case: Case) -> DefaultBackend | None:
@@ -65,10 +66,11 @@ def _int4_on_blackwell(case: Case) -> str:
 
 
 def _has_own_code(model: Model) -> bool:
+    # For other quantization methods, SGLang loads a Mixtral class that loops over its experts.
     if model.model_type == "mixtral":
         return model.weights.method not in ("", "fp8", "compressed-tensors", "gptq", "awq")
-    # DeepSeek-OCR and the smallest DeepSeek-VL2 get the code of the first DeepSeek.
-    if model.model_type.startswith("deepseek") and model.settings.get("use_mla") is False:
+    # Without latent attention (MLA), a model is built with the code of the type `deepseek`.
+    if model.model_type.startswith("deepseek") and model.text_config.get("use_mla") is False:
         return True
     return bool(re.match(_OWN_CODE, model.model_type))
 

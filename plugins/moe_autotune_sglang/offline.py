@@ -47,11 +47,12 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
     config = symbols.ModelConfig.from_server_args(arguments)
     model = _hollow_model(config, device)
     modules = (m for m in model.modules() if isinstance(m, symbols.FusedMoE))
-    settings: Any = getattr(model, "config", None)
-    loaded = load_some(modules, functools.partial(layout_of, settings), device)
+    # Some models, such as DeepSeek-VL2, do not keep their config.
+    model_config: Any = getattr(model, "config", None)
+    loaded = load_some(modules, functools.partial(layout_of, model_config), device)
     # The layers are searched within their parent blocks, which hold their routers.
     blocks = torch.nn.ModuleList(b for b in model.modules() if {*b.children()} & {*loaded})
-    blocks.config = settings
+    blocks.config = model_config
     with torch.no_grad():
         layers = list(find_layers(blocks, device))
     decode = symbols.option(None, "cuda_graph_config").decode

@@ -206,9 +206,10 @@ WRAPPERS = {
     ),
     r"InternS2MobiusForCond": ("", "text_config", "Qwen3_5MoeForCausalLM"),
 }
-"""For a model around a language model: its type, the inner config's name and its architecture.
+"""The models that wrap a language model, by a pattern of their names.
 
-With no type the model brings its own config class, and with no name the configs are one.
+Each has its model type, the key of its inner config, and the inner model's architecture. An empty
+type means that the checkpoint brings its config class. An empty key means that nothing is nested.
 """
 TYPES = {
     "Step5ForConditionalGeneration": "step5_vl",

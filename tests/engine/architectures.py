@@ -59,7 +59,7 @@ _NOT_MOE = re.compile(
     r"Attention|Attn|MLA$|Rotary|Indexer|GatedDelta|Mamba|KDA"
     r"|Vision|Visual|Vi[tT]|Audio|Radio|Projector|Resampler|MultimodalEmbedder|PerceptionEncoder"
 )
-_OWN_CODE = {"model_type": "own_code", "auto_map": {"AutoConfig": "own_code.Config"}}
+_OWN_CONFIG_CLASS = {"model_type": "own_code", "auto_map": {"AutoConfig": "own_code.Config"}}
 _CODE = """
 from transformers import CONFIG_MAPPING, PretrainedConfig
 class Config(PretrainedConfig):
@@ -70,10 +70,7 @@ class Config(PretrainedConfig):
             if name.endswith("_config") and isinstance(inner, dict):
                 kind = inner.get("model_type")
                 made = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PretrainedConfig
-                # Transformers would refuse the layer types that only this model has.
-                settings[name] = made(**{n: v for n, v in inner.items() if n != "layer_types"})
-                if inner.get("layer_types"):
-                    settings[name].layer_types = inner["layer_types"]
+                settings[name] = made(**inner)
         if "llm_config" in settings:
             settings["text_config"] = settings["llm_config"]
         super().__init__(**settings)
@@ -142,7 +139,7 @@ def config_of(architecture):
 def _plain_config(architecture):
     for pattern, (model_type, name, inner) in WRAPPERS.items():
         if re.match(pattern, architecture):
-            outer = {"model_type": model_type} if model_type else _OWN_CODE
+            outer = {"model_type": model_type} if model_type else _OWN_CONFIG_CLASS
             return outer | {name: config_of(inner)} if name else config_of(inner) | outer
     kinds = _config_classes() | TYPES
     kind = kinds.get(architecture) or kinds.get(_stem(architecture))
@@ -163,7 +160,7 @@ def _plain_config(architecture):
     ):
         return None
     sizes = next(sizes for name, sizes in WITHOUT_CLASS.items() if re.match(name, architecture))
-    return BESIDES | COMMON | sizes | _OWN_CODE
+    return BESIDES | COMMON | sizes | _OWN_CONFIG_CLASS
 
 
 def write(config, folder):
@@ -200,6 +197,7 @@ def leave_out_all_but_moe():
         seen |= new
         kinds += new
     for kind in seen:
+        # These methods build image encoders from other libraries' classes.
         for name in ("_init_vision_module", "_init_vision_model", "_init_mlp1"):
             if name in vars(kind):
                 setattr(kind, name, mock.MagicMock())
