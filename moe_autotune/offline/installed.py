@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
     from moe_autotune.offline.first_rank import Built
 
-_EMULATED_BYTES = 16 << 20
-
 
 class Target(NamedTuple):
     """A model, and those of its server's options that decide its MoE layers."""
@@ -79,7 +77,9 @@ def find_device() -> "torch.device":
 
 def can_run(shape: LayerShape, device: "torch.device") -> bool:
     """Whether the layer can run on this device. On a CPU, the interpreter takes only a tiny one."""
-    return device.type != "cpu" or shape.expert_bytes * shape.local_experts <= _EMULATED_BYTES
+    from moe_autotune.warmup.interpreted import is_tiny
+
+    return device.type != "cpu" or is_tiny(shape)
 
 
 def prepare(engine: EngineDescription, device: "torch.device") -> None:

@@ -16,6 +16,7 @@ from moe_autotune.store.codec import storable
 from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
+from moe_autotune.warmup.interpreted import is_slow
 from moe_autotune.warmup.pinned import take_pinned
 from moe_autotune.warmup.ranks import Team
 
@@ -91,6 +92,8 @@ def _look_up(group: GroupState, context: Context) -> None:
 
 def _choose_buckets(group: GroupState, context: Context, decided: Collection[int]) -> list[Bucket]:
     adapter, server = group.adapter, context.server
+    if is_slow(adapter):
+        return [Bucket(1, 1)]
     choose = plan_ahead if server.ahead else partial(plan_buckets, settled=group.settled)
     given = [Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts]
     buckets = given or choose(

@@ -15,6 +15,7 @@ from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, Search
 from moe_autotune.warmup.examples import gather_examples
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
+from moe_autotune.warmup.interpreted import wide_tiles
 from moe_autotune.warmup.ranks import Team
 
 _PROGRESS_EVERY_S = 5.0
@@ -81,7 +82,8 @@ class _GroupRace:
         """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
         imported = group.imports.seeds(group.adapter.family, bucket.tokens)
-        return [*([earlier.winner] if earlier else []), *imported, *group.released]
+        wide = wide_tiles(group.adapter)
+        return [*([earlier.winner] if earlier else []), *imported, *group.released, *wide]
 
     def _run(self, results: Iterator[Result], deadline: Deadline) -> None:
         self._bench.deadline = deadline

@@ -1,0 +1,32 @@
+"""What a start does with a layer of real size under Triton's interpreter, as in a demo on a CPU.
+
+One call of such a layer takes seconds there, so a whole search would take hours.
+"""
+
+from moe_autotune.kernels import triton_knobs as knobs
+from moe_autotune.measure.adapter import Adapter
+from moe_autotune.records import Candidate, Config, LayerShape
+
+_MOST_BYTES = 16 << 20
+_WIDE_TILES = ((256, 256), (256, 128), (128, 256), (128, 128))
+"""N and K tiles. The interpreter takes about as long for a wide tile as for a narrow one."""
+
+
+def is_tiny(shape: LayerShape) -> bool:
+    """Whether the interpreter can search this layer at every token count."""
+    return shape.expert_bytes * shape.local_experts <= _MOST_BYTES
+
+
+def is_slow(adapter: Adapter) -> bool:
+    """Whether the group is raced and measured at one token only."""
+    return adapter.environment.interpreted and not is_tiny(adapter.shape)
+
+
+def wide_tiles(adapter: Adapter) -> list[Candidate]:
+    """Returns the candidates that a slow group is raced with, and none for any other group."""
+    if not is_slow(adapter):
+        return []
+    rest = {knobs.BLOCK_M: 16, knobs.GROUP_M: 1, knobs.WARPS: 8, knobs.STAGES: 2}
+    tiles = (Config({knobs.BLOCK_N: n, knobs.BLOCK_K: k, **rest}) for n, k in _WIDE_TILES)
+    configs = filter(None, map(adapter.family.adapt, tiles))
+    return [Candidate(adapter.family.name, config, config) for config in dict.fromkeys(configs)]
