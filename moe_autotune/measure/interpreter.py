@@ -25,6 +25,7 @@ def adjust_interpreter() -> None:
         return
     _correct_narrow_floats()
     _skip_needless_work()
+    _allow_rows_of_nans()
     # The interpreter has no libdevice. int8 quantizers round with it, and a sampler takes logs.
     for module in (libdevice, cuda.libdevice):
         module.round = lambda x: tl.where(x < 0, tl.ceil(x - 0.5), tl.floor(x + 0.5))
@@ -52,6 +53,23 @@ def _skip_needless_work() -> None:
         return call(self, *args, **kwargs)
 
     function_class.run, function_class.__call__ = run, call_helper
+
+
+def _allow_rows_of_nans() -> None:
+    """Let `argmax` of a row of NaNs give some index, as on a GPU, where numpy would raise.
+
+    vLLM's warmup samples from padding, whose rows hold whatever was in the memory before.
+    """
+    min_max = interpreter.ReduceOps.min_max
+
+    def tolerant(self: Any, values: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        def index_of(data: Any, axis: int, keepdims: bool) -> Any:
+            is_empty = np.isnan(data).all(axis=axis, keepdims=True)
+            return idx_reduce_op(np.where(is_empty, 0, data), axis=axis, keepdims=keepdims)
+
+        return min_max(self, values, val_reduce_op, idx_reduce_op and index_of)
+
+    interpreter.ReduceOps.min_max = tolerant
 
 
 def _correct_narrow_floats() -> None:

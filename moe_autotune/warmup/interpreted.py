@@ -1,6 +1,6 @@
-"""What a start does with a layer of real size under Triton's interpreter, as in a demo on a CPU.
+"""The candidates for a layer of real size under Triton's interpreter, as in a demo on a CPU.
 
-One call of such a layer takes seconds there, so a whole search would take hours.
+One call of such a layer takes seconds there, and the prior's narrow tiles take longest.
 """
 
 from moe_autotune.kernels import triton_knobs as knobs
@@ -17,14 +17,9 @@ def is_tiny(shape: LayerShape) -> bool:
     return shape.expert_bytes * shape.local_experts <= _MOST_BYTES
 
 
-def is_slow(adapter: Adapter) -> bool:
-    """Whether the group is raced and measured at one token only."""
-    return adapter.environment.interpreted and not is_tiny(adapter.shape)
-
-
 def wide_tiles(adapter: Adapter) -> list[Candidate]:
-    """Returns the candidates that a slow group is raced with, and none for any other group."""
-    if not is_slow(adapter):
+    """Returns nothing on a GPU, or for a tiny layer."""
+    if not adapter.environment.interpreted or is_tiny(adapter.shape):
         return []
     rest = {knobs.BLOCK_M: 16, knobs.GROUP_M: 1, knobs.WARPS: 8, knobs.STAGES: 2}
     tiles = (Config({knobs.BLOCK_N: n, knobs.BLOCK_K: k, **rest}) for n, k in _WIDE_TILES)

@@ -14,7 +14,6 @@ from moe_autotune.records import Candidate, Decision, Measurement, after
 from moe_autotune.settings import Mode
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import wait_until_built
-from moe_autotune.warmup.interpreted import is_slow
 from moe_autotune.warmup.ranks import Team
 
 Point = tuple[int, str]
@@ -57,8 +56,7 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
         if tuned and d.workload != context.settings.workload
         if runner.rules.may_run(d.winner, d.tokens)
     ]
-    largest = 1 if is_slow(group.adapter) else group.adapter.max_tokens
-    counts = sorted(t for t in {*TOKEN_GRID, *group.decisions} if t <= largest)
+    counts = sorted(t for t in {*TOKEN_GRID, *group.decisions} if t <= group.adapter.max_tokens)
     points = [(tokens, distribution) for tokens in counts for distribution in POWER_LAWS]
     points += [(tokens, OBSERVED) for tokens in counts if runner.observed.at(tokens)]
     missing = [

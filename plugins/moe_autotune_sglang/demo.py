@@ -2,21 +2,28 @@
 
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
-from moe_autotune.commands.demo.server import Launch
+from moe_autotune.commands.demo.server import Launch, Setup
 from moe_autotune_sglang import FLAG, emulation
 
 
-def demo_launch(
-    model: Path, max_tokens: int, variables: Mapping[str, str], *, emulated: bool
-) -> Launch:
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), FLAG]
-    command += ["--moe-runner-backend", "triton", "--max-running-requests", "4"]
-    command += ["--chunked-prefill-size", str(max_tokens), "--disable-radix-cache"]
+def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(setup.model), FLAG]
+    command += ["--moe-runner-backend", setup.backend]
+    command += ["--max-running-requests", str(setup.max_requests)]
+    command += ["--context-length", str(setup.context)]
+    command += ["--chunked-prefill-size", str(setup.max_tokens), "--disable-radix-cache"]
     command += ["--enable-metrics"]
-    if emulated:
-        return Launch([*command, *emulation.flags()], emulation.environment(variables))
-    # The tiny DeepSeek's latent size is not one that the other attention kernels support.
-    command += ["--attention-backend", "triton", "--mem-fraction-static", "0.2"]
+    if setup.emulated:
+        command += emulation.flags()
+        variables = emulation.environment(variables)
+        if not setup.is_tiny:
+            # A step takes so long here that SGLang would give up on its own requests, or take the
+            # scheduler for stuck.
+            command += ["--skip-server-warmup", "--watchdog-timeout", "86400"]
+            variables["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        return Launch(command, variables)
+    if setup.is_tiny:
+        # The tiny DeepSeek's latent size is not one that the other attention kernels support.
+        command += ["--attention-backend", "triton", "--mem-fraction-static", "0.2"]
     return Launch(command, {**variables, **emulation.loopback()})

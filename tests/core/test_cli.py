@@ -108,7 +108,7 @@ def test_an_interpreters_timing_is_never_shown_as_a_gain(run):
         (["show", "."], "the folder . holds no file that is a cache"),
         (["show"], "it is not a moe-autotune cache"),
         (["export", "--format", "xml"], "'xml' is not"),
-        (["demo", "--model", "llama"], "'llama' is not one of"),
+        (["demo", "--model", "llama"], "The tiny models are mixtral and deepseek"),
         (["demo"], "vllm is not installed"),
         (["frobnicate"], "No such command"),
     ],

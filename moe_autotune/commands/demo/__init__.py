@@ -1,1 +1,1 @@
-"""The `demo` command: starts a server on a tiny model, tunes, serves, and restarts it."""
+"""The `demo` command: starts a server on a model, tunes, serves, and restarts it."""

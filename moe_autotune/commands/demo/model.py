@@ -20,7 +20,7 @@ _COMMON = {
     # check.
     "initializer_range": 0.1,
 }
-_MODELS: dict[str, dict[str, object]] = {
+TINY_MODELS: dict[str, dict[str, object]] = {
     "mixtral": {"model_type": "mixtral", "num_local_experts": 8},
     "deepseek": {
         "model_type": "deepseek_v3",
@@ -51,7 +51,7 @@ def write_model(name: str, folder: Path, **changes: object) -> None:
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**(_COMMON | _MODELS[name] | changes))
+    config = transformers.AutoConfig.for_model(**(_COMMON | TINY_MODELS[name] | changes))
     transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

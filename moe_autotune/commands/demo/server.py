@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,28 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError
 from moe_autotune.monitor.metrics import PREFIX
 
-_START_TIMEOUT_S = 900
-_REQUEST_TIMEOUT_S = 120
+_TIMEOUT_S = 3600
+"""The limit for a start and for a request. A checkpoint on a CPU needs many minutes for each."""
 _STOP_TIMEOUT_S = 20
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the demo's server is to serve, in terms that hold for every engine."""
+
+    model: Path
+    backend: str
+    max_tokens: int
+    """The largest batch."""
+    context: int
+    """The most tokens that a request may have, with its answer."""
+    emulated: bool
+    is_tiny: bool
+
+    @property
+    def max_requests(self) -> int:
+        return min(4, self.max_tokens)
 
 
 @dataclass(frozen=True)
@@ -47,12 +66,16 @@ class Server:
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
-        with _direct.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
-            return str(json.load(response)["choices"][0]["text"])
+        try:
+            with _direct.open(request, timeout=_TIMEOUT_S) as response:
+                return str(json.load(response)["choices"][0]["text"])
+        except urllib.error.HTTPError as error:
+            answer = error.read().decode(errors="replace")
+            raise AutotuneError(f"the server refused the prompt: {answer}") from None
 
     def metrics(self) -> list[str]:
         """Returns the plugin's lines of /metrics."""
-        with _direct.open(f"{self.url}/metrics", timeout=_REQUEST_TIMEOUT_S) as response:
+        with _direct.open(f"{self.url}/metrics", timeout=_TIMEOUT_S) as response:
             return [
                 line for line in response.read().decode().splitlines() if line.startswith(PREFIX)
             ]
@@ -85,7 +108,7 @@ def serving(launch: Launch, log_file: Path, echo: Callable[[str], None]) -> Iter
         reader = threading.Thread(target=_relay, args=(process.stdout, file, server, echo))
         reader.start()
         try:
-            deadline = Deadline.after(_START_TIMEOUT_S)
+            deadline = Deadline.after(_TIMEOUT_S)
             while not server.is_healthy():
                 if process.poll() is not None or deadline.passed:
                     raise AutotuneError(f"the server did not start; its log is {log_file}")
