@@ -205,7 +205,10 @@ class Team:
                     late = f"rank {rank} sent no results in time"
                     log.warn_once(f"{late}; its buckets stay as they were")
                 group.summary.raced.update(decision.tokens for decision in results or ())
-            self._send(group, "decisions", list(group.decisions.values()))
+            # A rank with a cache of its own does not know what this rank's cache bars.
+            may_run = group.runner.rules.may_run
+            allowed = [d for d in group.decisions.values() if may_run(d.winner, d.tokens)]
+            self._send(group, "decisions", allowed)
 
     def follow(self, group: GroupState) -> None:
         """Unless this rank leads the group, replace its decisions with the leader's."""

@@ -84,6 +84,15 @@ def test_the_other_ranks_follow_the_leaders_pin_and_do_not_save_it(cache, old, t
     assert read_cache(tmp_path / "other").read(Decision) == []
 
 
+def test_ranks_with_a_cache_of_their_own_obey_the_ban_of_a_pinned_leader(run, cache, old, tmp_path):
+    assert not run("cache", "reject", short_id(OLD)).error
+    leader, other, store = Simulated(), Simulated(), HashStore()
+    with ThreadPoolExecutor() as pool:
+        leading = pool.submit(leader.start, cache, Ranks(store, 0, 2), pin=(old,))
+        other.start(tmp_path / "other", Ranks(store, 1, 2), pin=(old,))
+    assert leading.result().winners == other.winners == dict.fromkeys((3, 4, 5), ALSO_OLD)
+
+
 def test_a_pin_obeys_a_ban_until_it_is_lifted(run, cache, old, caplog):
     assert not run("cache", "reject", short_id(OLD)).error
     assert f"would replace the banned {short_id(OLD)}" in run("cache", "tables").out
