@@ -7,7 +7,7 @@ Field names are part of the cache format (docs/cache.md). A new field needs a de
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moe_autotune.quantization import scheme_of
@@ -23,6 +23,8 @@ RETENTION_S = 28 * DAY_S
 """How long the cache keeps traffic."""
 BANNED = "an operator banned it"
 """The reason of a rejection that holds in every environment."""
+WITHOUT_DEEP_GEMM = "no usable DeepGEMM"
+"""A switch of an environment. Some releases of the plugin left it out of their keys."""
 PINNED = "pinned"
 """The routing of a decision that stands for a part of a pinned table, and was not raced."""
 DEFAULT_BACKEND = "auto"
@@ -98,6 +100,12 @@ class Environment:
     def switches(self) -> list[str]:
         """The engine's options that change the kernel, where they are not at their defaults."""
         return self.kernel_hash.split("+")[1:]
+
+    @property
+    def with_former(self) -> list[Environment]:
+        """This environment, and then the other key that earlier releases gave it, if any."""
+        former = self.kernel_hash.replace(f"+{WITHOUT_DEEP_GEMM}", "")
+        return list(dict.fromkeys([self, replace(self, kernel_hash=former)]))
 
     @property
     def interpreted(self) -> bool:

@@ -70,7 +70,7 @@ def _suspects(
     listings = _journal_listings.setdefault(cache, {})
     if path not in listings:
         listings[path] = scopes_with_entries(path)
-    if scope_name(environment, shape) not in listings[path]:
+    if listings[path].isdisjoint(scope_name(key, shape) for key in environment.with_former):
         return frozenset()
     return Journal(path, environment, shape).suspects(time.time()).barred
 

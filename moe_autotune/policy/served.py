@@ -1,7 +1,7 @@
 """The one answer to "what would be served". The server and every command get it from here."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from moe_autotune.policy.buckets import Stock, distance
@@ -79,4 +79,18 @@ def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -
 
 def rejected_in(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
     """Returns the candidates that were rejected in this environment, or banned in any."""
-    return {r.candidate for r in cache.read(Rejection, environment, shape)} | cache.banned(shape)
+    rejections = (r for key in environment.with_former for r in cache.read(Rejection, key, shape))
+    return {rejection.candidate for rejection in rejections} | cache.banned(shape)
+
+
+def inherited(cache: Cache, environment: Environment, shape: LayerShape) -> list[Decision]:
+    """Returns the decisions under an environment's former key, while it has none of its own.
+
+    They may come from a host with other kernels around the same GEMMs. So they are not final: they
+    are served, and a start that tunes races them again.
+    """
+    _, *former = environment.with_former
+    if not former or cache.read(Decision, environment, shape):
+        return []
+    found = cache.read(Decision, former[0], shape)
+    return [replace(decision, environment=environment, final=False) for decision in found]

@@ -67,6 +67,7 @@ class Journal:
 
     def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
         self._cache, self._scope = cache, scope_name(environment, shape)
+        self._scopes = [scope_name(key, shape) for key in environment.with_former]
         self._resolved: Path | None = None
 
     @property
@@ -170,7 +171,8 @@ class Journal:
         self._io(file.close)
 
     def _entries(self) -> Iterator[tuple[Candidate, float, bool]]:
-        for path in filter(Path.is_file, _entry_files(self._cache, f"{self._scope}-")):
+        files = (path for scope in self._scopes for path in _entry_files(self._cache, f"{scope}-"))
+        for path in filter(Path.is_file, files):
             # Another replica may be writing, running or removing the entry, and none of that is a
             # death. Where locks do not work, every whole entry counts as one.
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:

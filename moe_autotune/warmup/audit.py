@@ -32,10 +32,13 @@ def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
     for what, counts in itertools.groupby(range(1, adapter.max_tokens + 1), served):
         low, *others = counts
         lines.append(f"{low}-{others[-1] if others else low}: {what}")
-    text = "\n".join(lines)
+    return table_with(adapter, "\n".join(lines), time.time())
+
+
+def table_with(adapter: Adapter, text: str, at: float) -> Table:
     identity = f"{id_of(adapter.environment)} {id_of(adapter.shape)} {text}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    return Table(adapter.environment, adapter.shape, digest, text, time.time())
+    return Table(adapter.environment, adapter.shape, digest, text, at)
 
 
 def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:

@@ -7,6 +7,7 @@ from moe_autotune import log
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.policy.pins import by_short_id, winners_of
 from moe_autotune.records import PINNED, Decision, Table
+from moe_autotune.warmup.audit import table_with
 from moe_autotune.warmup.group import GroupState
 
 
@@ -31,9 +32,11 @@ def _pinned_table(group: GroupState) -> Table:
     environment, shape = group.scope
     digests = group.context.settings.pin
     of_shape = [t for t in group.cache.read(Table, shape=shape) if t.digest in digests]
-    ours = [table for table in of_shape if table.environment == environment]
+    # A pin of both kinds of host names a table under each key, and this host's own comes first.
+    by_key = ([t for t in of_shape if t.environment == key] for key in environment.with_former)
+    ours = next(filter(None, by_key), [])
     if len(ours) == 1:
-        return ours[0]
+        return _under_own_key(group, ours[0])
     if ours:
         both = " and ".join(table.digest for table in ours)
         raise CacheError(f"tables {both} are both of this layer group; pin only one")
@@ -47,6 +50,14 @@ def _pinned_table(group: GroupState) -> Table:
         f"the cache has no table of this layer group among {', '.join(digests)}; "
         "`moe-autotune cache tables` lists them"
     )
+
+
+def _under_own_key(group: GroupState, table: Table) -> Table:
+    if table.environment == group.adapter.environment:
+        return table
+    renamed = table_with(group.adapter, table.text, table.at)
+    log.info(f"the pinned table {table.digest} has the digest {renamed.digest} on this host")
+    return renamed
 
 
 def _as_decisions(group: GroupState, table: Table) -> Iterator[Decision]:

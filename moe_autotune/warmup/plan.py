@@ -7,7 +7,7 @@ from functools import partial
 
 from moe_autotune import log
 from moe_autotune.policy.buckets import plan_ahead, plan_buckets
-from moe_autotune.policy.served import what_is_served
+from moe_autotune.policy.served import inherited, what_is_served
 from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, outdated_counts
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.records import Bucket, Decision, ModelName, Start
@@ -16,7 +16,6 @@ from moe_autotune.store.codec import storable
 from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
-from moe_autotune.warmup.interpreted import is_slow
 from moe_autotune.warmup.pinned import take_pinned
 from moe_autotune.warmup.ranks import Team
 
@@ -73,6 +72,9 @@ def _look_up(group: GroupState, context: Context) -> None:
     if context.settings.pin:
         take_pinned(group)
         return
+    if taken_over := inherited(group.cache, *group.scope):
+        group.cache.add(taken_over)
+        context.writer.add(taken_over)
     starts = 0 if context.server.ahead else len(group.cache.read(Start, *group.scope))
     group.settled = starts >= SETTLED_AFTER_STARTS
     known = [d for d in group.cache.read(Decision, *group.scope) if d.low <= adapter.max_tokens]
@@ -92,8 +94,6 @@ def _look_up(group: GroupState, context: Context) -> None:
 
 def _choose_buckets(group: GroupState, context: Context, decided: Collection[int]) -> list[Bucket]:
     adapter, server = group.adapter, context.server
-    if is_slow(adapter):
-        return [Bucket(1, 1)]
     choose = plan_ahead if server.ahead else partial(plan_buckets, settled=group.settled)
     given = [Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts]
     buckets = given or choose(

@@ -12,7 +12,7 @@ from moe_autotune.engine.layer import Backend, Slot, switched_on
 from moe_autotune.kernels import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
-from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.records import WITHOUT_DEEP_GEMM, Candidate, LayerShape
 from moe_autotune_vllm import down_tma, symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.launch import slot_of
@@ -135,11 +135,13 @@ class ExpertsLayer:
         # Tensor descriptors are on by default only on XPU, and most quantized kernels ignore them.
         has_changed = descriptors not in (None, platform == "xpu") and (grouped or not weights)
         # With DeepGEMM at hand, activation scales are powers of two, and take other kernels.
-        powers_of_two = envs.VLLM_USE_DEEP_GEMM and envs.VLLM_USE_DEEP_GEMM_E8M0
+        in_blocks = weights == "fp8_block"
+        is_asked = envs.VLLM_USE_DEEP_GEMM and envs.VLLM_USE_DEEP_GEMM_E8M0
         return switched_on(
             {
                 f"VLLM_TRITON_USE_TD={bool(descriptors):d}": has_changed,
-                "VLLM_USE_DEEP_GEMM_E8M0=0": weights == "fp8_block" and not powers_of_two,
+                "VLLM_USE_DEEP_GEMM_E8M0=0": in_blocks and not is_asked,
+                WITHOUT_DEEP_GEMM: in_blocks and is_asked and _lacks_deep_gemm(),
             }
         )
 
@@ -180,6 +182,12 @@ class OpaqueLayer:
             else self._module.forward_modular(hidden, weights, ids)
         )
         return output
+
+
+def _lacks_deep_gemm() -> bool:
+    """Whether this GPU could run DeepGEMM, but the host lacks the library or an nvcc for it."""
+    is_used = symbols.scales_are_powers_of_two
+    return bool(is_used and symbols.platform.support_deep_gemm() and not is_used())
 
 
 def is_marlin(experts: Any) -> bool:

@@ -6,6 +6,8 @@ from moe_autotune.engine.hookpoints import HookPoints, Name
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TRITON, _MARLIN = f"{_MOE}.experts.triton_moe", f"{_MOE}.experts.marlin_moe"
+RUNNERS = f"{_MOE}.runner."
+"""What the names of the modules begin with in which vLLM defines its own MoE layers."""
 _APPLY = {"hidden_states": 2, "w2": 4, "topk_weights": 5, "topk_ids": 6}
 _INVOKE = {"B": 1, "config": 11}
 
@@ -31,6 +33,7 @@ SERVER = {
     "NoCommunication": Name(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"),
     "fused_topk": Name(f"{_MOE}.router.fused_topk_router:fused_topk"),
     "weights_on_host": Name(f"{_MOE}.fused_moe:_weights_host_resident", since=(0, 35)),
+    "platform": Name("vllm.platforms:current_platform"),
     "triton_moe": Name(_TRITON),
     "TritonExperts": Name(f"{_TRITON}:TritonExperts"),
     "TritonWNA16Experts": Name(f"{_TRITON}:TritonWNA16Experts"),
