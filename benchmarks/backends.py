@@ -121,6 +121,8 @@ def replay(
     if not counts or counts[0] > 1 or counts[-1] < max(_PREFILL):
         return {}
 
+    kernels = known_engines()[engine].module("swaps").KERNELS
+
     def curves(routing: str, noise: float) -> list[BackendCurve]:
         race = Environment(engine, "", "", "", ""), shape, "", ""
         return [
@@ -128,7 +130,7 @@ def replay(
                 *race,
                 backend=name if place else DEFAULT_BACKEND,
                 at=0,
-                kernel=name,
+                kernel=kernels.get(name, [name])[0],
                 tokens=tuple(counts),
                 nanoseconds=tuple(
                     math.ceil(1e6 * times[routing][t] * rng.lognormvariate(0, noise))

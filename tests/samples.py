@@ -16,6 +16,8 @@ from moe_autotune.records import (
 ENVIRONMENT = Environment("vllm", "0.35.0", "0123456789abcdef", "3.8.0", "NVIDIA H100 80GB HBM3")
 MIXTRAL = LayerShape(8, 2, 4096, 14336, "bfloat16")
 NOW = 1_790_000_000.0
+KERNELS = {"auto": "vllm_flash_infer_experts", "triton": "vllm_fused_moe"}
+"""The kernels of the made-up curves. Every rival's is one that may replace the default's."""
 
 
 def config(m=16, n=64, k=128, group=1, warps=4, stages=4, **others):
@@ -53,7 +55,8 @@ def curve(backend="auto", ms=1.0, prefill_ms=None, weights=None, **changes):
     held = dataclasses.replace(shape, quantization=weights)
     made = BackendCurve(
         ENVIRONMENT, shape, "a checkpoint", "flashinfer_python 1.0", backend, NOW,
-        kernel=f"kernel_of_{backend}", tokens=tokens, memory_mib=1000, device_mib=80_000,
+        kernel=KERNELS.get(backend, KERNELS["triton"]),
+        tokens=tokens, memory_mib=1000, device_mib=80_000,
         nanoseconds=tuple(round(1e6 * time) for time in times), capability=90,
         backend_shape=shape if weights is None else held,
     )  # fmt: skip

@@ -38,6 +38,8 @@ class Contestant(NamedTuple):
     """This and `modules` are the layers that have weights, each behind the model's own router."""
     rivals: Callable[[], Sequence[str]]
     """A function that names the other backends to try. Nothing may be run after calling it."""
+    why_unfit: str = ""
+    """Why no rival may be chosen for this model, however it does in its trial."""
 
 
 class Built(NamedTuple):

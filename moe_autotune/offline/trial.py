@@ -114,6 +114,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
         if task.earlier:
             expected = torch.load(default_outputs)
             problem = backend_curve.why_wrong(outputs, expected, default.shape.quantization)
+            problem = problem or contestant.why_unfit
         else:
             torch.save(outputs, default_outputs)
         observed = _observed(job, default)

@@ -24,6 +24,12 @@ _STEP = "handle_model_specific_adjustments"
 """The step of resolution that first gives `auto` a meaning. Safety checks come after it."""
 _OUTCOME = "_MOE_AUTOTUNE_BACKEND"
 """The variable in which the schedulers inherit what the launcher has chosen."""
+PLAIN_LOADERS = (
+    *("auto", "safetensors", "pt", "npcache", "mistral"),
+    *("fastsafetensors", "instanttensor", "runai_streamer", "dummy"),
+)
+"""The load formats that fill a layer as a checkpoint has it, for its backend to lay out."""
+_HAS_PEERS = "the peers that copy this server's weights expect the engine's backend"
 _FIXED_BY = {
     "enable_lora": "LoRA has backends of its own",
     "lora_paths": "LoRA has backends of its own",
@@ -35,6 +41,9 @@ _FIXED_BY = {
     "cuda_graph_persistence": "the saved graphs hold the kernels of the engine's backend",
     "enforce_shared_experts_fusion": "not every backend can fuse the shared experts",
     "kt_weight_path": "the experts' weights are not all on the GPU",
+    "remote_instance_weight_loader_start_seed_via_transfer_engine": _HAS_PEERS,
+    "modelexpress_config": _HAS_PEERS,
+    "checkpoint_engine_wait_weights_before_ready": "the weights are loaded after the warmup",
     "use_ray": "SGLang loads no plugins in the schedulers that it runs on Ray",
     "enable_dp_attention": "the backend decides how data-parallel ranks exchange tokens",
 }
@@ -91,6 +100,8 @@ def checkpoint_when_resolved() -> Callable[[], str]:
 def why_fixed(options: Any) -> str:
     """Returns why this server's backend must not be chosen for it, or "" if it may be."""
     option = functools.partial(getattr, options)
+    # SGLang lets the model's path decide the load format, but only later in its resolution.
+    loader = symbols.load_format_of_path(options.model_path) or options.load_format
     reasons = {
         f"--moe-runner-backend names {options.moe_runner_backend}": (
             options.moe_runner_backend != DEFAULT_BACKEND
@@ -105,6 +116,9 @@ def why_fixed(options: Any) -> str:
         ),
         "the weights are loaded after the warmup": (
             option("startup_weight_load_mode", None) == "overlap"
+        ),
+        f"the load format {loader} may hold weights that are laid out for another backend": (
+            loader not in PLAIN_LOADERS
         ),
         "the weight cache holds the layout of the engine's backend": (
             option("weight_cache_mode", None) not in (None, "off")

@@ -78,6 +78,7 @@ CHOICE = {
     "declare_resolution": Name(f"{_ARGUMENTS}.overrides:declare_resolution"),
     "resolving_view": Name(f"{_ARGUMENTS}.model_override_base:resolving_view"),
     "model_config_of": Name(f"{_ARGUMENTS}.model_override_base:model_config_of"),
+    "load_format_of_path": Name(f"{_ARGUMENTS}.model_path_hook:load_format_forced_by_path"),
 }
 """These names are needed only to race backends, or to choose one."""
 

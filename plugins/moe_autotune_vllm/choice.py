@@ -23,9 +23,15 @@ from moe_autotune.warmup.backend import Deployment, Swap
 from moe_autotune.warmup.backend_ranks import decide_together
 from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.own_steps import modules_being_built, why_unraced
 
 COMPILE_KEY = "moe_autotune_backend"
 """Our key in `additional_config`, which is part of the hash of vLLM's compile cache."""
+PLAIN_LOADERS = (
+    *("auto", "hf", "safetensors", "pt", "npcache", "mistral"),
+    *("fastsafetensors", "instanttensor", "runai_streamer", "dummy"),
+)
+"""The load formats that fill a layer as a checkpoint has it, for its backend to lay out."""
 
 
 def choose_backend(worker: Any, settings: Settings) -> "Swapping | None":
@@ -64,6 +70,7 @@ def why_fixed(config: Any) -> str:
         return str(error)
     layout, flag = config.parallel_config, config.kernel_config.moe_backend
     overrides = getattr(config.model_config, "quantization_config", None)
+    loader = config.load_config.load_format
     humming = ("INPUT_QUANT_CONFIG", "ONLINE_QUANT_CONFIG", "USE_F16_ACCUM")
     reasons = {
         f"--moe-backend names {flag}": flag != DEFAULT_BACKEND,
@@ -76,8 +83,14 @@ def why_fixed(config: Any) -> str:
             getattr(symbols.envs, f"VLLM_HUMMING_{name}", None) for name in humming
         ),
         "not every backend supports EPLB": layout.enable_eplb,
-        "the weight cache holds the layout of the engine's backend": (
-            config.load_config.load_format == "ipc_cache"
+        f"the load format {loader} may hold weights that are laid out for another backend": (
+            loader not in PLAIN_LOADERS
+        ),
+        "the peers that copy this server's weights expect the engine's backend": (
+            getattr(config, "model_share_config", None)
+        ),
+        "--monokernel reads the weights in the layout of the engine's backend": (
+            "latency_specialized" in str(config.additional_config)
         ),
         "not every backend is known to survive an update of the weights": (
             getattr(config, "weight_transfer_config", None)
@@ -155,9 +168,9 @@ class Swapping:
         with _quietly():
             if ask(layer, DEFAULT_BACKEND) != default.implementation:
                 return
-        if refusal := self._refusal(layer):
+        if why := why_unraced(modules_being_built()) or self._refusal(layer):
             self._was_refused = True
-            log.warn_once(f"{KEEPING}, because vLLM refuses {chosen.backend} here: {refusal}")
+            log.warn_once(f"{KEEPING}, because {why}")
             return
         # The compiled graph holds the backend's padding, and vLLM hashes only its own flag.
         self._config.additional_config = {
@@ -171,11 +184,12 @@ class Swapping:
 
     def _refusal(self, layer: Any) -> str:
         chosen = self._swap.chosen
+        refuses = f"vLLM refuses {chosen.backend} here"
         try:
             given = ask(layer, chosen.backend)
         except Exception as error:  # noqa: BLE001 - a missing library can fail in any way
-            return describe(error)
-        return "" if given == chosen.implementation else f"that name now selects {given}"
+            return f"{refuses}: {describe(error)}"
+        return "" if given == chosen.implementation else f"{refuses}: that name now selects {given}"
 
 
 @contextlib.contextmanager

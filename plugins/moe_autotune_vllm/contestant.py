@@ -10,6 +10,7 @@ import torch
 from moe_autotune.offline.first_rank import Contestant
 from moe_autotune.offline.random_weights import Layout
 from moe_autotune_vllm import choice, symbols
+from moe_autotune_vllm.own_steps import modules_around, why_unraced
 
 _BACKENDS = (
     *("triton", "triton_unfused", "marlin", "humming", "cutlass", "deep_gemm", "hpc"),
@@ -46,6 +47,7 @@ def contestant(checkpoint: str, model: Any, loaded: Sequence[Any]) -> Contestant
         modules=modules,
         layers=[functools.partial(_run, module, routers[module]) for module in modules],
         rivals=functools.partial(_rivals, modules[0]),
+        why_unfit=why_unraced(modules_around(modules[0], model)),
     )
 
 

@@ -17,6 +17,11 @@ from moe_autotune_vllm.launch import hook_marlin
 from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, falls_back_at, is_marlin, shape_of
 
 _ALONE, _GATHERING = "MoEPrepareAndFinalizeNoDPEP", "MoEPrepareAndFinalizeNaiveDPEP"
+_SOURCES = {
+    "TritonExperts": "vllm_fused_moe",
+    "TritonWNA16Experts": "vllm_fused_moe",
+    "MarlinExperts": "vllm_marlin_moe",
+}
 
 
 def find_groups(worker: Any) -> list[LayerGroup]:
@@ -41,16 +46,20 @@ def describe_groups(
     return group_layers("vllm", symbols.version, layers, max_tokens)
 
 
+def source_of(class_name: str) -> str:
+    """Returns the `kernel_source` of latency rows for one of vLLM's classes of experts."""
+    usual = "vllm_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
+    return _SOURCES.get(class_name, usual)
+
+
 def _describe(module: Any, device: torch.device) -> Layer:
     config, kernel = module.moe_config, module.quant_method.moe_kernel
     experts = kernel and kernel.fused_experts
     exchange = type(kernel.prepare_finalize).__name__ if kernel else ""
     name = type(experts or module.quant_method).__name__
-    source = "vllm_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    source = source_of(name)
     is_ours = type(experts) in (symbols.TritonExperts, symbols.TritonWNA16Experts)
     is_ours = is_ours or is_marlin(experts)
-    if is_ours:
-        source = "vllm_marlin_moe" if is_marlin(experts) else "vllm_fused_moe"
     if is_ours or _falls_back_on_triton(module, experts):
         if why := _why_hands_off(module, device):
             return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))

@@ -81,8 +81,14 @@ NEVER = [
         for rivals_weights in (weights, "fp8_wo")
     ),
     ("vllm", 80, {}, ("marlin", "fp8_wo"), ("humming", "fp8_wo")),
-    ("vllm", 100, GPT_OSS, ("trtllm", "w4a16_mxfp4"), ("flashinfer_cutlass", "w4a8_mxfp4_mxfp8")),
-    ("vllm", 100, {}, ("trtllm", "w4a8_mxfp4_mxfp8"), ("marlin", "w4a16_mxfp4")),
+    (
+        "vllm",
+        100,
+        GPT_OSS,
+        ("flashinfer_trtllm", "w4a16_mxfp4"),
+        ("flashinfer_cutlass", "w4a8_mxfp4_mxfp8"),
+    ),
+    ("vllm", 100, {}, ("flashinfer_trtllm", "w4a8_mxfp4_mxfp8"), ("marlin", "w4a16_mxfp4")),
     ("vllm", 90, {}, ("humming", "w4a16_mxfp4"), ("marlin", "w4a16_mxfp4")),
     ("sglang", 100, GPT_OSS, ("flashinfer_mxfp4", "w4a16_mxfp4"), ("marlin", "w4a16_mxfp4")),
     ("sglang", 90, {}, ("flashinfer_mxfp4", "w4a8_mxfp4_mxfp8"), ("marlin", "w4a8_mxfp4_mxfp8")),
@@ -94,15 +100,23 @@ NEVER = [
     ("sglang", 90, GPT_OSS, ("marlin", "w4a16_mxfp4"), ("triton", "")),
     ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutlass", "nvfp4")),
     ("sglang", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutedsl", "nvfp4")),
-    ("vllm", 90, GPT_OSS, ("oai_triton", "w4a16_mxfp4"), ("triton_unfused", "w4a16_mxfp4")),
+    ("vllm", 90, GPT_OSS, ("triton", "w4a16_mxfp4"), ("triton_unfused", "w4a16_mxfp4")),
     ("sglang", 100, {}, ("marlin", "w4a16_nvfp4"), ("flashinfer_trtllm", "w4a16_nvfp4")),
+    # An engine has added a backend, a default backend or a kind of weights.
+    *(
+        (engine, 90, {}, (one, weights), (other, weights))
+        for engine in ("vllm", "sglang")
+        for weights in ("", "fp8_block", "int4_wo")
+        for one, other in (("triton", "triton_next"), ("triton_next", "triton"))
+    ),
+    ("vllm", 90, {}, ("triton", "fp6"), ("flashinfer_cutlass", "fp6")),
 ]
 PERMITTED = [
     ("vllm", 90, {}, ("flashinfer_cutedsl", ""), ("triton", "")),
     ("vllm", 100, {}, ("flashinfer_trtllm", ""), ("flashinfer_cutlass", "")),
     ("vllm", 90, {}, ("triton", "fp8_block"), ("flashinfer_cutlass", "fp8_block")),
     ("vllm", 90, {}, ("humming", "int4_wo"), ("marlin", "int4_wo")),
-    ("vllm", 90, GPT_OSS, ("oai_triton", "w4a16_mxfp4"), ("humming", "w4a16_mxfp4")),
+    ("vllm", 90, GPT_OSS, ("triton", "w4a16_mxfp4"), ("humming", "w4a16_mxfp4")),
     ("vllm", 100, {}, ("flashinfer_trtllm", "nvfp4"), ("flashinfer_cutlass", "nvfp4")),
     ("sglang", 90, {}, ("triton", "fp8_block"), ("deep_gemm", "fp8_block")),
     ("sglang", 100, {}, ("triton", ""), ("deep_gemm", "")),
@@ -114,8 +128,10 @@ PERMITTED = [
 def swaps(engine, capability, details, default, rival):
     """Whether a rival that is ten times as fast, and has the right output, is chosen."""
     race = {"shape": replace(MIXTRAL, quantization=default[1], **details), "capability": capability}
-    ours = curve(kernel=f"{engine}_{default[0]}", **race)
-    theirs = curve(rival[0], 0.1, weights=rival[1], **race)
+    known = known_engines()[engine].module("swaps").KERNELS
+    kernels = [known.get(name, [f"{engine}_{name}"])[0] for name, _ in (default, rival)]
+    ours = curve(kernel=kernels[0], **race)
+    theirs = curve(rival[0], 0.1, weights=rival[1], kernel=kernels[1], **race)
     return not choice(theirs, default=ours, engine=engine).keeps_default
 
 
@@ -127,6 +143,18 @@ def test_a_swap_that_may_change_the_arithmetic_is_never_chosen(swap):
 @pytest.mark.parametrize("swap", PERMITTED)
 def test_a_swap_that_keeps_the_arithmetic_can_be_chosen(swap):
     assert swaps(*swap)
+
+
+def test_an_unlisted_kernel_is_shown_with_its_gain_whichever_name_led_to_it():
+    made = choice(curve("triton", 0.5, kernel="vllm_brand_new_experts"))
+    assert made.keeps_default and made.standings[1].gain == pytest.approx(2)
+    assert "not known to be a safe substitute" in made.standings[1].objection
+
+
+def test_a_kernel_that_runs_the_shared_experts_too_is_still_the_listed_one():
+    default = curve(kernel="sglang_fused_moe_triton_with_shared")
+    rival = curve("deep_gemm", 0.5, kernel="sglang_deep_gemm_with_shared")
+    assert chosen(rival, default=default, engine="sglang") == "deep_gemm"
 
 
 def test_only_the_curves_of_the_latest_race_are_compared():

@@ -22,7 +22,7 @@ from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import SHAPE, Simulated, use_clock
-from tests.samples import ENVIRONMENT, MIXTRAL, NOW, decision, measurement
+from tests.samples import ENVIRONMENT, KERNELS, MIXTRAL, NOW, decision, measurement
 
 
 def words(run, records):
@@ -32,6 +32,7 @@ def words(run, records):
 def race(environment=ENVIRONMENT):
     def curve(backend, *nanoseconds, **others):
         times = {"tokens": (1, 512)[: len(nanoseconds)], "nanoseconds": nanoseconds}
+        others["kernel"] = KERNELS.get(backend, "")
         return BackendCurve(environment, MIXTRAL, "model", "libs", backend, NOW, **times, **others)
 
     return [curve("auto", 200, 400), curve("triton", 100, 200), curve("x", problem="it crashed")]

@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -130,55 +129,6 @@ def test_two_ranks_start_on_the_winner(int4, tmp_path):
     chosen.assert_answers_as(named, tolerance=0)
 
 
-@SGLANG_ONLY
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({}, ""),
-        ({"enable_lora": True}, "LoRA"),
-        ({"flashinfer_mxfp4_moe_precision": "fp8"}, "arithmetic"),
-        ({"enable_eplb": True}, "EPLB"),
-        ({"attn_dp_size": 2}, "data-parallel"),
-        ({"moe_a2a_backend": "deepep"}, "exchange"),
-        ({"weight_cache_mode": "client"}, "weight cache"),
-        ({"enable_deterministic_inference": True}, "deterministic"),
-    ],
-)
-@forked
-def test_sglangs_backend_is_not_chosen_under_these_options(options, reason):
-    from moe_autotune_sglang import choice, symbols
-
-    why = choice.why_fixed(symbols.resolving_view(symbols.ServerArgs("a model", **options)))
-    assert reason in why and bool(why) == bool(reason)
-
-
-@VLLM_ONLY
-@forked
-def test_vllms_backend_is_not_chosen_under_these_options():
-    from vllm.config import VllmConfig
-    from vllm.config.quantization import QuantizationConfigArgs
-
-    from moe_autotune_vllm.choice import why_fixed
-
-    assert why_fixed(VllmConfig()) == ""
-    for part, name, value, reason in (
-        ("kernel_config", "moe_backend", "marlin", "--moe-backend names marlin"),
-        ("parallel_config", "data_parallel_size", 2, "data-parallel"),
-        ("parallel_config", "enable_eplb", True, "EPLB"),
-        ("load_config", "load_format", "ipc_cache", "weight cache"),
-    ):
-        config = VllmConfig()
-        assert hasattr(getattr(config, part), name)
-        setattr(getattr(config, part), name, value)
-        assert reason in why_fixed(config)
-    config = VllmConfig()
-    overrides = QuantizationConfigArgs(moe={"activation": "mxfp8"})
-    config.model_config = SimpleNamespace(quantization_config=overrides)
-    assert "quantization config" in why_fixed(config)
-    os.environ["VLLM_HUMMING_USE_F16_ACCUM"] = "1"
-    assert "VLLM_HUMMING" in why_fixed(VllmConfig())
-
-
 def store_a_race_won_by(backend):
     """Under emulation vLLM has only Triton, so these curves are made up for the starting server."""
     decide = backend_ranks.decide
@@ -242,6 +192,20 @@ def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with
     assert backend_of() == "triton" and config.compile_factors().get("additional") != usual
     swapping.end()
     assert backend_of() == "auto"
+
+
+@VLLM_ONLY
+def test_a_model_with_a_step_of_its_own_after_loading_keeps_its_backend(mixtral, tmp_path):
+    def before():
+        from vllm.model_executor.models.mixtral import MixtralMoE
+
+        MixtralMoE.process_weights_after_loading = lambda self: None
+        store_a_race_won_by("triton")
+
+    started = start(mixtral, tmp_path, BEST, before=before, moe_backend="auto", **SMALL)
+    (line,) = started.lines_with("backend")
+    assert "because the model's MixtralMoE has a process_weights_after_loading" in line
+    assert started.launched() and not [*tmp_path.glob("*.journal/*.json")]
 
 
 def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(mixtral, tmp_path):

@@ -1,0 +1,73 @@
+"""Our lists of an engine's hook points, loaders and kernels, against the engine's own."""
+
+import importlib
+
+import pytest
+
+from tests.engine.engine import NAME
+from tests.engine.forks import forked
+
+VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
+
+
+@forked
+def test_every_hook_point_is_there():
+    symbols = importlib.import_module(f"moe_autotune_{NAME}.symbols")
+    names = symbols.SERVER | symbols.MARLIN | symbols.FILES | symbols.CHOICE | symbols.OFFLINE
+    symbols.verify(names)
+
+
+@VLLM_ONLY
+@forked
+def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
+    from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
+
+    from moe_autotune_vllm.choice import PLAIN_LOADERS
+
+    known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
+    assert {loaders[name].__name__ for name in PLAIN_LOADERS} == known
+
+
+@SGLANG_ONLY
+@forked
+def test_sglangs_plain_load_formats_have_loaders_that_read_a_checkpoint():
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.model_loader.loader import get_model_loader
+
+    from moe_autotune_sglang.choice import PLAIN_LOADERS
+
+    loaders = {type(get_model_loader(LoadConfig(load_format=name))) for name in PLAIN_LOADERS}
+    known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
+    assert {loader.__name__ for loader in loaders} == known
+
+
+@VLLM_ONLY
+@forked
+def test_each_kernel_that_may_be_swapped_is_one_that_vllm_runs_for_that_flag():
+    from moe_autotune_vllm.discovery import source_of
+    from moe_autotune_vllm.swaps import KERNELS
+
+    def kernels_for(flag):
+        for module in ("unquantized", "fp8", "int_wna16", "mxfp4", "nvfp4"):
+            name = f"vllm.model_executor.layers.fused_moe.oracle.{module}"
+            oracle = importlib.import_module(name)
+            try:
+                found = getattr(oracle, f"map_{module.removeprefix('int_')}_backend")(flag)
+            except ValueError:
+                continue
+            for backend in found if isinstance(found, list) else [found]:
+                yield from (source_of(c.__name__) for c in oracle.backend_to_kernel_cls(backend))
+
+    unknown = {flag: {*kernels} - {*kernels_for(flag)} for flag, kernels in KERNELS.items()}
+    assert unknown == {flag: set() for flag in KERNELS}
+
+
+@SGLANG_ONLY
+@forked
+def test_each_kernel_that_may_be_swapped_is_one_of_sglangs_backends():
+    from sglang.srt.layers.moe.utils import MoeRunnerBackend
+
+    from moe_autotune_sglang.backends import source_of
+    from moe_autotune_sglang.swaps import KERNELS
+
+    assert {flag: (source_of(MoeRunnerBackend(flag).value),) for flag in KERNELS} == KERNELS
