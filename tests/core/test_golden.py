@@ -1,0 +1,51 @@
+"""The cache file that the release c6a55e2 wrote opens whole, and serves what it did there."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from moe_autotune.engine.choice import backend_races, choice_for
+from moe_autotune.kernels import marlin
+from moe_autotune.settings import Mode
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache
+from moe_autotune.store.tables import TABLES
+from tests.core.simulated import SHAPE, Simulated, use_clock
+
+GOLDEN = Path(__file__).parent / "golden/c6a55e2.msgpack"
+DIGEST = "a71ebcda39df"
+RECORDS = {
+    **{"Decision": 15, "Rejection": 3, "Measurement": 31, "Traffic": 3, "Routing": 3, "Table": 4},
+    **{"Start": 6, "ModelName": 2, "StockRange": 3, "ImportedConfig": 5, "ImportedTraffic": 1},
+    **{"BackendCurve": 3, "TunedTactic": 1, "LiftedBan": 1},
+}
+"""How many records of each kind that release reads from the file."""
+
+
+class Chat(Simulated):
+    environment = replace(Simulated.environment, engine_version="0.35.1")
+
+
+def test_every_record_is_read_and_survives_a_rewrite(caplog):
+    golden = read_cache(GOLDEN)
+    for cache in (golden, Cache.from_bytes(golden.to_bytes())):
+        assert {kind.__name__: len(cache.read(kind)) for kind in TABLES}.items() >= RECORDS.items()
+    assert golden.first_problem() == caplog.text == ""
+    assert marlin.of_size(48) in golden.banned(SHAPE)
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": Mode.USE}, {"pin": (DIGEST,)}])
+def test_a_start_serves_the_same_table_without_a_race(cache, monkeypatch, settings):
+    use_clock(monkeypatch)
+    shutil.copy(GOLDEN, cache)
+    layer = Chat(16).start(cache, **settings)
+    assert layer.winners == dict.fromkeys(range(1, 17), marlin.of_size(8))
+    assert (layer.led[0].digest, layer.timed) == (DIGEST, [])
+
+
+def test_its_backend_race_still_leads_to_its_choice():
+    cache = read_cache(GOLDEN)
+    (race,) = backend_races(cache)
+    assert choice_for(cache, race, "no traffic").chosen.curve.backend == "triton"
