@@ -14,7 +14,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-TIMEOUT_S = 900
+TIMEOUT_S = 1800
 
 
 def in_fork(work, log_file):

@@ -99,7 +99,10 @@ def start(
     max_tokens=16,
     **options,
 ):
-    """The cache is `folder/cache.msgpack`. `before` runs ahead of the engine, in its process."""
+    """The cache is `folder/cache.msgpack`. `before` runs ahead of the engine, in its process.
+
+    A prompt is a list of tokens, or the length of one to make up.
+    """
     cache, notes = folder / "cache.msgpack", folder / f"start-{time.time_ns()}"
     notes.mkdir(parents=True)
 
@@ -115,7 +118,8 @@ def start(
         before()
         server = driver.Server(model, max_tokens, **options)
         (notes / "serving").touch()
-        logprobs = [step for n in prompts for step in server.logprobs(prompt_of(n), steps)]
+        given = (each if isinstance(each, list) else prompt_of(each) for each in prompts)
+        logprobs = [step for prompt in given for step in server.logprobs(prompt, steps)]
         time.sleep(linger_s)
         (notes / "logprobs.json").write_text(json.dumps(logprobs))
 

@@ -27,6 +27,8 @@ LORA = {
     "lora_backend": "torch_native",
 }
 DETERMINISTIC = {}, {"enable_deterministic_inference": True}
+TRAINED = {"watchdog_timeout": 86_400}
+"""The options that a model of real size needs in emulation."""
 HOOK_POINT = "sglang.srt.layers.moe.topk", "BypassedTopKOutput"
 
 
@@ -103,6 +105,6 @@ class Server:
             input_ids=prompt,
             sampling_params={"max_new_tokens": steps, "temperature": 0, "ignore_eos": True},
             return_logprob=True,
-            token_ids_logprob=list(range(256)),
+            token_ids_logprob=list(range(self._engine.tokenizer_manager.model_config.vocab_size)),
         )
         return [[t[0] for t in step] for step in answer["meta_info"]["output_token_ids_logprobs"]]

@@ -22,6 +22,8 @@ PATCHED = {"init_device", "kernel_warmup", "apply"}
 TRITON_FLAG = "--moe-backend triton"
 LORA = {"enable_lora": True, "lora_target_modules": ["o_proj"]}
 DETERMINISTIC = {"VLLM_BATCH_INVARIANT": "1"}, {}
+TRAINED = {"kv_cache_memory_bytes": 1 << 26}
+"""The options that a model of real size needs in emulation."""
 HOOK_POINT = "vllm.model_executor.layers.fused_moe.fused_moe", "get_moe_wna16_block_config"
 
 
