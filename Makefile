@@ -14,7 +14,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
-.PHONY: bench-start check test-dry test-full test-gpu
+.PHONY: bench-start check test-dry test-full test-gpu test-latest
 .PHONY: chromium $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
@@ -36,6 +36,21 @@ MARKED = not full
 test-dry: .venv-vllm .venv-sglang-cuda
 	TEST_ENGINE=vllm .venv-vllm/bin/python -m tests.dry pytest tests/dry -m "$(MARKED)"
 	TEST_ENGINE=sglang .venv-sglang-cuda/bin/python -m tests.dry pytest tests/dry -m "$(MARKED)"
+
+# These environments are made anew each time, from the pinned lists without their versions.
+test-latest: test-latest-vllm test-latest-sglang
+
+test-latest-%: | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON_PATH) .venv-$*-latest
+	sed -e 's/==.*//' -e '/^-r/d' requirements/$*.txt | $(LATEST) -r - -r requirements/tools.txt -e .
+	$(if $(filter sglang,$*),$(LATEST) --no-deps sglang)
+	$(UV) pip list --quiet --python .venv-$*-latest | grep -E '^($*|triton|torch) '
+	TEST_ENGINE=$* .venv-$*-latest/bin/pytest -n 2 $(TABLE_TESTS)
+	$(if $(filter vllm,$*),TEST_ENGINE=vllm .venv-vllm-latest/bin/python -m tests.dry pytest tests/dry/test_default_backends.py)
+	.venv-$*-latest/bin/moe-autotune demo --engine $* --out $$(mktemp -d)
+
+LATEST = $(UV) pip install --quiet --refresh --python .venv-$*-latest
+TABLE_TESTS = $(addprefix tests/engine/test_,lists.py fixed_backend.py bundled_files.py plan_layers.py)
 
 test-gpu: $(CUDA_ENVIRONMENT)
 	TEST_ENGINE=$(ENGINE) $</bin/pytest -rA tests/gpu
@@ -81,10 +96,11 @@ $(ENVIRONMENTS): %: %/installed
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools uv==0.13.15
 
+PYTHON_PATH = $$($(PYTHON) -c 'import sys; print(sys.executable)')
 OURS = -e .
 INSTALL = $(UV) pip install --quiet --python $(@D)
 define CREATE
-	$(UV) venv --quiet --allow-existing --python $$($(PYTHON) -c 'import sys; print(sys.executable)') $(@D)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_PATH) $(@D)
 	$(INSTALL) $(PRERELEASES) -r $< $(OURS)
 	$(AFTERWARDS)
 	touch $@

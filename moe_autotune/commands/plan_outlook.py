@@ -6,7 +6,7 @@ import importlib.metadata
 import math
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class Outlook:
     engine: str
     engine_version: str
     table_version: str
-    """The engine's version for which the table of defaults was made."""
+    """The nearest release on which the table of defaults was checked."""
     device: str
     backend: str | None
     tuned: bool | None
@@ -132,14 +132,12 @@ def bundled_files(engine: EngineDescription, shape: LayerShape) -> Iterator[Path
 def foresee(engine: EngineDescription, model: Model, shape: LayerShape, asked: Asked) -> Foreseen:
     defaults, gpu = defaults_of(engine), find_gpu(asked.device)
     installed = importlib.metadata.version(engine.name) if engine.installed_at() else ""
-    version = asked.engine_version.strip().lstrip("v") or installed or defaults.version
+    version = asked.engine_version.strip().lstrip("v") or installed or defaults.versions[-1]
     device = gpu.name if gpu else asked.device.strip()
-    is_covered = _release(version) == _release(defaults.version)
+    checked = _nearest(version, defaults.versions)
 
     chosen, limits = None, None
-    if not is_covered:
-        note = f"the table of defaults is for {engine.title} {defaults.version} alone"
-    elif gpu is None:
+    if gpu is None:
         note = f"the table of defaults covers only {', '.join(GPUS)}"
     else:
         limits = defaults.limits(gpu, shape.tp_size * shape.ep_size)
@@ -150,6 +148,9 @@ def foresee(engine: EngineDescription, model: Model, shape: LayerShape, asked: A
         else:
             chosen = defaults.backend(Case(shape, model.weights, model.model_type, gpu))
             note = chosen.note if chosen else "the table of defaults has no entry for this layer"
+    if chosen and _release(version) != _release(checked):
+        doubt = f"this is unconfirmed for {version}, on which the table was not checked"
+        note = "; ".join(filter(None, [doubt, note]))
 
     files = None
     if installed and _release(installed) == _release(version):
@@ -160,7 +161,7 @@ def foresee(engine: EngineDescription, model: Model, shape: LayerShape, asked: A
     least = (
         {t: roofline.ms(t, shape.active_experts(t)) for t in _ROOFLINE_TOKENS} if roofline else {}
     )
-    about = engine.name, version, defaults.version, device
+    about = engine.name, version, checked, device
     backend, tuned = (chosen.backend, chosen.is_tuned) if chosen else (None, None)
     command, why = _next_step(engine, model, shape, asked, chosen)
     outlook = Outlook(*about, backend, tuned, note, files, least, command, why)
@@ -170,6 +171,12 @@ def foresee(engine: EngineDescription, model: Model, shape: LayerShape, asked: A
 def _release(version: str) -> list[int]:
     """Returns a version's numbers, such that 0.35 and 0.35.0+cu130 are equal."""
     return [*map(int, re.findall(r"\d{1,9}", version.partition("+")[0])), 0, 0][:3]
+
+
+def _nearest(version: str, checked: Sequence[str]) -> str:
+    """Returns the latest checked release that is not newer than `version`, or else the oldest."""
+    older = [each for each in checked if _release(each) <= _release(version)]
+    return older[-1] if older else checked[0]
 
 
 def _has_other_loader(flag: str, weights: Weights) -> bool:

@@ -94,9 +94,10 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Defaults:
-    """What one release of an engine does if it is given no options."""
+    """What an engine does if it is given no options."""
 
-    version: str
+    versions: Sequence[str]
+    """The releases on which all of this was checked, with the newest last."""
     backend: Callable[[Case], DefaultBackend | None]
     """A function that returns the default backend, or None where that is not known."""
     limits: Callable[[Gpu, int], Limits]

@@ -91,7 +91,7 @@ def _triton_config(shape: LayerShape, tokens: int) -> bool:
 
 
 DEFAULTS = Defaults(
-    version="1.0.1",
+    versions=("1.0.1",),
     backend=_backend,
     limits=_limits,
     triton_config=_triton_config,

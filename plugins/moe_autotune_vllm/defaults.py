@@ -90,7 +90,7 @@ def _triton_config(shape: LayerShape, tokens: int) -> tuple[int, bool]:
 
 
 DEFAULTS = Defaults(
-    version="0.35.0",
+    versions=("0.35.0", "0.36.0"),
     backend=_backend,
     limits=_limits,
     triton_config=_triton_config,

@@ -63,7 +63,6 @@ def test_the_default_backend_decides_the_next_command(
 @pytest.mark.parametrize(
     ("quantization", "flags", "why"),
     [
-        (None, "--device H100 --engine-version 0.36.0", "is for vLLM 0.35.0 alone"),
         (None, "--device MI300X", "covers only A100"),
         ({"quant_method": "mxfp8"}, "--device H100", "has no entry for this layer"),
         (GPTQ, "--device H100 --quantization moe_wna16", "moe_wna16 may change it"),
@@ -72,6 +71,17 @@ def test_the_default_backend_decides_the_next_command(
 def test_outside_its_table_the_backend_is_unknown(run, model, quantization, flags, why):
     out = run("plan", model(quantization), "--engine", "vllm", *flags.split()).out
     assert "Backend   unknown: " in out and why in out and "Next      moe-autotune doctor" in out
+
+
+@pytest.mark.parametrize(
+    ("version", "nearest"),
+    [("0.35.1", "0.35.0"), ("0.30.0", "0.35.0"), ("0.37.0rc1", "0.36.0"), ("v0.36.0+cu130", "")],
+)
+def test_an_unchecked_release_gets_the_nearest_answer_as_unconfirmed(run, model, version, nearest):
+    asked = "--engine", "vllm", "--device", "L40S", "--engine-version", version
+    out = run("plan", model(), *asked).out
+    assert f"Backend   triton, by the defaults of vllm {nearest}" in out
+    assert (f"this is unconfirmed for {version}" in out) == ("unconfirmed" in out) == bool(nearest)
 
 
 def test_plan_names_its_table_and_gives_the_roofline(run, model):
