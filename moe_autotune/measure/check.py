@@ -19,30 +19,37 @@ class Match(Enum):
 
 
 def compare_outputs(
-    ours: torch.Tensor, stock: torch.Tensor, quantization: str = "", slack: float = 1
+    ours: torch.Tensor, stock: torch.Tensor, quantization: str = "", *, two_backends: bool = False
 ) -> Match:
     """Compare row by row, so that one skipped tile shows in a batch of any size.
 
-    `slack` multiplies the tolerance.
+    `two_backends` says that the outputs are from two backends, and not from two configs of one.
     """
     if ours.shape != stock.shape or ours.dtype != stock.dtype:
         return Match.DIFFERENT
     limits, scheme = torch.finfo(stock.dtype), scheme_of(quantization)
-    allowed = slack * max(scheme.epsilons * limits.eps, scheme.relative)
     largest = float(torch.linalg.vector_norm(stock, torch.inf))
     if not limits.tiny / limits.eps**0.5 < largest < torch.inf:
         return Match.UNKNOWN
+    allowed = scheme.tolerance(limits.eps, two_backends=two_backends)
     # We work in chunks, because beside a full KV cache there may be no room for float32 copies.
     for row in range(0, len(stock), _CHUNK_ROWS):
-        expected = stock[row : row + _CHUNK_ROWS].float()
-        error = ours[row : row + _CHUNK_ROWS].float() - expected
-        # The error is bounded relative to a row's norm, and twice as loosely for its largest
-        # element.
-        for order, tolerance in ((2, allowed), (torch.inf, 2 * allowed)):
-            # Below the smallest normal number, rounding errors stop shrinking.
-            scale = torch.linalg.vector_norm(expected.abs() + limits.tiny, order, dim=1)
-            within = torch.linalg.vector_norm(error, order, dim=1) <= tolerance * scale
-            # A NaN compares as false, so it fails here too.
-            if not within.all():
-                return Match.DIFFERENT
+        chunk = slice(row, row + _CHUNK_ROWS)
+        norm, element = row_errors(ours[chunk], stock[chunk])
+        # A NaN compares as false, so it fails here too.
+        if not ((norm <= allowed.norm) & (element <= allowed.element)).all():
+            return Match.DIFFERENT
     return Match.SAME
+
+
+def row_errors(ours: torch.Tensor, stock: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each row's error over that row of `stock`: by norm, and by largest element."""
+    expected = stock.float()
+    error = ours.float() - expected
+    # Below the smallest normal number, rounding errors stop shrinking.
+    scale = expected.abs() + torch.finfo(stock.dtype).tiny
+    norm, element = (
+        torch.linalg.vector_norm(error, order, dim=1) / torch.linalg.vector_norm(scale, order, 1)
+        for order in (2, torch.inf)
+    )
+    return norm, element

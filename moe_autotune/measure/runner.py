@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import math
+import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -35,7 +37,7 @@ from moe_autotune.store.journal import Journal
 T = TypeVar("T")
 
 _CHECK_LAYERS = 3
-"""The output check tries up to this many layers, as made-up inputs may overflow one of them."""
+"""A comparison tries up to this many layers, as made-up inputs may overflow one of them."""
 _LEAST_FAILED_BUILD_S = 2.0
 """A call that launches no GEMM takes milliseconds, unless the engine builds something for it."""
 
@@ -62,6 +64,8 @@ class Runner:
         self.failure = ""
         """Why the engine cannot run this layer at all. Once it is set, nothing more is run."""
         self._journal, self._save = journal, save
+        # With a fixed seed, inputs on which a correct winner differs would bar it at every start.
+        self._check_inputs = Inputs(adapter, seed=secrets.randbits(32))
         self._variants: dict[tuple[Candidate, int], Variants] = {}
 
     def use_once(self, tokens: int) -> None:
@@ -121,18 +125,37 @@ class Runner:
             raise DeviceLostError(f"{error}, while running {running}") from error
 
     def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
-        """Whether the candidate's output matches stock's. Both must have been built."""
-        layers = self.adapter.num_layers
-        for layer in range(tokens, tokens + min(layers, _CHECK_LAYERS)):
-            match = self._compare(candidate, layer % layers, tokens, real_tokens)
-            if match is Match.DIFFERENT:
+        """Whether the candidate's output matches stock's. Both must have been built.
+
+        One difference bars the candidate for this start. Rounding alone can cause one, so the
+        rejection is saved only if the next layer shows a difference too, on fresh inputs.
+        """
+        # Each token count begins at another layer.
+        layers = itertools.count(tokens)
+        match = self._first_conclusive(candidate, layers, tokens, real_tokens)
+        if match is Match.UNKNOWN:
+            raise UnsupportedError(
+                "no candidate can be checked, because stock's own output vanishes or overflows; "
+                "load real weights, not dummy ones"
+            )
+        if match is Match.DIFFERENT:
+            if self._first_conclusive(candidate, layers, tokens, real_tokens) is Match.DIFFERENT:
                 self._reject(candidate, tokens, "its output differs from stock's", lasting=True)
+            else:
+                reason = "its output differed from stock's once; the next start will try it again"
+                self._reject(candidate, tokens, reason, lasting=False)
+        return match is Match.SAME
+
+    def _first_conclusive(
+        self, candidate: Candidate, layers: Iterator[int], tokens: int, real_tokens: int
+    ) -> Match | None:
+        """Compare on the next of `layers` that proves anything. Returns None if a launch fails."""
+        count = self.adapter.num_layers
+        for layer in itertools.islice(layers, min(count, _CHECK_LAYERS)):
+            match = self._compare(candidate, layer % count, tokens, real_tokens)
             if match is not Match.UNKNOWN:
-                return match is Match.SAME
-        raise UnsupportedError(
-            "no candidate can be checked, because stock's own output vanishes or overflows; "
-            "load real weights, not dummy ones"
-        )
+                return match
+        return Match.UNKNOWN
 
     def _compare(
         self, candidate: Candidate, layer: int, tokens: int, real_tokens: int
@@ -141,8 +164,8 @@ class Runner:
 
         @functools.cache
         def inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-            hidden = self.inputs.hidden(tokens)
-            routing = self.inputs.routing(hidden, RACE_ROUTING, real_tokens)
+            hidden = self._check_inputs.hidden(tokens)
+            routing = self._check_inputs.routing(hidden, RACE_ROUTING, real_tokens)
             return hidden, routing.weights, routing.ids
 
         def output(of: Candidate) -> torch.Tensor:

@@ -18,8 +18,8 @@ from moe_autotune.policy.observed import OBSERVED, Observed
 MIB = 1 << 20
 _DRAWS, _REPLAYS = 4, 9
 _CHECKED_TOKENS = (1, 16, 512)
-_SLACK = 2
-"""A factor on the tolerance for configs, since backends also round at different steps."""
+_LEAST_LARGEST_BATCH = 2048
+"""Few servers have a smaller largest batch, so below it memory is measured only at one token."""
 _UNCHOSEN_LOGIT = -6.0
 
 
@@ -53,7 +53,8 @@ def outputs_of(group: LayerGroup, contestant: Contestant) -> list[torch.Tensor]:
 
 
 def why_wrong(ours: Sequence[torch.Tensor], default: Sequence[torch.Tensor], weights: str) -> str:
-    matches = {compare_outputs(*pair, weights, _SLACK) for pair in zip(ours, default, strict=True)}
+    pairs = zip(ours, default, strict=True)
+    matches = {compare_outputs(*pair, weights, two_backends=True) for pair in pairs}
     if Match.DIFFERENT in matches:
         return "its output differs from the default's"
     if Match.UNKNOWN in matches:

@@ -84,7 +84,7 @@ def test_a_backends_output_may_round_differently_but_not_differ():
     default = [torch.randn(4, 64, generator=torch.Generator().manual_seed(0)).bfloat16()]
     assert why_wrong([default[0] * 1.01], default, "") == ""
     assert "differs" in why_wrong([default[0] * 1.1], default, "")
-    assert [bool(why_wrong([default[0] * 1.1], default, w)) for w in ("fp8", "nvfp4")] == [1, 0]
+    assert [bool(why_wrong([default[0] * 1.14], default, w)) for w in ("fp8", "nvfp4")] == [1, 0]
     assert "cannot be checked" in why_wrong([default[0] * 0], [default[0] * 0], "")
 
 

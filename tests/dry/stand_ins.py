@@ -42,7 +42,7 @@ def stand_in(engine: str, note: Callable[..., None]) -> None:
 def pass_the_output_check() -> None:
     """There is no output to compare. Both candidates are still launched."""
 
-    def compare(ours: Any, *others: Any) -> Match:
+    def compare(ours: Any, *others: Any, **options: Any) -> Match:
         ours.new_empty(_SCRATCH_BYTES // ours.element_size())
         return Match.SAME
 
