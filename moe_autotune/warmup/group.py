@@ -1,6 +1,7 @@
 """What the steps of a start share: the start's context, and the state of each layer group."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from moe_autotune import log
@@ -96,10 +97,19 @@ class GroupState:
                 with budget.engine_may_build():
                     self.runner.use_once(tokens)
 
-    def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Free the scratch memory, unless the start ends because the device no longer answers."""
+    def close(
+        self,
+        groups: Iterable["GroupState"],
+        kind: object,
+        error: BaseException | None,
+        traceback: object,
+    ) -> None:
+        """Free the scratch memory, unless the start ends because the device no longer answers.
+
+        The start's `groups` share their kernels, so this one may have loaded what another serves.
+        """
         if not isinstance(error, DeviceLostError):
-            self.runner.close(self.variants)
+            self.runner.close(key for group in groups for key in group.variants)
 
     def _journal_if_writable(self) -> Journal | None:
         """Returns None if the cache or the journal cannot be written.

@@ -4,6 +4,7 @@ It runs after the engine has loaded its weights, and before the engine captures 
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 
@@ -77,7 +78,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
             groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
             for group in groups:
-                cleanup.push(group.close)
+                cleanup.push(functools.partial(group.close, groups))
             cleanup.callback(gc.collect)
             cleanup.callback(pool.close)
         for group in groups:

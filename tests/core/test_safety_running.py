@@ -175,6 +175,18 @@ def test_the_kernels_that_lost_do_not_stay_on_the_device(cache):
     assert set(layer.kernel.loaded) == {variant(FASTEST, 1), variant(FASTEST, 2)}
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_one_group_does_not_unload_a_kernel_that_another_serves(cache, reverse):
+    """Both groups race all candidates on one kernel, which is loaded by whichever comes first."""
+    one = Compiled()
+    other = Compiled(is_wrong=lambda candidate, tokens: candidate == FASTEST)
+    other.shape, other.kernel = dataclasses.replace(SHAPE, inter_size=32), one.kernel
+    groups = [other, one] if reverse else [one, other]
+    warm_up(lambda: groups, Server(), Settings(cache), Ranks())
+    assert (one.winners, other.winners) == ({1: FASTEST, 2: FASTEST}, {1: SECOND, 2: SECOND})
+    assert set(one.kernel.loaded) == {variant(c, t) for c in (FASTEST, SECOND) for t in (1, 2)}
+
+
 @pytest.mark.parametrize("mode", [Mode.TUNE, Mode.OBSERVE])
 def test_every_kernel_is_loaded_and_has_run_once_before_it_is_timed(cache, mode):
     """A graph capture can neither load a kernel nor survive its error. This holds for stock too."""
