@@ -401,10 +401,14 @@ class BackendCurve:
     nanoseconds: tuple[int, ...] = ()
     """The layer's time from the router's logits, at each of `tokens`."""
     memory_mib: float = 0
-    """The memory of all MoE layers' weights and of their workspace, on one rank."""
+    """The memory of all MoE layers' weights and workspace on a rank, at the largest batch."""
     device_mib: float = 0
     capability: int = 0
     """The GPU's compute capability, such as 90, or 0 if it has none."""
+    memory_tokens: tuple[int, ...] = ()
+    """Some batch sizes, up to the race's largest. Earlier releases recorded none."""
+    memory_kib: tuple[int, ...] = ()
+    """What `memory_mib` would be if each of `memory_tokens` were the largest batch."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def tune(
         raise UnsupportedError(f"nothing was tuned: {_advice(job.engine, skipped[0].why_untuned)}")
     for group in skipped:
         log.warn_once(f"not tuned [{group.shape}]: {_advice(job.engine, group.why_untuned)}")
-    return [Tuned(group.shape, group.environment.device, count) for group, count in left.items()]
+    return [Tuned(group.shape, group.environment.device, left[group].unfinished) for group in left]
 
 
 def _tune_each_backend(job: ahead.Job, progress: Progress) -> Tuned:

@@ -5,9 +5,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.policy.backends import Choice, choose, has_times
+from moe_autotune.formats.tactics import tokens_of
+from moe_autotune.formats.tuned_tactics import is_moe
+from moe_autotune.policy.backends import Choice, against_untuned_default, choose, has_times
 from moe_autotune.policy.traffic import Load, summarize
-from moe_autotune.records import DEFAULT_BACKEND, BackendCurve, ImportedTraffic, Traffic
+from moe_autotune.records import (
+    DEFAULT_BACKEND,
+    BackendCurve,
+    Decision,
+    ImportedTraffic,
+    Traffic,
+    TunedTactic,
+)
 from moe_autotune.store.cache import Cache
 
 BackendRace = list[BackendCurve]
@@ -26,9 +35,28 @@ def backend_races(cache: Cache) -> list[BackendRace]:
     return sorted(known, key=lambda race: -race[0].at)
 
 
-def choice_for(cache: Cache, race: Sequence[BackendCurve], workload: str) -> Choice:
+def choice_for(
+    cache: Cache, race: Sequence[BackendCurve], workload: str, largest_batch: int = 0
+) -> Choice:
+    """`largest_batch` is the server's, or 0 for that of the race."""
     steps = {tokens: load.steps for tokens, load in _traffic(cache, race, workload).items()}
-    return choose(race, steps, known_engines()[race[0].environment.engine].why_never)
+    # The releases that recorded no `memory_tokens` did not say either whether tuning was cut short.
+    if not race[0].memory_tokens and _is_partly_tuned(cache, race[0]):
+        race = [against_untuned_default(curve) for curve in race]
+    why_never = known_engines()[race[0].environment.engine].why_never
+    return choose(race, steps, why_never, largest_batch)
+
+
+def _is_partly_tuned(cache: Cache, curve: BackendCurve) -> bool:
+    """Whether the cache shows a tuning of this backend that stopped short of the curve's counts."""
+    scope = curve.environment, curve.shape
+    cut_short = [decision for decision in cache.read(Decision, *scope) if not decision.final]
+    if any(each.low <= tokens <= each.high for each in cut_short for tokens in curve.tokens):
+        return True
+    # Every power of two is one of FlashInfer's buckets.
+    buckets = {tokens for tokens in curve.tokens if tokens.bit_count() == 1}
+    tuned = {tokens_of(tactic.op) for tactic in cache.read(TunedTactic, *scope) if is_moe(tactic)}
+    return bool(tuned and buckets - tuned)
 
 
 def _traffic(cache: Cache, race: Sequence[BackendCurve], workload: str) -> dict[int, Load]:

@@ -131,6 +131,14 @@ def read_legacy(path: Path, text: str, assignment: re.Match[str]) -> TacticCache
     return TacticCache(Dialect.LEGACY, tactics, {}, content)
 
 
+def tokens_of(key: str) -> int:
+    """Returns the rows of the first input in a key of FlashInfer's, or 0 if it names none."""
+    try:
+        return _parse_key(key, Dialect.FLASHINFER)[2][0][0]
+    except (InputError, IndexError):
+        return 0
+
+
 def _tactics(path: Path, text: str, content: dict[str, Any], dialect: Dialect) -> Iterator[Tactic]:
     sections = {"": {key: value for key, value in content.items() if not key.startswith("_")}}
     if dialect is Dialect.TRTLLM:

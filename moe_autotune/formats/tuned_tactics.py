@@ -14,6 +14,10 @@ def libraries_in(file: Mapping[str, Any]) -> str:
     return json.dumps(file[_LIBRARIES], sort_keys=True)
 
 
+def is_moe(tactic: TunedTactic) -> bool:
+    return "moe" in tactic.op.partition(",")[0].lower()
+
+
 def as_records(
     file: Mapping[str, Any], environment: Environment, shape: LayerShape, at: float
 ) -> list[TunedTactic]:

@@ -57,6 +57,12 @@ class Summary:
         return len(self.wanted - final) + self.rows_wanted - self.rows_measured
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether the search of every planned bucket has ended, and every winner is served."""
+        final = {tokens for tokens, decision in self.decisions.items() if decision.final}
+        return final.issuperset(self.planned) and not self.not_installed
+
+    @property
     def not_installed(self) -> list[int]:
         """The buckets that have a winner, and yet are served by stock."""
         won = (t for t, d in self.decisions.items() if not d.stock_won and t <= self.max_tokens)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moe_autotune import log
 from moe_autotune.engine.description import EngineDescription, known_engines
@@ -41,6 +41,15 @@ class Job:
         return known_engines()[self.engine_name]
 
 
+class Left(NamedTuple):
+    """What tuning has left to do for one layer group."""
+
+    unfinished: int
+    """The number of buckets and latency rows."""
+    is_tuned: bool
+    """Whether the layers now run as fast as tuning makes them. Latency rows may still be left."""
+
+
 @contextlib.contextmanager
 def building(job: Job) -> Iterator["Built"]:
     found, device = read_model(job.target.model), installed.find_device()
@@ -54,7 +63,7 @@ def building(job: Job) -> Iterator["Built"]:
         yield built
 
 
-def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGroup", int]:
+def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGroup", Left]:
     """Returns how much is left to do, for each group that this process has led.
 
     Other backends than ours and FlashInfer are left out. They may tune themselves in a server, so
@@ -76,12 +85,12 @@ def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGrou
         progress=progress,
     )
     summaries = warm_up(lambda: [*ours.values()], server, settings, ranks, writer) if ours else []
-    left = {ours[each.environment, each.shape]: each.unfinished for each in summaries}
+    left = {ours[s.environment, s.shape]: Left(s.unfinished, s.is_tuned) for s in summaries}
     with without_gradients(built):
         for group in (group for group in built.groups if group.why_untuned):
             if (count := tune_tactics(group, settings, writer, job.tokens, progress)) is not None:
                 writer.add([ModelName(group.shape, job.target.model, time.time())])
-                left[group] = count
+                left[group] = Left(count, is_tuned=not count)
     if not writer.flush(_SAVE_TIMEOUT_S):
         raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
     if failure := next((summary.failure for summary in summaries if summary.failure), ""):

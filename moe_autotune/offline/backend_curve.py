@@ -13,6 +13,7 @@ from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
 from moe_autotune.offline.first_rank import Contestant
+from moe_autotune.policy.buckets import token_ladder
 from moe_autotune.policy.observed import OBSERVED, Observed
 
 MIB = 1 << 20
@@ -62,27 +63,35 @@ def why_wrong(ours: Sequence[torch.Tensor], default: Sequence[torch.Tensor], wei
     return ""
 
 
-def memory_mib(group: LayerGroup, contestant: Contestant) -> float:
-    """Returns the weights of all the model's MoE layers, plus the workspace of the largest batch.
+def memory_bytes(group: LayerGroup, contestant: Contestant) -> dict[int, int]:
+    """Returns the weights of all the model's MoE layers plus the workspace, by largest batch.
 
-    Call this before anything else has run, since an engine keeps a workspace that it has grown.
+    An engine keeps a workspace that it has grown. So the batches rise, and this must be called
+    before anything else has run.
     """
-    layer = _bytes_of(contestant.modules[0])
-    hidden = Inputs(group).hidden(group.largest_batch)
-    logits = _unambiguous_logits(group, group.largest_batch)
-    workspace = 0
-    if group.device.type != "cpu":
-        module = torch.get_device_module(group.device)
-        module.reset_peak_memory_stats()
-        contestant.layers[0](hidden, logits)
-        workspace = max(0, module.max_memory_allocated() - layer * group.num_layers)
-    return (layer * contestant.layer_count + workspace) / MIB
+    layer, largest = _bytes_of(contestant.modules[0]), group.largest_batch
+    counts = {tokens for tokens in token_ladder(largest) if tokens >= _LEAST_LARGEST_BATCH}
+    return {
+        tokens: layer * contestant.layer_count
+        + max(0, _peak_bytes(group, contestant, tokens) - layer * group.num_layers)
+        for tokens in sorted({1, *counts, largest})
+    }
 
 
 def device_mib(device: torch.device) -> float:
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / MIB
     return float(torch.get_device_module(device).get_device_properties(device).total_memory / MIB)
+
+
+def _peak_bytes(group: LayerGroup, contestant: Contestant, tokens: int) -> int:
+    if group.device.type == "cpu":
+        return 0
+    hidden, logits = Inputs(group).hidden(tokens), _unambiguous_logits(group, tokens)
+    module = torch.get_device_module(group.device)
+    module.reset_peak_memory_stats()
+    contestant.layers[0](hidden, logits)
+    return int(module.max_memory_allocated())
 
 
 def _run_in_turn(

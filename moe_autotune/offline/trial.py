@@ -46,11 +46,13 @@ class Outcome(NamedTuple):
 
     curve: BackendCurve
     unfinished: int = 0
-    """How many buckets the backend's own tuning did not reach."""
+    """How many buckets and latency rows the backend's own tuning has left."""
     rivals: Sequence[str] = ()
     """The other backends to try. Only the default's trial names them."""
     same_as: str = ""
     """The earlier backend whose kernel the engine ran for this name, if there is one."""
+    is_tuned: bool = True
+    """Whether the backend was timed on all that its own tuning can find."""
 
 
 def main() -> None:
@@ -106,8 +108,8 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
         raise UnsupportedError("it runs the shared experts apart, so its times are not comparable")
 
     with ahead.without_gradients(built):
-        memory_mib = backend_curve.memory_mib(group, contestant)
-    unfinished = sum(ahead.tune_groups(job, built, unwatched).values())
+        memory = backend_curve.memory_bytes(group, contestant)
+    left = ahead.tune_groups(job, built, unwatched).get(group, ahead.Left(0, is_tuned=True))
     counts = sorted(set(job.tokens)) or [t for t in TOKEN_GRID if t <= group.largest_batch]
     with ahead.without_gradients(built):
         outputs, problem = backend_curve.outputs_of(group, contestant), ""
@@ -119,9 +121,16 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
         observed = _observed(job, default)
         times = tuple(backend_curve.time_layer(group, contestant, counts, observed))
     curve = dataclasses.replace(
-        curve, problem=problem, tokens=tuple(counts), nanoseconds=times, memory_mib=memory_mib
+        curve,
+        problem=problem,
+        tokens=tuple(counts),
+        nanoseconds=times,
+        memory_mib=memory[group.largest_batch] / backend_curve.MIB,
+        memory_tokens=tuple(memory),
+        memory_kib=tuple(size >> 10 for size in memory.values()),
     )
-    return Outcome(curve, unfinished, () if task.earlier else contestant.rivals())
+    rivals = () if task.earlier else contestant.rivals()
+    return Outcome(curve, left.unfinished, rivals, is_tuned=left.is_tuned)
 
 
 def _only_group(built: "Built") -> "LayerGroup":

@@ -18,6 +18,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.ahead import Job
 from moe_autotune.offline.trial import OUTCOME, TASK, Outcome, Task
+from moe_autotune.policy.backends import against_untuned_default
 from moe_autotune.records import DEFAULT_BACKEND, BackendCurve
 from moe_autotune.warmup.server import Progress
 
@@ -61,7 +62,9 @@ def race_backends(job: Job, progress: Progress) -> list[Outcome]:
             else:
                 outcomes.append(outcome)
         progress(_STAGE, 1 + len(rivals), 1 + len(rivals))
-    return outcomes
+    if first.is_tuned:
+        return outcomes
+    return [each._replace(curve=against_untuned_default(each.curve)) for each in outcomes]
 
 
 def _trial(

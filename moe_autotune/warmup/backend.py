@@ -37,6 +37,8 @@ class Deployment:
     trust_remote_code: bool = False
     why_fixed: str = ""
     """Why this server's backend must not be chosen for it, such as the operator's own flag."""
+    largest_batch: int = 0
+    """The most tokens that a step can have, or 0 if that is not known."""
 
 
 class Swap(NamedTuple):
@@ -92,7 +94,7 @@ def stored_choice(settings: Settings, deployment: Deployment) -> Choice | str:
     installed = deployment.version, installed_libraries()
     for race in races:
         if (race[0].environment.engine_version, race[0].libraries) == installed:
-            return choice_for(cache, race, settings.workload)
+            return choice_for(cache, race, settings.workload, deployment.largest_batch)
     then = _versions(
         deployment.engine, races[0][0].environment.engine_version, races[0][0].libraries
     )

@@ -9,7 +9,7 @@ from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.boundary import NOT_RESTORING
 from moe_autotune.errors import CacheError, describe
-from moe_autotune.formats.tuned_tactics import as_file, as_records, libraries_in
+from moe_autotune.formats.tuned_tactics import as_file, as_records, is_moe, libraries_in
 from moe_autotune.measure import flashinfer
 from moe_autotune.records import Environment, LayerShape, TunedTactic
 from moe_autotune.settings import Settings
@@ -51,7 +51,7 @@ def usable(cache: Cache, engine: str, device: str) -> list[TunedTactic]:
         for tactic in cache.read(TunedTactic)
         if (tactic.environment.engine, tactic.environment.device) == (engine, device)
         # Other ops stay as the engine tunes them, since it skips some of them on purpose.
-        if "moe" in tactic.op.partition(",")[0].lower()
+        if is_moe(tactic)
     ]
     if not stored:
         return []

@@ -157,6 +157,7 @@ def _deployment(arguments: Any) -> "Deployment":
 
     options = symbols.resolving_view(arguments)
     device = "cpu" if options.device == "cpu" else f"{options.device}:{options.base_gpu_id}"
+    chunk = options.chunked_prefill_size or -1
     return Deployment(
         engine="sglang",
         version=symbols.version,
@@ -168,6 +169,7 @@ def _deployment(arguments: Any) -> "Deployment":
         quantization=options.quantization or "",
         trust_remote_code=options.trust_remote_code,
         why_fixed=why_fixed(options),
+        largest_batch=chunk if chunk > 0 else options.max_prefill_tokens or 0,
     )
 
 

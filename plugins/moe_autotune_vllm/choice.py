@@ -44,6 +44,7 @@ def choose_backend(worker: Any, settings: Settings) -> "Swapping | None":
         quantization=_quantization_flag(config.model_config),
         trust_remote_code=config.model_config.trust_remote_code,
         why_fixed=why_fixed(config),
+        largest_batch=config.scheduler_config.max_num_batched_tokens,
     )
     swap = decide_together(settings, deployment, ranks)
     return Swapping(swap, config) if swap else None

@@ -14,6 +14,7 @@ from moe_autotune.offline.backend_curve import why_wrong
 from moe_autotune.offline.installed import Target
 from moe_autotune.offline.random_weights import Layout, fill
 from moe_autotune.offline.tactics import by_urgency
+from moe_autotune.policy.backends import DEFAULT_UNTUNED
 from moe_autotune.policy.traffic import Load
 from moe_autotune.settings import Settings
 from moe_autotune.warmup.server import unwatched
@@ -29,6 +30,8 @@ os.chdir(sys.argv[-1])
 job = pickle.load(open(TASK, "rb")).job
 name = job.target.moe_backend
 result = Outcome(curve(name), rivals=sys.argv[1:-1], same_as="auto" * (name == "twin"))
+if job.target.model == f"{{name}} is cut short":
+    result = result._replace(unfinished=2, is_tuned=False)
 if name == "crashes" or job.target.model == "broken":
     print("an illegal instruction", flush=True)
     os.kill(os.getpid(), 9)
@@ -55,6 +58,14 @@ def test_a_backend_that_crashes_or_is_refused_loses_and_the_others_go_on(monkeyp
         "works": "",
     }
     assert len({(curve.at, curve.checkpoint, curve.libraries) for curve in curves}) == 1
+
+
+@pytest.mark.parametrize(("cut_short", "is_trusted"), [("auto", False), ("works", True)])
+def test_no_rival_beats_a_default_whose_tuning_was_cut_short(monkeypatch, cut_short, is_trusted):
+    """The reason is stored as the rival's problem, which earlier releases obey too."""
+    default, refused, rival = race(monkeypatch, f"{cut_short} is cut short", "refused", "works")
+    assert (default.problem, refused.problem) == ("", "it is refused")
+    assert rival.problem == ("" if is_trusted else DEFAULT_UNTUNED)
 
 
 def test_a_backend_that_hangs_is_ended_with_all_that_it_started(monkeypatch, tmp_path):

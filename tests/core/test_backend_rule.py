@@ -7,15 +7,16 @@ import pytest
 from moe_autotune.engine.choice import backend_races, choice_for
 from moe_autotune.engine.description import known_engines
 from moe_autotune.policy.backends import choose, latency_ms
-from moe_autotune.records import ImportedTraffic, StepCount, Traffic
+from moe_autotune.records import ImportedTraffic, StepCount, Traffic, TunedTactic
 from moe_autotune.store.cache import Cache
-from tests.samples import MIXTRAL, NOW, curve
+from tests.samples import ENVIRONMENT, MIXTRAL, NOW, curve, decision
 
 DECODE, PREFILL = {16: 1000}, {16: 10, 4096: 10}
 
 
-def choice(*rivals, steps=DECODE, default=None, engine="vllm"):
-    return choose([default or curve(), *rivals], steps, known_engines()[engine].why_never)
+def choice(*rivals, steps=DECODE, default=None, engine="vllm", largest=0):
+    why_never = known_engines()[engine].why_never
+    return choose([default or curve(), *rivals], steps, why_never, largest)
 
 
 def chosen(*rivals, **options):
@@ -61,6 +62,93 @@ def test_curves_that_miss_the_traffic_choose_nothing():
     default, rival = curve(**short), curve("a", **short | {"nanoseconds": (500, 500)})
     assert chosen(rival, default=default, steps={32: 1}) == "a"
     assert chosen(rival, default=default, steps=PREFILL) == "auto"
+
+
+def timed_at(*tokens, **changes):
+    """A default, and a rival that takes half its time at each of these counts."""
+    return [
+        curve(name, tokens=tokens, nanoseconds=(time,) * len(tokens), **changes)
+        for name, time in (("auto", 1000), ("a", 500))
+    ]
+
+
+@pytest.mark.parametrize("tokens", [(1, 4), (1, 16, 512), (64, 512, 16384)])
+def test_without_traffic_curves_that_miss_some_batch_sizes_choose_nothing(tokens):
+    default, rival = timed_at(*tokens)
+    made = choice(rival, default=default, steps={})
+    assert made.keeps_default and "it was timed only from" in made.standings[1].objection
+
+
+def test_without_traffic_curves_must_come_within_a_factor_of_two_of_the_largest_batch():
+    default, rival = timed_at(1, 16, 512)
+    choices = [chosen(rival, default=default, steps={}, largest=each) for each in (1024, 1025)]
+    assert choices == ["a", "auto"]
+
+
+def test_without_traffic_a_gain_above_the_largest_batch_does_not_count():
+    default = curve(nanoseconds=(1000,) * 5)
+    rival = curve("a", nanoseconds=(1000, 1000, 1000, 1200, 100))
+    choices = [chosen(rival, default=default, steps={}, largest=each) for each in (8192, 512)]
+    assert choices == ["a", "auto"]
+
+
+def with_memory(backend, ms, *mib):
+    """A curve with its memory at largest batches of 4,096 and 16,384 tokens."""
+    kib = tuple(1024 * each for each in mib)
+    return curve(backend, ms, memory_mib=mib[-1], memory_tokens=(4096, 16384), memory_kib=kib)
+
+
+@pytest.mark.parametrize(
+    ("largest", "growth_mib"), [(512, 116), (4096, 116), (8192, 244), (0, 500), (32768, 1012)]
+)
+def test_memory_is_judged_at_the_servers_largest_batch_or_else_at_the_races(largest, growth_mib):
+    default, rival = with_memory("auto", 1, 1100, 1400), with_memory("a", 0.5, 1216, 1900)
+    made = choice(rival, default=default, largest=largest)
+    assert made.standings[1].growth_mib == pytest.approx(growth_mib)
+    assert made.keeps_default == (growth_mib >= 400)
+    assert (f"at {largest or 16384} tokens" in made.standings[1].objection) == made.keeps_default
+
+
+def test_padded_weights_rule_a_rival_out_where_its_smaller_workspace_does_not_make_up_for_them():
+    default, rival = with_memory("auto", 1, 1100, 2000), with_memory("a", 0.5, 1600, 1900)
+    assert [chosen(rival, default=default, largest=each) for each in (4096, 16384)] == ["auto", "a"]
+
+
+def test_an_earlier_releases_one_figure_for_memory_holds_only_up_to_its_largest_count():
+    def growth_mib(memory_mib, largest):
+        return (
+            choice(curve("a", 0.5, memory_mib=memory_mib), largest=largest).standings[1].growth_mib
+        )
+
+    assert [growth_mib(1300, largest) for largest in (0, 512, 8192, 16384)] == [300, 300, 300, 600]
+    assert growth_mib(900, 16384) == -100
+
+
+@pytest.mark.parametrize("damage", [{"memory_kib": (1,)}, {"memory_tokens": (16384, 16384)}])
+def test_malformed_figures_for_memory_are_passed_over(damage):
+    default, rival = with_memory("auto", 1, 1100, 1400), with_memory("a", 0.5, 1216, 1900)
+    made = choice(replace(rival, **damage), default=default, largest=4096)
+    assert made.keeps_default and made.standings[1].growth_mib == 500
+
+
+def test_an_earlier_releases_race_is_not_trusted_while_its_default_is_not_fully_tuned():
+    def backend(race, *records):
+        return choice_for(Cache(records), race, "default").chosen.curve.backend
+
+    earlier, cut_short = [curve(), curve("a", 0.5)], decision(16, final=False)
+    assert backend(earlier, decision(16)) == "a"
+    assert backend(earlier, cut_short) == "auto"
+    assert backend(earlier, decision(24, final=False)) == "a", "no time of the curve depends on it"
+    assert backend([with_memory("auto", 1, 1, 1), with_memory("a", 0.5, 1, 1)], cut_short) == "a"
+
+
+@pytest.mark.parametrize(
+    ("tuned", "backend"), [((512, 8192), "auto"), ((1, 16, 256, 512, 8192), "a")]
+)
+def test_an_earlier_releases_race_is_not_trusted_if_its_default_lacks_tactics(tuned, backend):
+    keys = (str(("a::moe", "Runner", ((tokens, 4096), (8,)), ())) for tokens in tuned)
+    cache = Cache(TunedTactic(ENVIRONMENT, MIXTRAL, "{}", key, "1", NOW) for key in keys)
+    assert choice_for(cache, [curve(), curve("a", 0.5)], "default").chosen.curve.backend == backend
 
 
 def test_a_curve_is_interpolated_between_its_token_counts():

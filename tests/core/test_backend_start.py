@@ -140,6 +140,18 @@ def test_ranks_take_the_first_ranks_choice_even_with_other_caches(best):
     assert on_two_ranks((empty, SERVER), (best, SERVER)) == [None, None]
 
 
+def test_all_ranks_judge_memory_at_the_servers_largest_batch(best):
+    """The rival takes 244 MiB more at 8,192 tokens and 500 at 16,384, where 400 are allowed."""
+    sizes = {"libraries": installed_libraries(), "at": NOW + 1, "memory_tokens": (8192, 16384)}
+    default = curve(**sizes, memory_kib=(1000 << 10, 1000 << 10))
+    rival = curve("triton", 0.8, **sizes, memory_kib=(1244 << 10, 1500 << 10), memory_mib=1500)
+    update_cache(best.cache, Cache([default, rival]))
+    small, large = (replace(SERVER, largest_batch=tokens) for tokens in (8192, 16384))
+    assert "244 MiB more per GPU" in decide(best, small).announcement
+    assert on_two_ranks((best, small), (best, small)) == [rival, rival]
+    assert on_two_ranks((best, large), (best, large)) == [None, None]
+
+
 def test_ranks_on_unequal_gpus_keep_the_engines_backend(best):
     assert on_two_ranks((best, SERVER), (best, replace(SERVER, device="another"))) == [None, None]
 

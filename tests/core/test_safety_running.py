@@ -13,7 +13,8 @@ from moe_autotune.kernels.base import H100
 from moe_autotune.measure.builds import Build
 from moe_autotune.records import Decision, Measurement, Rejection
 from moe_autotune.settings import Mode, Settings
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import QUARANTINE_S, Journal
 from moe_autotune.warmup.install import probe_counts
 from moe_autotune.warmup.ranks import Ranks
@@ -259,6 +260,26 @@ def test_a_winner_that_is_not_built_by_the_deadline_costs_only_its_own_bucket(ca
     layer = Compiled().start(cache, mode=Mode.USE)
     assert layer.winners == {1: SECOND}
     assert FASTEST not in layer.launched
+
+
+def test_a_layer_is_not_tuned_while_a_search_is_unfinished_or_a_winner_is_not_served(
+    cache, compilers
+):
+    """A backend race asks this of its default."""
+
+    def is_tuned():
+        return Compiled().start(cache, mode=Mode.USE).led[0].is_tuned
+
+    cache_winners(cache, {1: SECOND})
+    assert not is_tuned()
+    cache_winners(cache, {2: FASTEST})
+    assert is_tuned()
+    compilers.give(FASTEST, None)
+    assert not is_tuned()
+    compilers.give(FASTEST, Build())
+    decisions = read_cache(cache).read(Decision)
+    update_cache(cache, Cache(dataclasses.replace(d, final=False, at=d.at + 1) for d in decisions))
+    assert not is_tuned()
 
 
 def test_a_warmup_ahead_reports_a_layer_that_the_engine_cannot_build(cache):
