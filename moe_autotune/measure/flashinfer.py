@@ -16,6 +16,11 @@ def is_in_use() -> bool:
     return _TUNER in sys.modules
 
 
+def is_backend(kernel_source: str) -> bool:
+    """Whether this is the name of one of FlashInfer's backends, in either engine."""
+    return any(word in kernel_source.replace("_", "") for word in ("flashinfer", "trtllm"))
+
+
 def buckets_up_to(tokens: int) -> Sequence[int]:
     """Returns the token counts at which FlashInfer tunes. A step uses the next one up."""
     module = importlib.import_module("flashinfer.fused_moe.utils")
@@ -46,6 +51,12 @@ def load(file: bytes) -> bool:
     with tempfile.NamedTemporaryFile(prefix="moe-autotune-", suffix=".json") as copy:
         Path(copy.name).write_bytes(file)
         return _tuner().load_configs(copy.name) is not False
+
+
+def unload(file: bytes) -> None:
+    """Take back what `load` has given. Those ops then run FlashInfer's fallback tactic."""
+    for key in json.loads(file):
+        _tuner()._file_configs.pop(key, None)
 
 
 def _in_managed_store() -> dict[str, Any]:

@@ -11,8 +11,6 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.formats.tuned_tactics import as_file
 from moe_autotune.measure import flashinfer
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.measure.inputs import Inputs
-from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.policy.traffic import Load, step_cost, traffic_of
 from moe_autotune.records import LayerShape
 from moe_autotune.settings import Settings
@@ -33,11 +31,10 @@ def tune_tactics(
 
     It returns None for a layer that does not use FlashInfer's tuner.
     """
-    name = group.kernel_source.replace("_", "")
-    if not (group.runs_alone and any(word in name for word in ("flashinfer", "trtllm"))):
+    if not (group.runs_alone and flashinfer.is_backend(group.kernel_source)):
         return None
     # The first call builds the kernels, which a server would do too.
-    _run(group, 1)
+    tactics.run_layer(group, 1)
     if not flashinfer.is_in_use():
         return None
     cache, place = read_cache(settings.cache), group.environment
@@ -50,7 +47,7 @@ def tune_tactics(
     for done, bucket in enumerate(buckets):
         if deadline.passed:
             return len(buckets) - done
-        flashinfer.tune_bucket(bucket, functools.partial(_run, group, bucket))
+        flashinfer.tune_bucket(bucket, functools.partial(tactics.run_layer, group, bucket))
         new = tactics.new_tactics(known, place, group.shape)
         if not (known := known + new):
             return None
@@ -73,10 +70,3 @@ def by_urgency(
         cost[bucket_of(tokens)] += round(load.steps * step_cost(shape, tokens))
     wanted = {bucket_of(tokens) for tokens in only} or buckets
     return sorted(wanted, key=lambda bucket: (-cost[bucket], -bucket))
-
-
-def _run(group: Adapter, tokens: int) -> None:
-    inputs = Inputs(group, tokens)
-    hidden = inputs.hidden(tokens)
-    routing = inputs.routing(hidden, RACE_ROUTING, tokens)
-    group.run(group.stock(tokens), 0, hidden, routing.weights, routing.ids)

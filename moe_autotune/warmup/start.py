@@ -28,6 +28,7 @@ from moe_autotune.warmup.profile import profile
 from moe_autotune.warmup.race import race
 from moe_autotune.warmup.ranks import Ranks, Team
 from moe_autotune.warmup.server import Server
+from moe_autotune.warmup.tactics import run_restored
 
 FindGroups = Callable[[], Sequence[Adapter]]
 
@@ -72,6 +73,8 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
         if adapters:
             no_gradients = torch.inference_mode if context.server.inference_mode else torch.no_grad
             cleanup.enter_context(no_gradients())
+            with budget.engine_may_build():
+                run_restored(adapters)
             may_begin_anew = settings.mode is not Mode.USE
             cache = open_in_time(settings.cache, settings.budget_s, may_begin_anew=may_begin_anew)
             cleanup.callback(context.writer.flush)

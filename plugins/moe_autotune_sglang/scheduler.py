@@ -69,7 +69,9 @@ class Scheduler:
         if not runner.is_draft_worker:
             with keeping_the_tactics():
                 ranks, device = server_ranks(1, step="tactics"), device_name(_device_of(runner))
-                tactics_entry = tactics.restore(self._settings, "sglang", device, ranks)
+                find = functools.partial(_find_groups, runner)
+                with _model_context(runner):
+                    tactics_entry = tactics.restore(self._settings, "sglang", device, ranks, find)
         with falling_back_to_stock():
             draft_follows = symbols.option(runner, "speculative_algorithm")
             share = _SHARE_BEFORE_DRAFT if draft_follows and not runner.is_draft_worker else 1
@@ -100,11 +102,15 @@ class Scheduler:
             config_folders=DESCRIPTION.config_folders(),
             inference_mode=False,
         )
-        with runner.model_context() if symbols.model_context else contextlib.nullcontext():
+        with _model_context(runner):
             self._tuner.warm_up(find, server, ranks, share)
 
 
 _scheduler = functools.cache(Scheduler)
+
+
+def _model_context(runner: Any) -> contextlib.AbstractContextManager[object]:
+    return runner.model_context() if symbols.model_context else contextlib.nullcontext()
 
 
 def _device_of(runner: Any) -> torch.device:

@@ -63,7 +63,8 @@ def _restore_tactics(state: _State, worker: Any) -> None:
     if not state.has_tuned:
         ranks, device = server_ranks(1, step="tactics"), device_name(worker.device)
         with keeping_the_tactics():
-            state.tactics_entry = tactics.restore(state.settings, "vllm", device, ranks)
+            find = functools.partial(find_groups, worker)
+            state.tactics_entry = tactics.restore(state.settings, "vllm", device, ranks, find)
 
 
 def _tune(state: _State, worker: Any) -> None:

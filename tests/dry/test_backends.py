@@ -19,7 +19,7 @@ A100 = {"DRY_GPU": "a100"}
 
 
 def race(folder, model, slow):
-    cache, sizes = folder / "cache.msgpack", f"--tokens 1,8 --max-tokens {MAX_TOKENS}".split()
+    cache, sizes = folder / "cache.msgpack", f"--tokens 1,128 --max-tokens {MAX_TOKENS}".split()
     command = [sys.executable, "-m", "tests.dry.tune", "tune", model, "--cache", cache, *sizes]
     ended = subprocess.run(
         [*command, "--moe-backend", "best", "--budget", "40"],
@@ -50,6 +50,9 @@ def test_a_server_starts_on_the_winner_with_a_compiled_graph_of_its_own(tmp_path
         "vllm_marlin_moe",
         "vllm_fused_moe",
     ]
+    for name in ("auto", "triton"):
+        least, most = curves[name].memory_kib
+        assert curves[name].memory_tokens == (1, MAX_TOKENS) and 0 < least < most
     assert curves["humming"].problem.startswith("it crashed with signal 9")
     log, families, on_marlin = serve("best")
     assert families == {"marlin"} and "which is the best for this workload" in log and on_marlin

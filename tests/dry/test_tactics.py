@@ -2,6 +2,7 @@
 
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,17 +11,20 @@ import torch
 from flashinfer import autotune_v2
 from flashinfer.autotuner import AutoTuner, DynamicTensorSpec, TunableRunner, TuningConfig, autotune
 from flashinfer.fused_moe.utils import get_hybrid_num_tokens_buckets, map_to_hybrid_bucket
+from torch.distributed import HashStore
 
 import moe_autotune
+from moe_autotune.kernels import untuned
 from moe_autotune.offline.tactics import tune_tactics
 from moe_autotune.records import TunedTactic
-from moe_autotune.settings import BackendPolicy, Settings
+from moe_autotune.settings import BackendPolicy, Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup import probation, tactics
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.server import unwatched
+from tests.core.simulated import Simulated
 from tests.dry import device
 from tests.samples import ENVIRONMENT, MIXTRAL
 
@@ -37,13 +41,17 @@ CONFIG = TuningConfig(
 class SmallRunner(TunableRunner):
     """Tactic 1 is the fastest up to 16 tokens, and 2 above, by more than a busy host adds."""
 
-    launches = 0
+    launches, compiled, broken = 0, frozenset(), frozenset()
+    """As in FlashInfer, a tactic's kernel is compiled at its first launch, which may fail."""
 
     def get_valid_tactics(self, inputs, profile):
         return [0, 1, 2]
 
     def forward(self, inputs, tactic=UNTUNED, do_preparation=False, **kwargs):
+        if tactic in SmallRunner.broken:
+            raise RuntimeError("ninja failed")
         SmallRunner.launches += 1
+        SmallRunner.compiled |= {tactic}
         with device.launches_take(0.1 if tactic == 1 + (len(inputs[0]) > 16) else 10):
             return inputs[0].add_(1)
 
@@ -55,6 +63,7 @@ def tactic_at(tokens, op="test::fused_moe"):
 
 def restart():
     AutoTuner._instance, SmallRunner.launches = None, 0
+    SmallRunner.compiled = SmallRunner.broken = frozenset()
 
 
 @pytest.fixture
@@ -70,15 +79,41 @@ def record(settings):
     return new
 
 
-def restore(settings):
+def restore(settings, ranks=None, groups=()):
     restart()
-    return tactics.restore(settings, ENVIRONMENT.engine, ENVIRONMENT.device, Ranks())
+    place = ENVIRONMENT.engine, ENVIRONMENT.device
+    return tactics.restore(settings, *place, ranks or Ranks(), lambda: groups)
 
 
-def tune_as_the_engine(settings):
+def tune_as_the_engine(settings, tokens=64):
     with autotune(True):
-        tactic_at(64)
+        tactic_at(tokens)
     record(settings)
+
+
+class OnFlashInfer(Simulated):
+    """A layer group that launches whichever tactic the tuner gives it."""
+
+    environment, device, family = ENVIRONMENT, torch.device("cuda"), untuned.UntunedFamily()
+    kernel_source, why_untuned = "vllm_flash_infer_experts", "it runs on FlashInfer"
+
+    def __init__(self, max_tokens=LARGEST):
+        super().__init__(max_tokens)
+        self.ran = []
+
+    def stock(self, tokens):
+        return untuned.AS_IT_IS
+
+    def select(self, hidden, logits):
+        return logits, logits
+
+    def run(self, candidate, layer, hidden, weights, ids):
+        self.ran.append(len(hidden))
+        return SmallRunner().forward([hidden], tactic_at(len(hidden)))
+
+    def serve(self, settings, ranks=None):
+        """Mode `use` measures no latency rows, which would run some of the tactics too."""
+        return self.start(settings.cache, ranks, mode=Mode.USE, backend=settings.backend)
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -95,6 +130,74 @@ def test_what_one_start_has_tuned_spares_the_next_host_its_tuning(best, tmp_path
     assert SmallRunner.launches == 0
     assert [tactic_at(tokens) for tokens in (3, 50, 300)] == [1, 2, UNTUNED]
     assert record(best) == []
+
+
+BUCKETS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
+
+
+def test_each_restored_tactic_has_run_before_the_first_request(best):
+    tune_as_the_engine(best, LARGEST)
+    restore(best)
+    with autotune(True):
+        tactic_at(LARGEST)
+    assert not SmallRunner.compiled, "the engine's own tuning launches nothing"
+    assert OnFlashInfer(300).serve(best).ran == [*BUCKETS[:-1], 300]
+    assert SmallRunner.compiled == {tactic_at(tokens) for tokens in range(1, 301)} == {1, 2}
+    assert device.take_broken_rules() == []
+
+
+def test_every_rank_runs_the_restored_tactics_even_one_without_a_cache(best, tmp_path):
+    tune_as_the_engine(best, LARGEST)
+    hosts, layers = (
+        [best, replace(best, cache=tmp_path / "other")],
+        [OnFlashInfer(), OnFlashInfer()],
+    )
+    store = HashStore()
+    for rank in (0, 1):
+        restore(hosts[rank], Ranks(store, rank, 2))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda r: layers[r].serve(hosts[r], Ranks(store, r, 2)), (0, 1)))
+    assert [layer.ran for layer in layers] == [BUCKETS, BUCKETS]
+
+
+def test_nothing_is_run_on_another_backend_or_without_restored_tactics(best):
+    tune_as_the_engine(best)
+    restore(best)
+    other = OnFlashInfer()
+    other.kernel_source = "vllm_deep_gemm_experts"
+    assert other.serve(best).ran == []
+    restore(keep := replace(best, backend=BackendPolicy.KEEP))
+    assert OnFlashInfer().serve(keep).ran == []
+
+
+def test_layers_that_cannot_run_alone_are_left_to_the_engines_own_tuning(best, caplog):
+    tune_as_the_engine(best)
+    layer = OnFlashInfer()
+    layer.runs_alone = False
+    assert restore(best, groups=[layer]) == "" and tactic_at(3) == UNTUNED
+    assert layer.serve(best).ran == [] and "cannot be run before the first request" in caplog.text
+
+
+def test_a_restored_tactic_that_does_not_compile_reaches_no_request_and_no_later_start(
+    best, caplog
+):
+    tune_as_the_engine(best, LARGEST)
+    entry = restore(best)
+    SmallRunner.broken = {2}
+    OnFlashInfer().serve(best)
+    assert tactic_at(300) == UNTUNED in SmallRunner.compiled and "ninja failed" in caplog.text
+    probation.end(entry)
+    assert restore(best) == "" and tactic_at(3) == UNTUNED
+
+
+def test_the_tactics_stay_if_the_layer_does_not_run_without_them_either(best, caplog):
+    tune_as_the_engine(best, LARGEST)
+    entry = restore(best)
+    SmallRunner.broken = {UNTUNED, 1, 2}
+    OnFlashInfer().serve(best)
+    assert tactic_at(300) == 2 and "a request may have to compile" in caplog.text
+    probation.end(entry)
+    assert restore(best) == "", "the next start leaves them to the engine"
 
 
 def test_keep_restores_nothing(best):

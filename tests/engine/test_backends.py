@@ -15,7 +15,7 @@ from moe_autotune.offline import trials
 from moe_autotune.records import BackendCurve, Environment, LayerShape, TunedTactic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.warmup import backend_ranks, tactics
+from moe_autotune.warmup import backend, backend_ranks, tactics
 from moe_autotune.warmup.backend import Swap
 from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
 from tests.engine.forks import forked
@@ -38,13 +38,13 @@ def int4(mixtral, tmp_path_factory):
     return write_with_int4_experts(mixtral, tmp_path_factory.mktemp("int4") / "model")
 
 
-def race(model, folder, *options, fastest, wrong=""):
+def race(model, folder, *options, fastest, wrong="", exit_code=0):
     def use_the_virtual_clock():
         trials.COMMAND = [sys.executable, "-m", "tests.engine.trial", fastest, wrong]
 
     arguments = "--moe-backend", "best", "--tokens", "1,2", "--max-tokens", 2, *options
     code, out, log = command(folder, "tune", model, *arguments, before=use_the_virtual_clock)
-    assert code == 0, log
+    assert code == exit_code, log
     return out
 
 
@@ -70,6 +70,9 @@ def test_tune_races_marlin_and_triton_and_names_the_flag_of_the_winner(raced):
     }
     # Two layers of eight experts have three matrices each, of 64 by 128 nibbles, and their scales.
     assert all(1 < c.memory_mib * 2**20 / (2 * 8 * 3 * 64 * 128 / 2) < 1.3 for c in curves)
+    assert {(c.memory_tokens, c.memory_kib[-1] - int(c.memory_mib * 1024)) for c in curves} == {
+        ((1, 2), 0)
+    }
     assert "auto (ms)  triton (ms)" in raced[0] and "--moe-runner-backend triton" in raced[0]
 
 
@@ -117,6 +120,15 @@ def test_best_stays_on_the_default_if_the_rival_is_slower_or_wrong(int4, tmp_pat
     started = start(int4, tmp_path, BEST, **SMALL)
     assert started.lines_with("its output differs" if wrong else "which is the best for this")
     assert not started.launches
+
+
+@SGLANG_ONLY
+@pytest.mark.full
+def test_a_race_whose_default_was_cut_short_counts_only_once_it_has_been_resumed(int4, tmp_path):
+    race(int4, tmp_path, "--budget", 0.001, fastest="triton", exit_code=1)
+    started = start(int4, tmp_path, BEST, **SMALL)
+    assert started.lines_with("before its own tuning was finished") and not started.launches
+    assert "the choice is triton" in race(int4, tmp_path, fastest="triton")
 
 
 @SGLANG_ONLY
@@ -201,6 +213,17 @@ def store_a_race_won_by(backend):
     backend_ranks.decide = with_race
 
 
+def test_the_choice_is_made_for_the_servers_own_largest_batch(mixtral, tmp_path):
+    def before():
+        def decide(settings, server):
+            log.info(f"choosing for {server.largest_batch} tokens")
+
+        backend.decide = backend_ranks.decide = decide
+
+    started = start(mixtral, tmp_path, BEST, before=before, **SMALL)
+    assert started.lines_with("choosing for 2 tokens")
+
+
 @VLLM_ONLY
 def test_a_choice_that_vllm_refuses_costs_one_line(mixtral, tmp_path):
     def before():
@@ -247,10 +270,18 @@ def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with
 def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(mixtral, tmp_path):
     """FlashInfer's tuner needs a GPU, so `tests/dry` has it. This checks where it is called."""
 
+    def restore(*call):
+        (group,) = call[-1]()
+        log.info(f"restoring for {group.num_layers} layers")
+        return ""
+
     def before():
-        tactics.restore = lambda *call: log.info("restoring") or ""
+        tactics.restore = restore
         tactics.tuned_by_engine = lambda _, *scope: [TunedTactic(*scope, "{}", "op", "[]", NOW)]
 
     started = start(mixtral, tmp_path, BEST, before=before, linger_s=SAVED_S, **SMALL)
-    assert started.log.index("restoring") < started.log.index(started.lines_with("tuned [")[0])
+    assert started.launched() and not started.warnings
+    assert started.log.index("restoring for 2") < started.log.index(
+        started.lines_with("tuned [")[0]
+    )
     assert [tactic.op for tactic in started.cache.read(TunedTactic)] == ["op"]
