@@ -89,7 +89,7 @@ def run_restored(groups: Sequence[Adapter]) -> None:
         flashinfer.load(file)
         log.warn_once(f"a request may have to compile a restored tactic, as {failure}")
     else:
-        log.warn_once(f"serving without FlashInfer's tactics until the next start, as {failure}")
+        log.warn_once(f"serving without FlashInfer's restored tactics, as {failure}")
     if trial:
         with contextlib.suppress(CacheError):
             probation.end(trial.begin(), passed=False)

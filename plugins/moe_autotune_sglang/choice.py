@@ -24,6 +24,8 @@ _STEP = "handle_model_specific_adjustments"
 """The step of resolution that first gives `auto` a meaning. Safety checks come after it."""
 _OUTCOME = "_MOE_AUTOTUNE_BACKEND"
 """The variable in which the schedulers inherit what the launcher has chosen."""
+_MAX_PREFILL_TOKENS = 16384
+"""SGLang's default for that option, which it applies only after this step."""
 _FIXED_BY = {
     "enable_lora": "LoRA has backends of its own",
     "lora_paths": "LoRA has backends of its own",
@@ -169,7 +171,7 @@ def _deployment(arguments: Any) -> "Deployment":
         quantization=options.quantization or "",
         trust_remote_code=options.trust_remote_code,
         why_fixed=why_fixed(options),
-        largest_batch=chunk if chunk > 0 else options.max_prefill_tokens or 0,
+        largest_batch=chunk if chunk > 0 else options.max_prefill_tokens or _MAX_PREFILL_TOKENS,
     )
 
 

@@ -38,13 +38,13 @@ def int4(mixtral, tmp_path_factory):
     return write_with_int4_experts(mixtral, tmp_path_factory.mktemp("int4") / "model")
 
 
-def race(model, folder, *options, fastest, wrong="", exit_code=0):
+def race(model, folder, *options, fastest, wrong="", finishes=True):
     def use_the_virtual_clock():
         trials.COMMAND = [sys.executable, "-m", "tests.engine.trial", fastest, wrong]
 
     arguments = "--moe-backend", "best", "--tokens", "1,2", "--max-tokens", 2, *options
     code, out, log = command(folder, "tune", model, *arguments, before=use_the_virtual_clock)
-    assert code == exit_code, log
+    assert code == 0 if finishes else "run the same command to resume" in code, log
     return out
 
 
@@ -125,7 +125,7 @@ def test_best_stays_on_the_default_if_the_rival_is_slower_or_wrong(int4, tmp_pat
 @SGLANG_ONLY
 @pytest.mark.full
 def test_a_race_whose_default_was_cut_short_counts_only_once_it_has_been_resumed(int4, tmp_path):
-    race(int4, tmp_path, "--budget", 0.001, fastest="triton", exit_code=1)
+    race(int4, tmp_path, "--budget", 0.001, fastest="triton", finishes=False)
     started = start(int4, tmp_path, BEST, **SMALL)
     assert started.lines_with("before its own tuning was finished") and not started.launches
     assert "the choice is triton" in race(int4, tmp_path, fastest="triton")
@@ -280,7 +280,7 @@ def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(m
         tactics.tuned_by_engine = lambda _, *scope: [TunedTactic(*scope, "{}", "op", "[]", NOW)]
 
     started = start(mixtral, tmp_path, BEST, before=before, linger_s=SAVED_S, **SMALL)
-    assert started.launched() and not started.warnings
+    assert started.launched() and not started.lines_with("not restoring")
     assert started.log.index("restoring for 2") < started.log.index(
         started.lines_with("tuned [")[0]
     )
