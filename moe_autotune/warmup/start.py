@@ -4,6 +4,7 @@ It runs after the engine has loaded its weights, and before the engine captures 
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,6 +28,7 @@ from moe_autotune.warmup.profile import profile
 from moe_autotune.warmup.race import race
 from moe_autotune.warmup.ranks import Ranks, Team
 from moe_autotune.warmup.server import Server
+from moe_autotune.warmup.tactics import run_restored
 
 FindGroups = Callable[[], Sequence[Adapter]]
 
@@ -71,13 +73,15 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
         if adapters:
             no_gradients = torch.inference_mode if context.server.inference_mode else torch.no_grad
             cleanup.enter_context(no_gradients())
+            with budget.engine_may_build():
+                run_restored(adapters)
             may_begin_anew = settings.mode is not Mode.USE
             cache = open_in_time(settings.cache, settings.budget_s, may_begin_anew=may_begin_anew)
             cleanup.callback(context.writer.flush)
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
             groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
             for group in groups:
-                cleanup.push(group.close)
+                cleanup.push(functools.partial(group.close, groups))
             cleanup.callback(gc.collect)
             cleanup.callback(pool.close)
         for group in groups:

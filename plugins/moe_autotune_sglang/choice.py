@@ -30,6 +30,8 @@ PLAIN_LOADERS = (
 )
 """The load formats that fill a layer as a checkpoint has it, for its backend to lay out."""
 _HAS_PEERS = "the peers that copy this server's weights expect the engine's backend"
+_MAX_PREFILL_TOKENS = 16384
+"""SGLang's default for that option, which it applies only after this step."""
 _FIXED_BY = {
     "enable_lora": "LoRA has backends of its own",
     "lora_paths": "LoRA has backends of its own",
@@ -171,6 +173,7 @@ def _deployment(arguments: Any) -> "Deployment":
 
     options = symbols.resolving_view(arguments)
     device = "cpu" if options.device == "cpu" else f"{options.device}:{options.base_gpu_id}"
+    chunk = options.chunked_prefill_size or -1
     return Deployment(
         engine="sglang",
         version=symbols.version,
@@ -182,6 +185,7 @@ def _deployment(arguments: Any) -> "Deployment":
         quantization=options.quantization or "",
         trust_remote_code=options.trust_remote_code,
         why_fixed=why_fixed(options),
+        largest_batch=chunk if chunk > 0 else options.max_prefill_tokens or _MAX_PREFILL_TOKENS,
     )
 
 

@@ -13,7 +13,8 @@ from moe_autotune.kernels.base import H100
 from moe_autotune.measure.builds import Build
 from moe_autotune.records import Decision, Measurement, Rejection
 from moe_autotune.settings import Mode, Settings
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import QUARANTINE_S, Journal
 from moe_autotune.warmup.install import probe_counts
 from moe_autotune.warmup.ranks import Ranks
@@ -175,6 +176,18 @@ def test_the_kernels_that_lost_do_not_stay_on_the_device(cache):
     assert set(layer.kernel.loaded) == {variant(FASTEST, 1), variant(FASTEST, 2)}
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_one_group_does_not_unload_a_kernel_that_another_serves(cache, reverse):
+    """Both groups race all candidates on one kernel, which is loaded by whichever comes first."""
+    one = Compiled()
+    other = Compiled(is_wrong=lambda candidate, tokens: candidate == FASTEST)
+    other.shape, other.kernel = dataclasses.replace(SHAPE, inter_size=32), one.kernel
+    groups = [other, one] if reverse else [one, other]
+    warm_up(lambda: groups, Server(), Settings(cache), Ranks())
+    assert (one.winners, other.winners) == ({1: FASTEST, 2: FASTEST}, {1: SECOND, 2: SECOND})
+    assert set(one.kernel.loaded) == {variant(c, t) for c in (FASTEST, SECOND) for t in (1, 2)}
+
+
 @pytest.mark.parametrize("mode", [Mode.TUNE, Mode.OBSERVE])
 def test_every_kernel_is_loaded_and_has_run_once_before_it_is_timed(cache, mode):
     """A graph capture can neither load a kernel nor survive its error. This holds for stock too."""
@@ -247,6 +260,26 @@ def test_a_winner_that_is_not_built_by_the_deadline_costs_only_its_own_bucket(ca
     layer = Compiled().start(cache, mode=Mode.USE)
     assert layer.winners == {1: SECOND}
     assert FASTEST not in layer.launched
+
+
+def test_a_layer_is_not_tuned_while_a_search_is_unfinished_or_a_winner_is_not_served(
+    cache, compilers
+):
+    """A backend race asks this of its default."""
+
+    def is_tuned():
+        return Compiled().start(cache, mode=Mode.USE).led[0].is_tuned
+
+    cache_winners(cache, {1: SECOND})
+    assert not is_tuned()
+    cache_winners(cache, {2: FASTEST})
+    assert is_tuned()
+    compilers.give(FASTEST, None)
+    assert not is_tuned()
+    compilers.give(FASTEST, Build())
+    decisions = read_cache(cache).read(Decision)
+    update_cache(cache, Cache(dataclasses.replace(d, final=False, at=d.at + 1) for d in decisions))
+    assert not is_tuned()
 
 
 def test_a_warmup_ahead_reports_a_layer_that_the_engine_cannot_build(cache):

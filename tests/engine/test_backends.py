@@ -14,7 +14,7 @@ from moe_autotune.offline import trials
 from moe_autotune.records import BackendCurve, Environment, LayerShape, TunedTactic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.warmup import backend_ranks, tactics
+from moe_autotune.warmup import backend, backend_ranks, tactics
 from moe_autotune.warmup.backend import Swap
 from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
 from tests.engine.forks import forked
@@ -37,13 +37,13 @@ def int4(mixtral, tmp_path_factory):
     return write_with_int4_experts(mixtral, tmp_path_factory.mktemp("int4") / "model")
 
 
-def race(model, folder, *options, fastest, wrong=""):
+def race(model, folder, *options, fastest, wrong="", finishes=True):
     def use_the_virtual_clock():
         trials.COMMAND = [sys.executable, "-m", "tests.engine.trial", fastest, wrong]
 
     arguments = "--moe-backend", "best", "--tokens", "1,2", "--max-tokens", 2, *options
     code, out, log = command(folder, "tune", model, *arguments, before=use_the_virtual_clock)
-    assert code == 0, log
+    assert code == 0 if finishes else "run the same command to resume" in code, log
     return out
 
 
@@ -69,6 +69,9 @@ def test_tune_races_marlin_and_triton_and_names_the_flag_of_the_winner(raced):
     }
     # Two layers of eight experts have three matrices each, of 64 by 128 nibbles, and their scales.
     assert all(1 < c.memory_mib * 2**20 / (2 * 8 * 3 * 64 * 128 / 2) < 1.3 for c in curves)
+    assert {(c.memory_tokens, c.memory_kib[-1] - int(c.memory_mib * 1024)) for c in curves} == {
+        ((1, 2), 0)
+    }
     assert "auto (ms)  triton (ms)" in raced[0] and "--moe-runner-backend triton" in raced[0]
 
 
@@ -120,6 +123,15 @@ def test_best_stays_on_the_default_if_the_rival_is_slower_or_wrong(int4, tmp_pat
 
 @SGLANG_ONLY
 @pytest.mark.full
+def test_a_race_whose_default_was_cut_short_counts_only_once_it_has_been_resumed(int4, tmp_path):
+    race(int4, tmp_path, "--budget", 0.001, fastest="triton", finishes=False)
+    started = start(int4, tmp_path, BEST, **SMALL)
+    assert started.lines_with("before its own tuning was finished") and not started.launches
+    assert "the choice is triton" in race(int4, tmp_path, fastest="triton")
+
+
+@SGLANG_ONLY
+@pytest.mark.full
 def test_two_ranks_start_on_the_winner(int4, tmp_path):
     race(int4, tmp_path, "--ep", 2, fastest="triton")
     layout = SMALL | {"ranks": 2, "ep": True}
@@ -149,6 +161,17 @@ def store_a_race_won_by(backend):
         return decide(settings, server)
 
     backend_ranks.decide = with_race
+
+
+def test_the_choice_is_made_for_the_servers_own_largest_batch(mixtral, tmp_path):
+    def before():
+        def decide(settings, server):
+            log.info(f"choosing for {server.largest_batch} tokens")
+
+        backend.decide = backend_ranks.decide = decide
+
+    started = start(mixtral, tmp_path, BEST, before=before, **SMALL)
+    assert started.lines_with("choosing for 2 tokens")
 
 
 @VLLM_ONLY
@@ -211,10 +234,18 @@ def test_a_model_with_a_step_of_its_own_after_loading_keeps_its_backend(mixtral,
 def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(mixtral, tmp_path):
     """FlashInfer's tuner needs a GPU, so `tests/dry` has it. This checks where it is called."""
 
+    def restore(*call):
+        (group,) = call[-1]()
+        log.info(f"restoring for {group.num_layers} layers")
+        return ""
+
     def before():
-        tactics.restore = lambda *call: log.info("restoring") or ""
+        tactics.restore = restore
         tactics.tuned_by_engine = lambda _, *scope: [TunedTactic(*scope, "{}", "op", "[]", NOW)]
 
     started = start(mixtral, tmp_path, BEST, before=before, linger_s=SAVED_S, **SMALL)
-    assert started.log.index("restoring") < started.log.index(started.lines_with("tuned [")[0])
+    assert started.launched() and not started.lines_with("not restoring")
+    assert started.log.index("restoring for 2") < started.log.index(
+        started.lines_with("tuned [")[0]
+    )
     assert [tactic.op for tactic in started.cache.read(TunedTactic)] == ["op"]
