@@ -8,11 +8,12 @@ import importlib
 import os
 from collections.abc import Iterator
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
-from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.records import INTERPRETER_DEVICE, Candidate, LayerShape
 
 if TYPE_CHECKING:  # Triton must not be imported before it is known whether it is to interpret
     from moe_autotune.engine.group import LayerGroup
@@ -25,7 +26,7 @@ SHAPES = {
     ),
     "qwen3-30b-a3b": LayerShape(128, 8, 2048, 768, "bfloat16"),
 }
-MAX_ERROR = {"": 0.02, "fp8_block": 0.1}
+MAX_ERROR = {"": 0.02, "int4_wo": 0.02, "fp8_block": 0.1}
 """Of a row's norm, by quantization. fp8 rounds the activations before each GEMM, by about 3%."""
 MAX_KEPT_MIB = 64
 """The device memory that may stay in use after tuning, for the code of loaded kernels."""
@@ -45,6 +46,11 @@ def find_device() -> Device:
     return Device.GPU if total == 42 else Device.DRY
 
 
+def device_name() -> str:
+    is_interpreted = find_device() is Device.INTERPRETER
+    return INTERPRETER_DEVICE if is_interpreted else torch.cuda.get_device_name()
+
+
 def enter(engine: str) -> None:
     """Call before the engine or Triton is imported."""
     emulation = importlib.import_module(f"moe_autotune_{engine}.emulation")
@@ -55,6 +61,9 @@ def enter(engine: str) -> None:
         from tests.dry.stand_ins import pass_the_output_check
 
         pass_the_output_check()
+        # The dry device turns DeepGEMM off to spare its builds, and vLLM's fp8 would then take
+        # other kernels than on a GPU. No layer here launches DeepGEMM.
+        os.environ.pop("VLLM_USE_DEEP_GEMM", None)
 
 
 def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
@@ -63,8 +72,7 @@ def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
     if find_device() is Device.INTERPRETER:
         tiny = {"num_experts": 8, "topk": 2, "hidden_size": 128, "inter_size": 128 * shape.tp_size}
         device, shape = torch.device("cpu"), dataclasses.replace(shape, **tiny)  # type: ignore[arg-type]
-    standalone = importlib.import_module(f"moe_autotune_{engine}.standalone")
-    group: LayerGroup = standalone.standalone_adapter(shape, device, max_tokens)
+    group: LayerGroup = _standalone(engine).standalone_adapter(shape, device, max_tokens)
     with as_served(group):
         group.run(group.stock(max_tokens), 0, *_inputs(group, max_tokens))
     return group
@@ -90,13 +98,22 @@ def free_mib() -> int | None:
     return torch.cuda.mem_get_info()[0] >> 20
 
 
-def error_against_float32(group: "LayerGroup", candidate: Candidate, tokens: int) -> float:
-    """The worst row's distance from the reference, as a share of its norm. NaN counts as inf."""
+def error_against_float32(
+    group: "LayerGroup", candidate: Candidate, tokens: int, padding: int = 0
+) -> float:
+    """The worst row's distance from the reference, as a share of its norm. NaN counts as inf.
+
+    The last `padding` rows go to no expert, and hold NaN, which must not reach any other row.
+    """
+    real = tokens - padding
     with as_served(group):
         hidden, weights, ids = _inputs(group, tokens)
-        output = group.run(candidate, 0, hidden, weights, ids).float()
-        expected = _in_float32(group, hidden.float(), weights.float(), ids)
-        errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
+        hidden[real:], ids[real:] = torch.nan, -1
+        output = group.run(candidate, 0, hidden, weights, ids)[:real].float()
+        expected = _in_float32(group, hidden[:real].float(), weights[:real].float(), ids[:real])
+        norms = expected.norm(dim=1)
+        # Under EP, a row whose experts are all on other ranks must be zero, and has no norm.
+        errors = (output - expected).norm(dim=1) / torch.where(norms > 0, norms, norms.mean())
         return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
@@ -124,18 +141,14 @@ def _in_float32(
         tiles = values[expert].float().view(rows, block, columns, block)
         return (tiles * scales[expert].view(rows, 1, columns, 1)).view(values[expert].shape)
 
-    first, second = _weights_and_scales(group)
-    for expert in range(group.shape.num_experts):
+    first, second = _standalone(group.environment.engine).plain_weights(group.layers[0])
+    # The layer is the first rank's, so an expert's id is the same among its experts and among all.
+    for expert in range(group.shape.local_experts):
         gate, up = (hidden @ matrix(expert, *first).T).chunk(2, dim=1)
         result = (torch.nn.functional.silu(gate) * up) @ matrix(expert, *second).T
         output += result * (weights * (ids == expert)).sum(dim=1, keepdim=True)
     return output
 
 
-def _weights_and_scales(group: "LayerGroup") -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-    layer: Any = group.layers[0]
-    if group.environment.engine == "vllm":
-        scales = layer.experts.quant_config
-        return [(layer.w1, scales.w1_scale), (layer.w2, scales.w2_scale)]
-    held = dict(layer.module.named_parameters())
-    return [(held[name], held.get(f"{name}_scale_inv")) for name in ("w13_weight", "w2_weight")]
+def _standalone(engine: str) -> ModuleType:
+    return importlib.import_module(f"moe_autotune_{engine}.standalone")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -13,6 +14,7 @@ from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
+from moe_autotune_sglang.layer import SglangLayer
 from moe_autotune_sglang.offline import become_first_rank
 
 
@@ -23,13 +25,14 @@ def standalone_adapter(
 
     It sets SGLang's globals, so never call it in a server.
     """
-    if shape.quantization not in ("", "fp8_block") or shape.ep_size > 1 or shape.bias:
+    if shape.quantization not in ("", "fp8_block") or shape.bias:
         raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
     _be_the_only_rank(device)
     blocks = {"weight_block_size": [shape.quant_block] * 2, "activation_scheme": "dynamic"}
     quantization = symbols.Fp8Config(True, **blocks) if shape.quantization else None
     sizes = shape.num_experts, shape.hidden_size, shape.sharded_intermediate
-    with without_weights(symbols.FusedMoE, getattr(torch, shape.dtype), device):
+    dtype = getattr(torch, shape.dtype)
+    with _as_first_of(shape.ep_size), without_weights(symbols.FusedMoE, dtype, device):
         modules = [
             symbols.FusedMoE(*sizes, index, shape.topk, quant_config=quantization)
             for index in range(num_layers)
@@ -46,6 +49,21 @@ def standalone_adapter(
         whole = {"inter_size": shape.inter_size, "tp_size": shape.tp_size}
         layer.shape = dataclasses.replace(layer.shape, **whole)  # type: ignore[arg-type]
     return LayerGroup("sglang", symbols.version, layers, max_tokens)
+
+
+def plain_weights(layer: SglangLayer) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Returns the up and the down GEMM's weights by expert, each with its blocks' scales if any."""
+    held = dict(layer.module.named_parameters())
+    return [(held[name], held.get(f"{name}_scale_inv")) for name in ("w13_weight", "w2_weight")]
+
+
+def _as_first_of(ep_size: int) -> AbstractContextManager[object]:
+    """A layer that is built in this block holds the first rank's share of the experts."""
+    sizes = dict.fromkeys(("tp_size", "attn_tp_size", "moe_ep_size"), ep_size)
+    # SGLang would compare those sizes with its process groups, which have one member.
+    groups = dict.fromkeys(("tp_group", "attn_tp_group", "moe_ep_group") if ep_size > 1 else ())
+    layout: AbstractContextManager[object] = symbols.get_parallel().override(**sizes, **groups)
+    return layout
 
 
 @functools.cache

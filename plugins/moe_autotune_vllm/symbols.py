@@ -74,6 +74,14 @@ _STANDALONE = {
     "RoutingMethodType": Name(f"{_MOE}.config:RoutingMethodType"),
     "unquantized_oracle": Name(f"{_MOE}.oracle.unquantized"),
     "fp8_quant_config": Name(f"{_MOE}.config:fp8_w8a8_moe_quant_config"),
+    "int4_quant_config": Name(f"{_MOE}.config:int4_w4a16_moe_quant_config"),
+    "scalar_types": Name("vllm.scalar_type:scalar_types"),
+    "marlin_quantize": Name(
+        "vllm.model_executor.layers.quantization.utils.marlin_utils_test:marlin_quantize"
+    ),
+    "expert_map_of": Name(f"{_MOE}.expert_map_manager:determine_expert_map"),
+    "deep_gemm": Name("vllm.utils.deep_gemm"),
+    "platform": Name("vllm.platforms:current_platform"),
 }
 """These names are needed only to build a layer outside a server."""
 
