@@ -1,77 +1,116 @@
-"""What `gpu.py` holds the Triton kernel against: the roofline, and vLLM's default backend."""
+"""What `gpu.py` holds the Triton kernel against: the roofline, and the engine's default backend."""
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-import gpu_layers
-from gpu_compare import Report
+from gpu_compare import pick_of
+from gpu_results import Report, Row
+from gpu_timing import FreshDraws, RunLayer, open_runner, stopwatch_of, take_turns
+from moe_autotune.deadline import Deadline
+from moe_autotune.engine.defaults import Case, Generation, Gpu, defaults_of
+from moe_autotune.engine.description import known_engines
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.errors import describe
-from moe_autotune.measure.inputs import Inputs, RoutingDraw
-from moe_autotune.measure.routing import RACE_ROUTING
-from moe_autotune.measure.timers import Timer, make_timer
+from moe_autotune.errors import UnsupportedError, describe
+from moe_autotune.formats.model_weights import Weights
+from moe_autotune.measure import flashinfer
+from moe_autotune.measure.runner import Runner
 
-_RESOLUTION_MS = 0.0005
-"""The resolution of CUDA's events."""
-
-
-def add_references(adapter: LayerGroup, report: Report) -> None:
-    """Both are worked out on the routing draws that the report's rows were timed on."""
-    with gpu_layers.as_served(adapter):
-        report["default_backend"] = _measure(adapter, report)
-
-
-def _measure(adapter: LayerGroup, report: Report) -> str:
-    """Returns the default backend's name."""
-    rows = report["rows"]
-    shape = adapter.shape
-    timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
-    bytes_per_ms, flops_per_ms = _peaks(adapter, timer)
-    draws = {}
-    for row in rows:
-        inputs = Inputs(adapter, seed=row["tokens"])
-        hidden = inputs.hidden(row["tokens"])
-        routings = [inputs.routing(hidden, RACE_ROUTING, len(hidden)) for _ in range(row["calls"])]
-        draws[row["tokens"]] = hidden, routings
-        active = statistics.fmean(len(set(r.ids.flatten().tolist())) for r in routings)
-        flops = 2 * row["tokens"] * shape.topk * shape.expert_bytes / shape.weight_bytes
-        row["roofline_ms"] = max(active * shape.expert_bytes / bytes_per_ms, flops / flops_per_ms)
-    try:
-        backend, run = _default_backend(adapter)
-        for row in reversed(rows):  # the largest first, which sizes the workspace once
-            if run:
-                work = functools.partial(_run_all, run, *draws[row["tokens"]])
-                row["default_backend_ms"] = _median_ms(timer, work) / row["calls"]
-    except Exception as error:  # noqa: BLE001 - another library's kernel, which may be missing
-        backend = f"cannot run here ({describe(error)})"
-    timer.close()
-    return backend
+_GENERATIONS = {
+    **dict.fromkeys((80, 86), Generation.AMPERE),
+    89: Generation.ADA,
+    90: Generation.HOPPER,
+    **dict.fromkeys((100, 103), Generation.BLACKWELL),
+}
+"""By compute capability."""
 
 
-def _default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | None]:
-    """Returns the backend that vLLM would choose here, and a function to run it if it compares.
+class Default(NamedTuple):
+    """The engine's default backend for a layer."""
 
-    The function takes hidden states, top-k weights and ids.
+    name: str
+    """What the report says of it."""
+    run: RunLayer | None = None
+    """It is None if the backend is not timed."""
+
+
+def is_complete(report: Report) -> bool:
+    return bool(report.get("has_references"))
+
+
+def timings_in(report: Report) -> int:
+    return sum("default_backend_ms" in row for row in report.get("rows", ()))
+
+
+def add_references(group: LayerGroup, report: Report, cache: Path, end: Deadline) -> Iterator[None]:
+    """Adds to the report until `end`, and yields after each step, so that the caller can save it.
+
+    FlashInfer can take minutes to compile and tune, so each token count is a step.
     """
-    if adapter.environment.engine != "vllm":
-        return "not compared in SGLang", None
+    with open_runner(group, cache) as runner:
+        _add_rooflines(runner, report["rows"])
+        yield
+        default = Default("unknown")
+        try:
+            default = default_backend(group)
+            report["default_backend"] = default.name
+            yield
+            # The largest count comes first, which sizes the workspace once.
+            for row in reversed(report["rows"]):
+                if default.run and "default_backend_ms" not in row:
+                    if end.passed:
+                        return
+                    _time_beside_ours(runner, default.run, row)
+                    yield
+        except Exception as error:  # noqa: BLE001 - another library's kernel can fail in any way
+            report["default_backend"] = f"{default.name}, which failed here ({describe(error)})"
+        report["has_references"] = True
+        yield
+
+
+def default_backend(group: LayerGroup) -> Default:
+    """The engine falls back on Triton if a library is missing, so `plan`'s table is asked too."""
+    is_asked = group.environment.engine == "vllm" and not group.shape.quantization
+    if is_asked and (chosen := _other_choice_of_vllm(group)):
+        return chosen
+    usual = _with_every_library(group)
+    if usual is None:
+        return Default("not known for this GPU")
+    if usual == "triton":
+        return Default("Triton")
+    if is_asked:
+        return Default(f"{usual}, which is not compared, as this host lacks what it needs to run")
+    return Default(f"{usual}, which is not compared for this engine and these weights")
+
+
+def _with_every_library(group: LayerGroup) -> str | None:
+    shape, generation = group.shape, _GENERATIONS.get(group.limits.capability)
+    if generation is None:
+        return None
+    weights, gpu = Weights(shape.quantization, shape.quant_block), Gpu("", generation, 0)
+    defaults = defaults_of(known_engines()[group.environment.engine])
+    default = defaults.backend(Case(shape, weights, "", gpu))
+    return default.backend if default else None
+
+
+def _other_choice_of_vllm(group: LayerGroup) -> Default | None:
+    """Returns vLLM's backend for 16-bit weights on this host, unless that is Triton."""
     from moe_autotune_vllm import symbols
     from moe_autotune_vllm.layer import ExpertsLayer
 
-    if adapter.shape.quantization:
-        return "not compared for quantized layers", None
-    layer, oracle = adapter.layers[0], symbols.unquantized_oracle
+    layer, oracle = group.layers[0], symbols.unquantized_oracle
     assert isinstance(layer, ExpertsLayer)
     config = layer.experts.moe_config
     with symbols.set_current_config(symbols.VllmConfig()):
         backend, experts_class = oracle.select_unquantized_moe_backend(config)
         if experts_class is symbols.TritonExperts:
-            return "Triton", None
+            return None
         if experts_class.is_monolithic():
-            return f"{backend.value}, which does its own routing and is not compared", None
+            return Default(f"{backend.value}, which does its own routing and is not compared")
         w1, w2 = oracle.convert_to_unquantized_kernel_format(
             backend, config, layer.w1.clone(), layer.w2.clone()
         )
@@ -82,28 +121,60 @@ def _default_backend(adapter: LayerGroup) -> tuple[str, Callable[..., object] | 
         experts = config.num_experts
         return kernel.apply(hidden, w1, w2, weights, ids, config.activation, experts, None, False)
 
-    return backend.value, run
+    return Default(backend.value, _tuned(run) if "FlashInfer" in backend.value else run)
 
 
-def _peaks(adapter: LayerGroup, timer: Timer) -> tuple[float, float]:
+def _tuned(run: RunLayer) -> RunLayer:
+    """Have FlashInfer tune each token count at its first call, as a server has it do at warmup."""
+    tuned: set[int] = set()
+
+    def run_tuned(hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> object:
+        call = functools.partial(run, hidden, weights, ids)
+        if len(hidden) not in tuned:
+            flashinfer.tune_bucket(len(hidden), call)
+            if not flashinfer.has_tactics():
+                raise UnsupportedError("its tuner chose no tactic")
+            tuned.add(len(hidden))
+        return call()
+
+    return run_tuned
+
+
+def _time_beside_ours(runner: Runner, run: RunLayer, row: Row) -> None:
+    """Ours is timed again, as the row may come from another host."""
+    draws = FreshDraws(runner.adapter, row["tokens"])
+    # The default goes first, because it may move the workspace, to which a graph would point.
+    stopwatches = {
+        "default_backend_ms": draws.stopwatch(runner.timer, run),
+        "ours_beside_default_backend_ms": stopwatch_of(runner, pick_of(row), draws),
+    }
+    row.update(take_turns(runner.adapter, stopwatches))
+
+
+def _add_rooflines(runner: Runner, rows: list[Row]) -> None:
+    """They are worked out for the routing draws that the rows were timed on."""
+    shape, (bytes_per_ms, flops_per_ms) = runner.adapter.shape, _peaks(runner)
+    for row in rows:
+        routings = FreshDraws(runner.adapter, row["tokens"]).routings
+        active = statistics.fmean(len(set(r.ids.flatten().tolist())) for r in routings)
+        flops = 2 * row["tokens"] * shape.topk * shape.expert_bytes / shape.weight_bytes
+        roofline_ms = max(active * shape.expert_bytes / bytes_per_ms, flops / flops_per_ms)
+        row.setdefault("roofline_ms", roofline_ms)
+
+
+def _peaks(runner: Runner) -> tuple[float, float]:
     """Measured, not from a data sheet: a large copy, and a large 16-bit matrix product."""
-    side = 256 if adapter.environment.interpreted else 8192
-    left = torch.randn((side, side), dtype=torch.bfloat16, device=adapter.device)
+    group = runner.adapter
+    side = 256 if group.environment.interpreted else 8192
+    left = torch.randn((side, side), dtype=torch.bfloat16, device=group.device)
     source, product = left.repeat(8, 1), torch.empty_like(left)
     target = torch.empty_like(source)
-    copy_ms = _median_ms(timer, lambda: target.copy_(source))
-    product_ms = _median_ms(timer, lambda: torch.matmul(left, left.T, out=product))
-    fp8_factor = 2 / adapter.shape.weight_bytes
+
+    def median_ms(work: Callable[[], object]) -> float:
+        work()
+        return take_turns(group, {work: runner.timer.prepare(work)})[work]
+
+    copy_ms = median_ms(lambda: target.copy_(source))
+    product_ms = median_ms(lambda: torch.matmul(left, left.T, out=product))
+    fp8_factor = 2 / group.shape.weight_bytes
     return 2 * source.nbytes / copy_ms, fp8_factor * 2 * side**3 / product_ms
-
-
-def _run_all(run: Callable[..., object], hidden: torch.Tensor, routings: list[RoutingDraw]) -> None:
-    for routing in routings:
-        run(hidden, routing.weights, routing.ids)
-
-
-def _median_ms(timer: Timer, work: Callable[[], object]) -> float:
-    work()
-    stopwatch = timer.prepare(work)
-    # In a rehearsal, a copy or a library's kernel takes no time at all.
-    return max(statistics.median(stopwatch() for _ in range(9)), _RESOLUTION_MS)

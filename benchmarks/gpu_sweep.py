@@ -1,18 +1,21 @@
 """The last stage of `gpu.py`: brute force over the stock tuner's configs, saved as a sweep."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import gpu_layers
-from gpu_compare import Report, live_bench, pick_of, time_side_by_side
+from gpu_compare import pick_of
+from gpu_results import Report, Row
+from gpu_timing import open_runner, time_side_by_side
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.kernels import triton, triton_knobs
+from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.resources import compiler_count
@@ -44,17 +47,37 @@ def advance(group: LayerGroup, report: Report, cache: Path, path: Path, end: Dea
     rows = report["rows"]
     places = sorted({round(i * (len(rows) - 1) / (_COUNTS - 1)) for i in range(_COUNTS)})
     rows = [rows[place] for place in places]
-    jobs, done = _all_jobs(group, [row["tokens"] for row in rows]), _recorded(path)
-    todo = [job for job in jobs if job not in done]
-    with live_bench(group, cache) as (runner, bench):
-        timed = _time(runner, bench, todo, path, end)
+    stocks = [(row["tokens"], group.stock(row["tokens"]).up) for row in rows]
+    grid = ((row["tokens"], config) for config in _space(group) for row in rows)
+    jobs, done = [job for job in grid if job not in stocks], recorded(path)
+    with open_runner(group, cache) as runner:
+        # Stock comes first, because a sweep cannot be read without it.
+        _time(runner, [job for job in (*stocks, *jobs) if job not in done], path, end)
         runner.pool.cancel(Priority.RACE)
-        report["sweep"] = {"timed": len(jobs) - len(todo) + timed, "left": len(todo) - timed}
-        if report["sweep"]["timed"] >= len(rows):  # stock comes first, and a sweep needs it
-            _add_the_best(runner, bench, rows, path)
+        done = recorded(path)
+        ran = [done[job] for job in jobs if job in done]
+        report["sweep"] = {
+            "timed": len(ran),
+            "failed": ran.count(False),
+            "left": len(jobs) - len(ran),
+        }
+        if any(ran) and all(map(done.get, stocks)):
+            _add_the_best(runner, rows, path)
 
 
-def _all_jobs(group: LayerGroup, counts: Sequence[int]) -> list[Job]:
+def recorded(path: Path) -> dict[Job, bool]:
+    """Returns the jobs that the sweep at `path` has done, and whether each config could run."""
+    rows = map(json.loads, _whole_lines(path).splitlines())
+    return {(row["num_tokens"], Config(row["config"])): bool(row["kernel_time"]) for row in rows}
+
+
+def _whole_lines(path: Path) -> bytes:
+    """A process that was killed may have left half a line at the end."""
+    data = path.read_bytes() if path.exists() else b""
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _space(group: LayerGroup) -> list[Config]:
     """In a fixed random order, so that a sweep which is cut short is a fair sample."""
     family = group.family
     assert isinstance(family, triton.TritonFamily)
@@ -65,64 +88,56 @@ def _all_jobs(group: LayerGroup, counts: Sequence[int]) -> list[Job]:
     random.Random(0).shuffle(space)
     if gpu_layers.find_device() is not gpu_layers.Device.GPU:
         del space[_REHEARSED_CONFIGS:]
-    stocks = [(tokens, group.stock(tokens).up) for tokens in counts]
-    return list(dict.fromkeys([*stocks, *((t, config) for config in space for t in counts)]))
+    return space
 
 
-def _recorded(path: Path) -> set[Job]:
-    rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    return {(row["num_tokens"], Config(row["config"])) for row in rows}
-
-
-def _time(runner: Runner, bench: LiveBench, jobs: Sequence[Job], path: Path, end: Deadline) -> int:
-    """One timing each, or null if it cannot run. Returns how many there was time for."""
-    size, timed = 2 * _COUNTS * compiler_count(1), 0
-    with path.open("a", buffering=1) as file:
+def _time(runner: Runner, jobs: Sequence[Job], path: Path, end: Deadline) -> None:
+    """Records one timing of each job, as a race would take it, or null if it cannot run."""
+    size, bench = 2 * _COUNTS * compiler_count(1), LiveBench(runner, end)
+    with path.open("a", buffering=1) as file, contextlib.ExitStack() as cleanup:
+        cleanup.callback(bench.release)
+        file.truncate(len(_whole_lines(path)))
         for first in range(0, len(jobs), size):
             for tokens, config in jobs[first : first + 2 * size]:  # the next batch compiles too
-                bench.prepare(Bucket(tokens, tokens), _for_both(config))
+                bench.prepare(Bucket(tokens, tokens), _candidate(runner.adapter, tokens, config))
             # By token count, because the bench makes new inputs whenever that changes.
             for tokens, config in sorted(jobs[first : first + size], key=lambda job: job[0]):
-                candidate = _for_both(config)
+                candidate = _candidate(runner.adapter, tokens, config)
                 ready = wait_until_built(runner, candidate, tokens, end)
                 if end.passed:
-                    return timed
+                    return
                 latency_ms = bench.sample(Bucket(tokens, tokens), candidate) if ready else None
                 bench.forget(candidate)
                 if runner.failure:
                     raise RuntimeError(runner.failure)
-                print(json.dumps(_sweep_row(runner, tokens, config, latency_ms)), file=file)
-                timed += 1
-    return timed
+                file.write(json.dumps(_sweep_row(runner, tokens, config, latency_ms)) + "\n")
 
 
-def _add_the_best(runner: Runner, bench: LiveBench, rows: list[dict[str, Any]], path: Path) -> None:
+def _add_the_best(runner: Runner, rows: list[Row], path: Path) -> None:
     """The least of many single timings is partly luck, so the best few are timed again."""
-    try:
-        recorded = read_sweep(path).microseconds
-    except ValueError:  # the time ended before stock had been timed at every count
-        return
-    rows = [row for row in rows if row["tokens"] in recorded]
-    finalists = {
-        tokens: [_for_both(c) for c in sorted(times, key=times.__getitem__)[:_FINALISTS]]
-        for tokens, times in recorded.items()
-    }
+    finalists = {}
+    for tokens, times in read_sweep(path).microseconds.items():
+        fastest = (
+            _candidate(runner.adapter, tokens, c) for c in sorted(times, key=times.__getitem__)
+        )
+        # A config that ran at one count may since have crashed at another.
+        finalists[tokens] = [c for c in fastest if runner.rules.may_run(c, tokens)][:_FINALISTS]
     fields = {row["tokens"]: [pick_of(row), *finalists[row["tokens"]]] for row in rows}
-    times = time_side_by_side(runner, bench, fields)
+    latencies = time_side_by_side(runner, fields)
     for row in rows:
-        ms = times[row["tokens"]]
+        ms = latencies[row["tokens"]]
         best = min(finalists[row["tokens"]], key=ms.__getitem__)
         row["brute_force"] = triton_knobs.label(best)
         row["brute_force_ms"], row["ours_beside_brute_force_ms"] = ms[best], ms[pick_of(row)]
 
 
-def _for_both(config: Config) -> Candidate:
-    return Candidate(triton.NAME, config, config)
+def _candidate(group: Adapter, tokens: int, config: Config) -> Candidate:
+    """A config serves both GEMMs, except that stock keeps any down config of its own."""
+    stock = group.stock(tokens)
+    return stock if config == stock.up else Candidate(triton.NAME, config, config)
 
 
-def _sweep_row(
-    runner: Runner, tokens: int, config: Config, latency_ms: float | None
-) -> dict[str, Any]:
+def _sweep_row(runner: Runner, tokens: int, config: Config, latency_ms: float | None) -> Row:
     adapter, shape = runner.adapter, runner.adapter.shape
     return {
         "num_tokens": tokens,

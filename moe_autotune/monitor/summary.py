@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from moe_autotune.records import Decision, Environment, LayerShape, Table
+from moe_autotune.records import Candidate, Decision, Environment, LayerShape, Table
 from moe_autotune.settings import Mode
 
 
@@ -28,6 +28,8 @@ class Summary:
     """The buckets whose latest result was dropped, because stock's own timings disagreed."""
     winners: dict[int, Decision] = field(default_factory=dict)
     """The decision for every token count at which a winner is installed. Others are on stock."""
+    barred: set[Candidate] = field(default_factory=set)
+    """The candidates that may not run, whether this start rejected them or found them barred."""
     digest: str = ""
     """A digest of the configs that are served at all token counts."""
     pin: Table | None = None

@@ -97,6 +97,7 @@ def _summarize(team: Team, context: Context) -> list[Summary]:
     team.compare_tables()
     for group in team.groups:
         group.summary.seconds, group.summary.failure = context.budget.spent_s, group.runner.failure
+        group.summary.barred = set(group.runner.rules.barred)
         if group.leads and group.summary.winners:
             group.summary.replaces_default = runs_on_default(group.adapter, context.server)
         log_verdict(group.summary, leads=group.leads)

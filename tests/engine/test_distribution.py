@@ -129,18 +129,23 @@ def test_a_git_install_runs_the_deepseek_demo(source, engine_environment, tmp_pa
 
 
 @pytest.mark.full
-def test_the_gpu_benchmark_rehearses_and_resumes(tmp_path):
-    variables, out = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "results"
+def test_the_gpu_benchmark_rehearses_and_resumes_from_its_archive(tmp_path):
+    variables, archive = PLAIN_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "results.tar.gz"
     benchmark = [sys.executable, ROOT / "benchmarks/gpu.py", "--shapes", "deepseek-v3-tp8"]
-    benchmark += ["--tokens", "2", "--budget", "200", "--out", out]
-    exit_code, output = run([*benchmark, "--smoke"], variables)
-    assert exit_code == 0 and "tuned [" in output and "free MiB" in output, output
+    benchmark += ["--tokens", "2", "--budget", "200", "--archive", archive, "--out"]
+    exit_code, output = run([*benchmark, tmp_path / "first-host", "--smoke"], variables)
+    assert exit_code == 0 and "tuned [" in output and "rejected candidates: 0" in output, output
 
-    exit_code, output = run(benchmark, variables)
+    out = tmp_path / "second-host"
+    exit_code, output = run([*benchmark, out], variables)
     assert exit_code == 0 and "no ratio is given" in output and "tuned [" not in output, output
-    with tarfile.open(tmp_path / "results.tar.gz") as archive:
-        (row,) = json.load(archive.extractfile("results/deepseek-v3-tp8.json"))["rows"]
+    with tarfile.open(archive) as file:
+        (row,) = json.load(file.extractfile("second-host/deepseek-v3-tp8.json"))["rows"]
     assert min(row[f"{name}_ms"] for name in ("stock", "ours", "brute_force", "roofline")) > 0
     assert 0.01 < row["ours_error"] < 0.1, "fp8's rounding, against float32"
     replay = [sys.executable, ROOT / "benchmarks/replay.py", out / "deepseek-v3-tp8.jsonl"]
     assert json.loads(call(*replay).splitlines()[-1])["picks"].keys() == {"2"}
+
+    packed = archive.read_bytes()
+    exit_code, output = run([*benchmark, tmp_path / "third-host", "--tokens", "4"], variables)
+    assert exit_code == 1 and "has tokens [2]" in output and archive.read_bytes() == packed, output

@@ -7,6 +7,7 @@ import torch
 
 import gpu_compare
 import gpu_layers
+import gpu_report
 from tests import ENGINE_NAME
 
 TOKENS, MAX_TOKENS, BUDGET_S = (1, 48, 1024), 1024, 30
@@ -27,6 +28,11 @@ def test_tuning_returns_the_memory_that_it_took(tuned):
     assert tuned.kept_bytes < 1 << 20
     before, after = tuned.report["free_mib_before"], tuned.report["free_mib_after"]
     assert before - after <= gpu_layers.MAX_KEPT_MIB
+
+
+def test_no_candidate_that_fits_the_gpu_is_rejected(tuned):
+    """Otherwise the other tests could pass with stock serving everywhere."""
+    assert not gpu_report.unexpected_rejections(tuned.report), tuned.report["rejected"]
 
 
 def test_every_winner_computes_what_float32_does(tuned, end_of_rehearsal):
