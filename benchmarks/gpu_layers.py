@@ -72,6 +72,8 @@ def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
     if find_device() is Device.INTERPRETER:
         tiny = {"num_experts": 8, "topk": 2, "hidden_size": 128, "inter_size": 128 * shape.tp_size}
         device, shape = torch.device("cpu"), dataclasses.replace(shape, **tiny)  # type: ignore[arg-type]
+    elif engine == "vllm" and shape.quantization == "fp8_block":
+        _standalone(engine).scale_as_with_deep_gemm()
     group: LayerGroup = _standalone(engine).standalone_adapter(shape, device, max_tokens)
     with as_served(group):
         group.run(group.stock(max_tokens), 0, *_inputs(group, max_tokens))

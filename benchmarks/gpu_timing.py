@@ -30,7 +30,7 @@ K = TypeVar("K")
 RunLayer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
 """A function that runs a layer on hidden states, top-k weights and top-k ids."""
 
-_SEED = 1 << 48
+_SEED = 1 << 62
 """Far from the seeds of a race, which derive from its token count."""
 _DRAWS, _ROUNDS = 32, 6
 _RESOLUTION_MS = 0.0005

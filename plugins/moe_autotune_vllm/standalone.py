@@ -1,6 +1,5 @@
 """vLLM's real experts on random weights, with no model and no server. For benchmarks and tests."""
 
-import functools
 import sys
 from typing import Any
 
@@ -34,8 +33,6 @@ def standalone_adapter(
     if shape.quantization not in ("", "fp8_block", "int4_wo") or is_split_twice or shape.bias:
         raise UnsupportedError(f"cannot build a layer of [{shape}] without a model")
     hook_triton()
-    if shape.quantization == "fp8_block" and device.type == "cuda":
-        _scale_as_with_deep_gemm()
     symbols.reset_workspace()
     symbols.init_workspace(device)
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
@@ -48,8 +45,7 @@ def plain_weights(layer: _RandomLayer) -> Matrices:
     return layer.plain
 
 
-@functools.cache
-def _scale_as_with_deep_gemm() -> None:
+def scale_as_with_deep_gemm() -> None:
     """Have vLLM scale fp8 activations as a full install does, even if DeepGEMM is missing here.
 
     Where DeepGEMM could run, vLLM rounds the scales to powers of two on every backend, and only

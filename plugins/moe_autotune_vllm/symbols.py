@@ -31,6 +31,7 @@ SERVER = {
     "NoCommunication": Name(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"),
     "fused_topk": Name(f"{_MOE}.router.fused_topk_router:fused_topk"),
     "weights_on_host": Name(f"{_MOE}.fused_moe:_weights_host_resident", since=(0, 35)),
+    "platform": Name("vllm.platforms:current_platform"),
     "triton_moe": Name(_TRITON),
     "TritonExperts": Name(f"{_TRITON}:TritonExperts"),
     "TritonWNA16Experts": Name(f"{_TRITON}:TritonWNA16Experts"),
@@ -81,7 +82,6 @@ _STANDALONE = {
     ),
     "expert_map_of": Name(f"{_MOE}.expert_map_manager:determine_expert_map"),
     "deep_gemm": Name("vllm.utils.deep_gemm"),
-    "platform": Name("vllm.platforms:current_platform"),
 }
 """These names are needed only to build a layer outside a server."""
 

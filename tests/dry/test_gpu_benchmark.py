@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -80,6 +81,11 @@ def test_flashinfer_is_timed_on_the_tactic_that_its_tuner_chooses(tmp_path, monk
 def test_fp8_takes_productions_kernels_without_deep_gemm_unless_told_not_to(is_on, monkeypatch):
     from moe_autotune_vllm import symbols
 
+    # The benchmark replaces this function wherever it is held, and later tests need it back.
+    monkeypatch.setattr(symbols, "scales_are_powers_of_two", symbols.scales_are_powers_of_two)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and (stock := vars(module).get("is_deep_gemm_e8m0_used")):
+            monkeypatch.setattr(module, "is_deep_gemm_e8m0_used", stock)
     monkeypatch.setattr(symbols.deep_gemm, "is_deep_gemm_supported", lambda: False)
     os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = str(int(is_on))
     powers_of_two, launches = set(), []
