@@ -1,5 +1,6 @@
 """What `gpu.py` holds the Triton kernel against: the roofline, and the engine's default backend."""
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Iterator
@@ -54,7 +55,7 @@ def add_references(group: LayerGroup, report: Report, cache: Path, end: Deadline
     with open_runner(group, cache) as runner:
         _add_rooflines(runner, report["rows"])
         yield
-        default = Default("unknown")
+        default = Default(_with_every_library(group) or "unknown")
         try:
             default = default_backend(group)
             report["default_backend"] = default.name
@@ -75,8 +76,10 @@ def add_references(group: LayerGroup, report: Report, cache: Path, end: Deadline
 def default_backend(group: LayerGroup) -> Default:
     """The engine falls back on Triton if a library is missing, so `plan`'s table is asked too."""
     is_asked = group.environment.engine == "vllm" and not group.shape.quantization
-    if is_asked and (chosen := _other_choice_of_vllm(group)):
-        return chosen
+    # In a partial install, vLLM cannot even import the backends that it would ask.
+    with contextlib.suppress(ImportError):
+        if is_asked and (chosen := _other_choice_of_vllm(group)):
+            return chosen
     usual = _with_every_library(group)
     if usual is None:
         return Default("not known for this GPU")

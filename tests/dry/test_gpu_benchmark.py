@@ -38,13 +38,18 @@ def references(folder):
     return report["default_backend"], report["rows"][0]
 
 
-def test_triton_is_not_called_the_default_where_flashinfer_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(f"{CUTE_DSL}.has_flashinfer_cutedsl_moe_bf16", lambda: False)
+@pytest.mark.parametrize("missing", ["FlashInfer", "vLLM's module for it"])
+def test_triton_is_not_called_the_default_for_want_of_flashinfer(missing, tmp_path, monkeypatch):
+    if missing == "FlashInfer":
+        monkeypatch.setattr(f"{CUTE_DSL}.has_flashinfer_cutedsl_moe_bf16", lambda: False)
+    else:
+        monkeypatch.setitem(sys.modules, CUTE_DSL, None)
     name, row = references(tmp_path)
     assert name.startswith("flashinfer_cutedsl, which is not compared")
     assert "default_backend_ms" not in row and row["roofline_ms"] > 0
 
 
+@pytest.mark.full
 def test_flashinfer_is_timed_on_the_tactic_that_its_tuner_chooses(tmp_path, monkeypatch):
     """Its kernels cannot be loaded here. In their stand-in, only an unusual tactic is fast."""
     from flashinfer.autotuner import AutoTuner
