@@ -52,9 +52,18 @@ class LayerGroup:
             engine, version, self.kernel or backend.kernel_source, self.device, backend.switches
         )
         self.limits = read_limits(self.device)
-        self.stock, self.select = functools.cache(backend.stock), first.select
+        self._engines_own, self.select = functools.cache(backend.stock), first.select
+        self._substitutes: Mapping[Candidate, Candidate] = {}
         held = backend.held_shape or self.shape
         self.family = family_of(self.stock(1).family, held, self.limits, backend.features)
+
+    def stock(self, tokens: int) -> Candidate:
+        own = self._engines_own(tokens)
+        return self._substitutes.get(own, own) if self._substitutes else own
+
+    def substitute(self, substitutes: Mapping[Candidate, Candidate]) -> None:
+        self._substitutes = {**self._substitutes, **substitutes}
+        self.install({})
 
     def config_file(self) -> str:
         try:
@@ -75,12 +84,18 @@ class LayerGroup:
         if padding := live.padded_hidden_size - hidden.size(1):
             hidden = torch.nn.functional.pad(hidden, (0, padding))
         serving = live.slot.winners
-        live.slot.winners = {} if candidate == self.stock(tokens) else {tokens: candidate}
+        live.slot.winners = {} if candidate == self._engines_own(tokens) else {tokens: candidate}
         try:
             return live.run(hidden, weights, ids)
         finally:
             live.slot.winners = serving
 
     def install(self, winners: Mapping[int, Candidate]) -> None:
+        if self._substitutes:
+            counts = range(1, self.max_tokens + 1)
+            rescued = (
+                tokens for tokens in counts if self._engines_own(tokens) in self._substitutes
+            )
+            winners = {**{tokens: self.stock(tokens) for tokens in rescued}, **winners}
         for layer in self.layers:
             layer.slot.winners = winners

@@ -35,6 +35,9 @@ class Adapter(Protocol):
     def stock(self, tokens: int) -> Candidate:
         """Returns what the engine would launch without us, the operator's config files included."""
 
+    def substitute(self, substitutes: Mapping[Candidate, Candidate]) -> None:
+        """From now on, wherever the engine would launch one of the keys, its value is stock."""
+
     def config_file(self) -> str:
         """Returns the name of the file in which the engine looks up stock, or "" if it has none."""
 

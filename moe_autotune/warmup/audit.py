@@ -46,12 +46,16 @@ def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:
     """
     ranges = []
     if name := adapter.config_file():
-        counts = sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})
         scope = adapter.environment, adapter.shape
-        for stock, run in itertools.groupby(counts, adapter.stock):
+        for stock, run in itertools.groupby(recorded_counts(adapter), adapter.stock):
             low, *others = run
             ranges.append(StockRange(*scope, name, low, max([low, *others]), stock, at))
     return ranges
+
+
+def recorded_counts(adapter: Adapter) -> list[int]:
+    """Returns the token counts at which stock is looked up for its ranges, in rising order."""
+    return sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})
 
 
 def runs_on_default(adapter: Adapter, server: Server) -> bool:

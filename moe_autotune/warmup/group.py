@@ -67,6 +67,8 @@ class GroupState:
         """The compiled kernels that serving needs, which stay loaded when the start ends."""
         self.row_dates: dict[tuple[bool, int, str], float] = {}
         """The `at` of each latency row, by its key. A row that replaces one must be later."""
+        self.is_rescued = False
+        """Whether a substitute is stock at some counts, as the engine's own config does not fit."""
         self.leads = self.settled = self.device_is_busy = False
 
     @property

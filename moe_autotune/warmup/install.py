@@ -32,7 +32,7 @@ def install(team: Team, context: Context) -> None:
         if not group.adapter.why_untuned:
             table = table_of(group.adapter, group.summary.winners)
             group.summary.digest = table.digest
-            if group.leads and (group.decisions or group.summary.pin):
+            if group.leads and (group.decisions or group.summary.pin or group.is_rescued):
                 earlier = (each.at for each in group.cache.read(StockRange, *group.scope))
                 ranges = stock_ranges(group.adapter, after(time.time(), earlier))
                 context.writer.add([table, *ranges])
@@ -83,7 +83,7 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
 
     winners = {tokens: decision for decision in passed for tokens in counts[decision]}
     kept = [variants for decision in passed for variants in probes[decision]]
-    if winners:
+    if winners or group.is_rescued:
         kept += _load_stock(runner, winners, deadline)
     group.adapter.install({tokens: decision.winner for tokens, decision in winners.items()})
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))

@@ -26,6 +26,7 @@ from moe_autotune.warmup.plan import plan
 from moe_autotune.warmup.profile import profile
 from moe_autotune.warmup.race import race
 from moe_autotune.warmup.ranks import Ranks, Team
+from moe_autotune.warmup.rescue import rescue
 from moe_autotune.warmup.server import Server
 
 FindGroups = Callable[[], Sequence[Adapter]]
@@ -82,6 +83,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
             cleanup.callback(pool.close)
         for group in groups:
             group.make_first_use_builds(budget)
+            rescue(group, budget.end_of_race)
         team.meet(groups)
         # This runs first when the block ends, so that no other rank waits for the cleanups above.
         cleanup.callback(team.leave)
