@@ -19,7 +19,13 @@ Matrices = list[tuple[torch.Tensor, torch.Tensor | None]]
 class _RandomLayer(ExpertsLayer):
     """A layer that remembers its weights in a form that plain torch can multiply."""
 
-    plain: Matrices
+    def __init__(
+        self, experts: Any, weights: list[torch.Tensor], plain: Matrices, expert_map: Any
+    ) -> None:
+        """The expert map is read on the host, and only then moved to the weights' device."""
+        super().__init__(experts, weights[0], weights[1], expert_map)
+        self._expert_map = None if expert_map is None else expert_map.to(self.device)
+        self.plain = plain
 
 
 def standalone_adapter(
@@ -79,10 +85,7 @@ def _random_layer(
         )
         experts = symbols.TritonExperts(config, quantization)
     _, expert_map, _ = symbols.expert_map_of(shape.ep_size, 0, shape.num_experts)
-    on_device = None if expert_map is None else expert_map.to(device)
-    layer = _RandomLayer(experts, weights[0], weights[1], on_device)
-    layer.plain = plain
-    return layer
+    return _RandomLayer(experts, weights, plain, expert_map)
 
 
 def _config_of(shape: LayerShape, device: torch.device) -> Any:
