@@ -125,8 +125,9 @@ def configs_served(started):
 @pytest.mark.only("vllm")
 def test_a_server_that_dies_before_the_hook_serves_on_the_exported_cure(tmp_path):
     variables, cache = on_an_l40s(tmp_path, {1: SMALL, 64: TIGHT}), tmp_path / "tuned.msgpack"
-    with pytest.raises(AssertionError, match="out of resource: shared memory"):
+    with pytest.raises(AssertionError):
         start(tmp_path, variables)
+    assert "out of resource: shared memory" in next(tmp_path.glob("start-*.log")).read_text()
 
     sizes = ["--tokens", "64", "--max-tokens", "64", "--budget", "300"]
     tuned = subprocess.run(

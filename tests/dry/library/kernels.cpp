@@ -85,7 +85,9 @@ EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *out, const void *) 
   *out = {};
   out->maxThreadsPerBlock = MOST_THREADS;
   out->numRegs = REGISTERS;
-  out->binaryVersion = out->ptxVersion = 10 * gpu().major + gpu().minor;
+  // torch has no code for sm_89, so an L40S runs that for sm_86. CUB refuses any other answer.
+  int version = 10 * gpu().major + gpu().minor;
+  out->binaryVersion = out->ptxVersion = version == 89 ? 86 : version;
   return cudaSuccess;
 }
 
