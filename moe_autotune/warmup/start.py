@@ -27,6 +27,7 @@ from moe_autotune.warmup.plan import plan
 from moe_autotune.warmup.profile import profile
 from moe_autotune.warmup.race import race
 from moe_autotune.warmup.ranks import Ranks, Team
+from moe_autotune.warmup.rescue import rescue
 from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.tactics import run_restored
 
@@ -86,6 +87,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
             cleanup.callback(pool.close)
         for group in groups:
             group.make_first_use_builds(budget)
+            rescue(group, budget.end_of_race)
         team.meet(groups)
         # This runs first when the block ends, so that no other rank waits for the cleanups above.
         cleanup.callback(team.leave)
@@ -101,6 +103,7 @@ def _summarize(team: Team, context: Context) -> list[Summary]:
     team.compare_tables()
     for group in team.groups:
         group.summary.seconds, group.summary.failure = context.budget.spent_s, group.runner.failure
+        group.summary.barred = set(group.runner.rules.barred)
         if group.leads and group.summary.winners:
             group.summary.replaces_default = runs_on_default(group.adapter, context.server)
         log_verdict(group.summary, leads=group.leads)
