@@ -20,10 +20,9 @@ import offline
 from moe_autotune.deadline import Deadline
 from moe_autotune.policy.buckets import token_range
 from moe_autotune.records import Bucket, Candidate
-from moe_autotune.search.bench import State
-from moe_autotune.search.prior import Prior
+from moe_autotune.search.bench import HEATS, State
 from moe_autotune.warmup.examples import read_folder
-from sweep import ReplayBench, Sweep, read_sweep, search
+from sweep import ReplayBench, Sweep, prior_of, read_sweep, search
 
 if TYPE_CHECKING:
     from moe_autotune.measure.live import LiveBench
@@ -49,7 +48,7 @@ class CompilingBench(ReplayBench):
     def wait(self) -> None:
         self._live.wait()
 
-    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+    def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
         return sum(ReplayBench.sample(self, bucket, h) or 0 for h in _halves(candidate)) / 2
 
 
@@ -73,7 +72,7 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     adapter = standalone_adapter(sweep.shape, torch.device("meta"), _MAX_TOKENS)
     examples = read_folder(prior_folder) if prior_folder else []
-    prior = Prior(adapter.family, sweep.shape, sweep.device, examples)
+    prior = prior_of(sweep, adapter.family, examples)
     # The sweep's stock, because vLLM itself may bundle the winners for this shape.
     stocks = {
         Bucket(tokens, tokens, 1 / len(sweep.stock)): Candidate(adapter.family.name, c, c)

@@ -1,7 +1,8 @@
 """How often the search promotes a candidate that is no faster, and one that is 10% faster.
 
 usage: promotion.py [--buckets 2000] [--seed 0]. Each bucket is a whole search of its own, which is
-the hardest case: it learns the noise from nothing.
+the hardest case: it learns the noise from nothing. The search is the longest that there is: that of
+`tune`, with no time limit.
 """
 
 import argparse
@@ -9,25 +10,39 @@ import math
 import random
 import sys
 import time
+from collections import defaultdict
+from functools import partial
 
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import NAME, TritonFamily
+from moe_autotune.kernels.triton_knobs import BLOCK_M
 from moe_autotune.records import Bucket, Candidate, LayerShape
-from moe_autotune.search.bench import State
+from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.prior import Prior
-from sweep import DEFAULT_DEVICE, default_config, search, timing_error
+from moe_autotune.search.schedule import LONG_SEARCH, Effort
+from sweep import COURSE_ONLY, DEFAULT_DEVICE, default_config, search, timing_error
 
 SHAPE = LayerShape(64, 6, 2048, 1408, "bfloat16")
 DRIFT, DRIFT_PERIOD = 0.03, 200
 """Every timing swings by this much, once in this many samples."""
+LUCK = 0.02
+"""How far a routing favours one M tile over another. It is more than a timing's draws leave."""
+COMPILERS = 16
 
 
 class SimulatedBench:
     """Every candidate takes as long as stock, except that one of the first five may be faster."""
 
     def __init__(
-        self, stock: Candidate, speedup: float, noise: float, stalls: float, rng: random.Random
+        self,
+        stock: Candidate,
+        speedup: float,
+        noise: float,
+        stalls: float,
+        rng: random.Random,
+        luck: float = 0,
     ) -> None:
+        self._luck: dict[object, float] = defaultdict(lambda: rng.lognormvariate(0, luck / 2**0.5))
         self.fast: Candidate | None = None
         self._speedup, self._noise, self._stalls, self._rng = speedup, noise, stalls, rng
         self._seen = {stock}
@@ -46,10 +61,11 @@ class SimulatedBench:
     def wait(self) -> None:
         raise AssertionError("nothing compiles in a simulation")
 
-    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+    def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
         self._clock += 1
         drift = 1 + DRIFT * math.sin(2 * math.pi * self._clock / DRIFT_PERIOD)
         truth = 1 / self._speedup if candidate == self.fast else 1.0
+        truth *= self._luck[routing, candidate.up[BLOCK_M]]
         return truth * drift * timing_error(self._rng, self._noise, self._stalls)
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
@@ -60,7 +76,13 @@ class SimulatedBench:
 
 
 def promotion_rate(
-    buckets: int, speedup: float, noise: float, seed: int, stalls: float = 0
+    buckets: int,
+    speedup: float,
+    noise: float,
+    seed: int,
+    stalls: float = 0,
+    luck: float = 0,
+    effort: Effort = LONG_SEARCH,
 ) -> float:
     """With no speed-up, how often anything is promoted; else how often the fast one is."""
     family = TritonFamily(SHAPE, H100)
@@ -70,9 +92,13 @@ def promotion_rate(
         tokens = 1 << rng.randrange(13)
         config = default_config(SHAPE, tokens)
         stock = Candidate(NAME, config, config)
-        bench = SimulatedBench(stock, speedup, noise, stalls, rng)
-        *_, result = search(bench, family, prior, {Bucket(tokens, tokens): stock})
-        promoted += result.winner != stock if speedup == 1 else result.winner == bench.fast
+        bench = SimulatedBench(stock, speedup, noise, stalls, rng, luck)
+        results = search(
+            bench, family, prior, {Bucket(tokens, tokens): stock}, {}, effort, COMPILERS
+        )
+        winners = [result.winner for result in results]
+        # A start may end at any moment, so a false winner counts even if it is withdrawn later.
+        promoted += set(winners) != {stock} if speedup == 1 else winners[-1] == bench.fast
     return promoted / buckets
 
 
@@ -82,12 +108,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     met, started = True, time.perf_counter()
-    for noise, stalls in ((0.02, 0), (0.05, 0), (0.02, 0.05)):
-        false, true = (
-            promotion_rate(arguments.buckets, s, noise, arguments.seed, stalls) for s in (1, 1.1)
-        )
+    for noise, stalls, luck in ((0.02, 0, 0), (0.05, 0, 0), (0.02, 0.05, 0), (0.003, 0, LUCK)):
+        rate = partial(promotion_rate, noise=noise, seed=arguments.seed, stalls=stalls, luck=luck)
+        # A real gain must be found within the course, which is all that a start may have time for.
+        false, true = rate(arguments.buckets, 1), rate(arguments.buckets, 1.1, effort=COURSE_ONLY)
         print(
-            f"noise {noise:.0%}, stalls {stalls:.0%}: "
+            f"noise {noise:.1%}, stalls {stalls:.0%}, luck of routing {luck:.0%}: "
             f"promoted {false:.2%} when equal, {true:.2%} when 10% faster"
         )
         met &= false < 0.01 and true >= 0.95

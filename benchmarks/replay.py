@@ -68,12 +68,13 @@ def main() -> None:
     to_stock = max(
         times[t][c] / times[t][sweep.stock[t]] for picks in runs for t, c in picks.items()
     )
+    took = f" in {max(b.clock_s for b in benches):.0f} s" if host.seconds < math.inf else ""
     print(
         f"of the sweep's best: picks {statistics.geometric_mean(to_best[1:]):.4f} "
         f"(worst run {max(to_best[1:]):.4f}), stock {to_best[0]:.4f}\n"
         f"worst pick: {to_stock:.4f} of stock\n"
         f"at most {max(len(b.compiled) for b in benches)} configs compiled and "
-        f"{max(b.timings for b in benches)} timings\n"
+        f"{max(b.timings for b in benches)} timings{took}\n"
         f"bookkeeping: {prior_s:.2f} s for the prior, {search_s:.2f} s for the search"
     )
     picks = {tokens: config.to_dict() for tokens, config in runs[-1].items()}

@@ -6,21 +6,25 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.kernels.base import H100, DeviceLimits, KernelFamily
 from moe_autotune.kernels.triton import NAME, TritonFamily
+from moe_autotune.measure.routing import draws_per_timing
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
-from moe_autotune.search.bench import Bench, State
+from moe_autotune.search.bench import HEATS, Bench, State
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.search.race import Result
-from moe_autotune.search.schedule import FULL_SEARCH, Search
+from moe_autotune.search.schedule import FULL_SEARCH, Effort, Search
+from moe_autotune.warmup.learned import advice_of, shipped_ranker
 
 DEFAULT_DEVICE = "NVIDIA H100 80GB HBM3"
 COMPILE_S = 4.0
 """CPU seconds for all the kernels of one config, as `compilation.py` measures it."""
+HOLD_MS, CAPTURE_MS = 1.0, 5.0
+"""What a timing and the capture of a graph cost on a GPU, besides their calls of the layer."""
 _WAIT_S = 0.2
 
 
@@ -43,8 +47,8 @@ def read_sweep(path: Path) -> Sweep:
         try:
             row = json.loads(line)
             tokens, config = int(row["num_tokens"]), _without_split_k(row["config"])
-            limits = _limits(**row["limits"]) if "limits" in row else H100
-            layers.add((_shape(row), row.get("device", DEFAULT_DEVICE), limits))
+            limits = limits_of(**row["limits"]) if "limits" in row else H100
+            layers.add((shape_of(row), row.get("device", DEFAULT_DEVICE), limits))
             if 0 < (time := float(row["kernel_time"] or 0)) < math.inf:  # else it did not run
                 times[tokens][config] = time
             if row.get("stock"):
@@ -64,12 +68,12 @@ def _without_split_k(knobs: dict[str, Any]) -> Config:
     return Config({knob: value for knob, value in dict(knobs).items() if knob != "SPLIT_K"})
 
 
-def _limits(backend: str, **others: int) -> DeviceLimits:
+def limits_of(backend: str, **others: int) -> DeviceLimits:
     """A sweep's file calls the platform `backend`, as Triton does."""
     return DeviceLimits(backend, **others)
 
 
-def _shape(row: dict[str, Any]) -> LayerShape:
+def shape_of(row: dict[str, Any]) -> LayerShape:
     block = int(row.get("quant_block", 0))
     return LayerShape(
         num_experts=int(row["num_experts"]),
@@ -123,13 +127,16 @@ def timing_error(rng: random.Random, noise: float, stalls: float) -> float:
 class ReplayBench:
     """Counts what the search spends. A sweep has one config for both GEMMs, and no pairs.
 
-    Its clock advances while the search waits for a compiler, and by the length of each timing.
+    Its clock advances while the search waits for a compiler, and by what each timing and capture
+    would take on a GPU. Like the live bench, it holds the graphs of one bucket at a time.
     """
 
     def __init__(self, sweep: Sweep, noise: float, seed: int, host: Host = IDEAL_HOST) -> None:
         self.timings, self.clock_s = 0, 0.0
         self._sweep, self._noise, self._random = sweep, noise, random.Random(seed)
-        self._host = host
+        self.host = host
+        self._bucket: Bucket | None = None
+        self._captured: set[Config] = set()
         self._ready_at: dict[Config, float] = {}
         self._cores_free_at = [0.0] * (host.cores or 0)
 
@@ -157,22 +164,32 @@ class ReplayBench:
     def wait(self) -> None:
         """Raises ValueError if nothing is compiling, since a live search would then be stuck."""
         next_ready = min(at for at in self._ready_at.values() if at > self.clock_s)
-        self.clock_s = min(next_ready, self.clock_s + _WAIT_S, self._host.seconds)
+        self.clock_s = min(next_ready, self.clock_s + _WAIT_S, self.host.seconds)
 
-    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+    def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
         if self.state(bucket, candidate) is not State.READY:
             return None
         self.timings += 1
         latency_ms = self._sweep.microseconds[bucket.tokens][candidate.up] / 1000
-        latency_ms *= timing_error(self._random, self._noise, self._host.stalls)
-        self.clock_s += latency_ms / 1000
+        calls = draws_per_timing(self._sweep.shape, self._sweep.limits.l2_bytes, bucket.tokens)
+        if bucket != self._bucket:
+            self._bucket, self._captured = bucket, set()
+        if candidate.up not in self._captured:
+            self._captured.add(candidate.up)
+            # One eager call comes before the capture, and one replay after it is not timed.
+            self.clock_s += (CAPTURE_MS + (1 + calls) * latency_ms) / 1000
+        latency_ms *= timing_error(self._random, self._noise, self.host.stalls)
+        self.clock_s += (HOLD_MS + calls * latency_ms) / 1000
         return latency_ms
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return True  # a sweep records no outputs
 
     def time_left_s(self) -> float:
-        return max(0.0, self._host.seconds - self.clock_s)
+        return max(0.0, self.host.seconds - self.clock_s)
+
+
+COURSE_ONLY = replace(FULL_SEARCH, patience=0)
 
 
 def search(
@@ -181,22 +198,40 @@ def search(
     prior: Prior,
     stocks: Mapping[Bucket, Candidate],
     seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
+    effort: Effort = COURSE_ONLY,
+    compilers: int = 1,
 ) -> Iterator[Result]:
-    """Run a whole `Search` at full effort."""
-    return Search(bench, family, prior, stocks, seeds or {}, FULL_SEARCH).finish()
+    """Run every stage of a `Search`."""
+    whole = Search(bench, family, prior, stocks, seeds or {}, effort, compilers)
+    yield from whole.finish()
+    yield from whole.go_on()
 
 
-def replayer(sweep: Sweep, examples: Iterable[Example]) -> Callable[[Bench], dict[int, Config]]:
-    """A function that runs the search on a bench, and returns its pick for each token count."""
+def prior_of(sweep: Sweep, family: KernelFamily, examples: Iterable[Example]) -> Prior:
+    """The prior that a start would have on the sweep's layer and device."""
+    advice = advice_of(shipped_ranker(), family, sweep.shape, sweep.limits)
+    return Prior(family, sweep.shape, sweep.device, examples, advice)
+
+
+def replayer(
+    sweep: Sweep, examples: Iterable[Example], effort: Effort = FULL_SEARCH
+) -> Callable[[ReplayBench], dict[int, Config]]:
+    """A function that runs the search on a bench, and returns its pick for each token count.
+
+    A host without a time limit gets no further rounds, and so keeps to a fixed number of configs.
+    """
     family = TritonFamily(sweep.shape, sweep.limits)
-    prior = Prior(family, sweep.shape, sweep.device, examples)
+    prior = prior_of(sweep, family, examples)
     stocks = {
         Bucket(tokens, tokens, 1 / len(sweep.stock)): Candidate(NAME, config, config)
         for tokens, config in sweep.stock.items()
     }
 
-    def replay(bench: Bench) -> dict[int, Config]:
-        results = search(bench, family, prior, stocks)
+    def replay(bench: ReplayBench) -> dict[int, Config]:
+        if bench.host.seconds < math.inf:
+            results = search(bench, family, prior, stocks, {}, effort, bench.host.cores or 1)
+        else:
+            results = search(bench, family, prior, stocks)
         return sweep.stock | {result.bucket.tokens: result.winner.up for result in results}
 
     return replay

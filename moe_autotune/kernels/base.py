@@ -59,3 +59,17 @@ class KernelFamily(Protocol):
 
     def for_down_gemm(self, config: Config) -> list[Config]:
         """Returns changes that often pay on the down GEMM alone, which no estimate would show."""
+
+
+class Advice(Protocol):
+    """What was learned elsewhere about one family's configs, for one shape on one device."""
+
+    configs: list[Config]
+    """The configs that it knows, which may go beyond the family's own grid."""
+    knows_device: bool
+    """Whether any of it was learned on this kind of device."""
+    weight: float
+    """Its share of the prior's score, from 0 to 1."""
+
+    def scores(self, configs: Sequence[Config], tokens: int) -> Floats:
+        """Returns the log of each config's chance of being among the fastest."""

@@ -161,8 +161,7 @@ class TritonFamily:
         # The search asks about the whole space for every bucket, so the longest list is kept.
         if self._tiles and self._tiles[0] == configs:
             return self._tiles[1]
-        values = np.array([[c[knob] for knob in REQUIRED] for c in configs], dtype=np.float64)
-        tiles = Tiles(*values.reshape(-1, len(REQUIRED)).T)
+        tiles = Tiles.of(configs)
         if self._tiles is None or len(configs) >= len(self._tiles[0]):
             self._tiles = (list(configs), tiles)
         return tiles

@@ -4,14 +4,16 @@ Nothing here decides a winner. It says what is worth compiling, and in which ord
 `benchmarks/pruning.py` checks the limits against the real compiler.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_autotune.kernels.base import DeviceLimits, Floats
+from moe_autotune.kernels.triton_knobs import REQUIRED
 from moe_autotune.quantization import scheme_of
-from moe_autotune.records import LayerShape
+from moe_autotune.records import Config, LayerShape
 
 # Rates are per processor and clock cycle. In these units, data-centre GPUs since the A100 are
 # alike.
@@ -34,6 +36,11 @@ class Tiles(NamedTuple):
     warps: Floats
     stages: Floats
 
+    @classmethod
+    def of(cls, configs: Sequence[Config]) -> "Tiles":
+        values = np.array([[c[knob] for knob in REQUIRED] for c in configs], dtype=np.float64)
+        return cls(*values.reshape(-1, len(REQUIRED)).T)
+
 
 def shared_bytes(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) -> Floats:
     """Returns a lower bound on the compiled kernel's shared memory."""
@@ -46,7 +53,7 @@ def shared_bytes(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) -> Float
     if limits.platform != "cuda" or shape.hidden_size % 16:
         return operands * (limits.platform == "hip") * (tiles.stages > 1)
     # An asynchronous multiply reads its buffer while the next ones load, so it needs one more.
-    buffers = tiles.stages - 1 + _multiplies_asynchronously(tiles, shape, limits)
+    buffers = tiles.stages - 1 + multiplies_asynchronously(tiles, shape, limits)
     return np.asarray(operands * buffers)
 
 
@@ -76,20 +83,42 @@ def gemm_cycles(
     return up, down
 
 
-def _cycles(
-    tiles: Tiles, shape: LayerShape, limits: DeviceLimits, tokens: int, columns: int, depth: int
-) -> Floats:
+class Work(NamedTuple):
+    """How one GEMM's work falls on the device, for each of many configs."""
+
+    experts: float
+    rows: float
+    """The mean number of rows of an active expert."""
+    blocks_per_expert: Floats
+    programs: Floats
+    per_processor: Floats
+    """The number of programs that the busiest processor runs."""
+    resident: Floats
+    """How many of those run at once."""
+
+
+def work_of(
+    tiles: Tiles, shape: LayerShape, limits: DeviceLimits, tokens: int, columns: int
+) -> Work:
     experts = shape.active_experts(tokens)
     rows = tokens * shape.topk / shape.ep_size / experts
     blocks_per_expert = np.maximum(1, np.minimum(rows / tiles.m + 0.5, np.ceil(tokens / tiles.m)))
     programs = np.ceil(experts * blocks_per_expert) * np.ceil(columns / tiles.n)
     per_processor = np.ceil(programs / limits.processors)
     resident = np.minimum(_resident_programs(tiles, shape, limits), per_processor)
+    return Work(experts, rows, blocks_per_expert, programs, per_processor, resident)
+
+
+def _cycles(
+    tiles: Tiles, shape: LayerShape, limits: DeviceLimits, tokens: int, columns: int, depth: int
+) -> Floats:
+    work = work_of(tiles, shape, limits, tokens, columns)
+    experts, rows, blocks_per_expert, _, per_processor, resident = work
     steps = np.ceil(depth / tiles.k)
 
     # One program's step along K is bound by its multiply or by the bytes that it moves.
     step_bytes = tiles.k * shape.weight_bytes
-    asynchronous = _multiplies_asynchronously(tiles, shape, limits)
+    asynchronous = multiplies_asynchronously(tiles, shape, limits)
     flops = _MMA_FLOPS * (1 + asynchronous) * 2 / scheme_of(shape.quantization).activation_bytes
     step = _slowest(
         2 * tiles.m * tiles.n * tiles.k / flops,
@@ -118,7 +147,7 @@ def _resident_programs(tiles: Tiles, shape: LayerShape, limits: DeviceLimits) ->
     return np.asarray(np.maximum(1, np.minimum(by_shared, _REGISTERS // (registers * threads))))
 
 
-def _multiplies_asynchronously(
+def multiplies_asynchronously(
     tiles: Tiles, shape: LayerShape, limits: DeviceLimits
 ) -> NDArray[np.bool_]:
     """Whether each tile uses Hopper's warp-group multiply, which takes 64 rows.

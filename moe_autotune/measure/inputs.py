@@ -1,5 +1,6 @@
 """Made-up inputs for a layer group. They never draw on the engine's random state."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.routing import draw_routing, ids_of
 from moe_autotune.policy.observed import OBSERVED, Ints, Observed
+from moe_autotune.records import Bucket
+from moe_autotune.search.bench import HEATS
 
 _CHOSEN_LOGIT = 12.0
 """A logit so far above the other experts' 0 that top-k picks the drawn experts."""
@@ -76,3 +79,35 @@ class Inputs:
         hidden = torch.empty((tokens, shape.hidden_size), dtype=self._dtype, device=device)
         logits = torch.zeros((tokens, shape.num_experts), device=device)
         return hidden, RoutingDraw(*self._adapter.select(hidden, logits))
+
+
+class RaceInputs:
+    """The hidden states and the draws of routing that one bucket's graphs read.
+
+    Another routing is written into the same tensors, so no graph has to be captured again.
+    """
+
+    def __init__(
+        self, adapter: Adapter, observed: Observed, bucket: Bucket, distribution: str, calls: int
+    ) -> None:
+        self._adapter, self._observed = adapter, observed
+        self._bucket, self._distribution, self._calls = bucket, distribution, calls
+        self.hidden = Inputs(adapter, bucket.tokens).hidden(bucket.tokens)
+        self._routing = HEATS
+        # A router may return a buffer of its own, which its next call would write over.
+        self.draws = [RoutingDraw(d.weights.clone(), d.ids.clone()) for d in self._draw(HEATS)]
+
+    def select(self, routing: int) -> None:
+        """Fill `draws` with the routing of this number, which is the same at every return to it."""
+        if routing != self._routing:
+            self._routing = -1  # Running out of memory below would leave parts of two routings.
+            for held, drawn in zip(self.draws, self._draw(routing), strict=True):
+                held.weights.copy_(drawn.weights)
+                held.ids.copy_(drawn.ids)
+            self._routing = routing
+
+    def _draw(self, routing: int) -> Iterator[RoutingDraw]:
+        bucket = self._bucket
+        inputs = Inputs(self._adapter, routing << 32 | bucket.tokens, self._observed)
+        for _ in range(self._calls):
+            yield inputs.routing(self.hidden, self._distribution, bucket.real_tokens)

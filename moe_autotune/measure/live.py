@@ -1,23 +1,20 @@
 """The bench that the search sees in a server: timings on the live weights."""
 
-import math
 from collections import defaultdict
 
 import numpy as np
-import torch
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
-from moe_autotune.measure.inputs import Inputs, RoutingDraw
-from moe_autotune.measure.routing import RACE_ROUTING
+from moe_autotune.measure.inputs import Inputs, RaceInputs
+from moe_autotune.measure.routing import RACE_ROUTING, draws_per_timing
 from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch
 from moe_autotune.policy.observed import OBSERVED
 from moe_autotune.records import Bucket, Candidate
-from moe_autotune.search.bench import State
+from moe_autotune.search.bench import HEATS, State
 
-_MIN_CALLS, _MAX_CALLS = 4, 32
-_L2_TURNOVERS = 4
+_SKEW_DRAWS = 32
 _STEADY_TIMINGS, _STALLS_FORGIVEN = 6, 2
 _MAX_SPREAD, _INTERPRETER_SPREAD = 1.2, 3.0
 
@@ -33,7 +30,7 @@ def race_skew(runner: Runner, bucket: Bucket) -> tuple[float, float]:
     if skew := runner.observed.at(tokens):
         return skew.active, skew.loads[0]
     inputs = Inputs(adapter, bucket.tokens)
-    draws = (inputs.draw(tokens, RACE_ROUTING).flatten() for _ in range(_MAX_CALLS))
+    draws = (inputs.draw(tokens, RACE_ROUTING).flatten() for _ in range(_SKEW_DRAWS))
     loads = [np.bincount(ids)[: adapter.shape.local_experts] for ids in draws]
     return float(np.mean([(each > 0).sum() for each in loads])), float(np.mean([*map(max, loads)]))
 
@@ -48,7 +45,9 @@ class LiveBench:
         self.samples = 0
         self._runner, self.deadline = runner, deadline
         self._bucket: Bucket | None = None
-        self._inputs: tuple[torch.Tensor, list[RoutingDraw]] | None = None
+        self._inputs: RaceInputs | None = None
+        self._launched: set[tuple[Candidate, int]] = set()
+        """The candidates that have run on these inputs, each with the number of its routing."""
         self._stopwatches: dict[Candidate, Stopwatch] = {}
         self._stock_ms: dict[Bucket, list[float]] = defaultdict(list)
 
@@ -61,14 +60,16 @@ class LiveBench:
     def wait(self) -> None:
         self._runner.pool.wait(self.deadline.left_s)
 
-    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
+    def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
         if bucket != self._bucket:
             self.release()
             self._bucket = bucket
 
         def timed() -> float:
+            inputs = self._inputs = self._inputs or self._make_inputs(bucket)
+            inputs.select(routing)
             if candidate not in self._stopwatches:
-                self._stopwatches[candidate] = self._stopwatch(bucket, candidate)
+                self._stopwatches[candidate] = self._stopwatch(inputs, candidate)
             return self._stopwatches[candidate]() / self.calls(bucket)
 
         if not self.samples:
@@ -76,7 +77,8 @@ class LiveBench:
             # ones.
             self.check(bucket, self._runner.adapter.stock(bucket.tokens))
         self.samples += 1
-        first = candidate not in self._stopwatches
+        first = candidate not in self._stopwatches or (candidate, routing) not in self._launched
+        self._launched.add((candidate, routing))
         latency_ms = self._runner.attempt(candidate, bucket.tokens, timed, first=first)
         if latency_ms and candidate == self._runner.adapter.stock(bucket.tokens):
             self._stock_ms[bucket].append(latency_ms)
@@ -108,21 +110,17 @@ class LiveBench:
 
     def release(self) -> None:
         self._stopwatches.clear()
+        self._launched.clear()
         self._bucket = self._inputs = None
 
-    def _stopwatch(self, bucket: Bucket, candidate: Candidate) -> Stopwatch:
+    def _make_inputs(self, bucket: Bucket) -> RaceInputs:
+        runner = self._runner
+        distribution = race_routing(runner, bucket)
+        return RaceInputs(runner.adapter, runner.observed, bucket, distribution, self.calls(bucket))
+
+    def _stopwatch(self, inputs: RaceInputs, candidate: Candidate) -> Stopwatch:
         runner, adapter = self._runner, self._runner.adapter
-        if self._inputs is None:
-            # The draws are the same whenever the search returns to this bucket, so that timings
-            # compare.
-            inputs = Inputs(adapter, bucket.tokens, runner.observed)
-            hidden = inputs.hidden(bucket.tokens)
-            draws = [
-                inputs.routing(hidden, race_routing(runner, bucket), bucket.real_tokens)
-                for _ in range(self.calls(bucket))
-            ]
-            self._inputs = hidden, draws
-        hidden, draws = self._inputs
+        hidden, draws = inputs.hidden, inputs.draws
 
         def run(calls: int = len(draws)) -> None:
             for i, routing in enumerate(draws[:calls]):
@@ -135,10 +133,8 @@ class LiveBench:
         return runner.timer.prepare(run)
 
     def calls(self, bucket: Bucket) -> int:
-        """Returns the layer calls per timing: enough to leave L2 as cold as serving does."""
+        """Returns the number of layer calls in one timing."""
         adapter = self._runner.adapter
         if adapter.environment.interpreted:
             return 1
-        bytes_read = adapter.shape.active_experts(bucket.real_tokens) * adapter.shape.expert_bytes
-        calls = math.ceil(_L2_TURNOVERS * adapter.limits.l2_bytes / bytes_read)
-        return min(max(calls, _MIN_CALLS), _MAX_CALLS)
+        return draws_per_timing(adapter.shape, adapter.limits.l2_bytes, bucket.real_tokens)

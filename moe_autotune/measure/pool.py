@@ -35,13 +35,14 @@ class CompilerPool:
     def __init__(self, workers: int, exchange: Path | None = None) -> None:
         """`exchange` is a folder through which the ranks of one host share what they compile."""
         self.builds: dict[str, Build] = {}
-        self._workers, self._exchange = workers, exchange
+        self.workers, self._exchange = workers, exchange
         self._queue: list[tuple[int, int, str, str, str, Path]] = []
         self._priorities: dict[str, int] = {}
         self._taken: set[str] = set()
         self._order = itertools.count()
         self._threads: list[threading.Thread] = []
         self._children: set[subprocess.Popen[str]] = set()
+        self._running = 0
         self._closed = False
         self._changed = threading.Condition()
 
@@ -58,7 +59,8 @@ class CompilerPool:
             heapq.heappush(
                 self._queue, (priority, next(self._order), key, line, triton_cache, note)
             )
-            if len(self._threads) < self._workers:
+            # A process takes a second to start, so none is added while others have nothing to do.
+            if len(self._threads) < min(self.workers, self._running + len(self._queue)):
                 self._threads.append(threading.Thread(target=self._serve, daemon=True))
                 self._threads[-1].start()
             self._changed.notify_all()
@@ -98,6 +100,7 @@ class CompilerPool:
                 child = None
             with self._changed:
                 self.builds[key] = build
+                self._running -= 1
                 self._changed.notify_all()
         self._reap(child)
 
@@ -110,6 +113,7 @@ class CompilerPool:
                 _, _, key, line, triton_cache, note = heapq.heappop(self._queue)
                 if key not in self._taken:
                     self._taken.add(key)
+                    self._running += 1
                     return key, line, triton_cache, note
 
     def _spawn(self, triton_cache: str) -> subprocess.Popen[str]:

@@ -3,16 +3,19 @@
 import os
 from pathlib import Path
 
-MAX_COMPILERS = 16
 _COMPILER_BYTES = 1 << 30
 """A compiler with its assembler peaks well below this, even on tiles that spill."""
+_COMPILER_TASKS = 8
+"""The threads and processes that one compiler adds, its assembler and our watch on it included."""
 
 
 def compiler_count(sharers: int, root: Path = Path("/")) -> int:
     """`sharers` is the number of ranks on this host that compile at the same time."""
     cores = min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])
+    # Half of the memory and of the tasks are left to the engine.
     by_memory = min(_free_bytes(root), default=_COMPILER_BYTES) // 2 // _COMPILER_BYTES
-    return max(1, min(int(min(cores, by_memory) // sharers), MAX_COMPILERS))
+    by_tasks = [tasks // 2 // _COMPILER_TASKS for tasks in _free_tasks(root)]
+    return max(1, int(min(cores, by_memory, *by_tasks) // sharers))
 
 
 def _cpu_quotas(root: Path) -> list[float]:
@@ -35,6 +38,14 @@ def _free_bytes(root: Path) -> list[int]:
             used = sum(n for key in counters for n in _numbers(group / "memory.stat", key))
             free += [total - used for total in _numbers(group / limit)]
     return free
+
+
+def _free_tasks(root: Path) -> list[int]:
+    return [
+        limit - sum(_numbers(group / "pids.current"))
+        for group in _cgroups(root, "pids")
+        for limit in _numbers(group / "pids.max")
+    ]
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:

@@ -1,5 +1,7 @@
 """Synthetic routing, as the common schema defines it (docs/export.md)."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,24 @@ POWER_LAWS = {"power_law_1.01": 1.01, "power_law_1.2": 1.2}
 BALANCED = "balanced"
 RACE_ROUTING = "power_law_1.01"
 """Races use a skewed routing, as trained routers give. The engines' tuners use a uniform one."""
+_MIN_DRAWS, _MAX_DRAWS = 4, 32
+_L2_TURNOVERS = 4
+_EXPERTS_PER_TIMING = 128
+"""With this many experts' loads in a timing, luck shifts the work of an M tile by about 1.5%."""
+_LEAST_TILE_ROWS, _MANY_TILES_ROWS = 16, 512
+
+
+def draws_per_timing(shape: LayerShape, l2_bytes: int, tokens: int) -> int:
+    """Returns the number of layer calls in one timing, each of which has its own draw.
+
+    They are enough to leave L2 as cold as serving does, and to even out how well each expert's rows
+    happen to fill its tiles. That luck is absent while one tile holds every token, and slight once
+    an expert has many tiles.
+    """
+    draws = _L2_TURNOVERS * l2_bytes / (shape.active_experts(tokens) * shape.expert_bytes)
+    if tokens > _LEAST_TILE_ROWS and tokens * shape.topk / shape.num_experts < _MANY_TILES_ROWS:
+        draws = max(draws, _EXPERTS_PER_TIMING / shape.local_experts)
+    return min(max(math.ceil(draws), _MIN_DRAWS), _MAX_DRAWS)
 
 
 def draw_routing(

@@ -5,6 +5,9 @@ from typing import Protocol
 
 from moe_autotune.records import Bucket, Candidate
 
+HEATS = 0
+"""The number of the routing on which all of a bucket's heats are timed."""
+
 
 class State(Enum):
     """Whether a candidate can be timed at a bucket."""
@@ -25,8 +28,11 @@ class Bench(Protocol):
     def wait(self) -> None:
         """Return when a compilation has ended, or after a short while."""
 
-    def sample(self, bucket: Bucket, candidate: Candidate) -> float | None:
-        """Returns one timing of a ready candidate in milliseconds, or None if it cannot run."""
+    def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
+        """Returns one timing of a ready candidate in milliseconds, or None if it cannot run.
+
+        Timings with the same `routing` number have the same draws, and a new number has new ones.
+        """
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         """Whether the candidate's output matches stock's."""

@@ -13,6 +13,8 @@ from moe_autotune.search.stats import MIN_PAIRS, Noise
 _QUIET_SIGMA = 0.03
 _MAX_NOISE_FACTOR = 3.0
 """Above `_QUIET_SIGMA`, the samples allowed grow with the variance, up to this factor."""
+_FINAL_SHARE = 0.2
+"""The share of a race's samples that its heat must leave for a final."""
 _IMPATIENT_BELOW = 1 / 3
 """With this share of the time left, a heat no longer waits for its slowest compilations."""
 _NEAREST_TO_ROOFLINE = 1.2
@@ -97,7 +99,8 @@ class Field:
         ready = self.those(State.READY, race, entrants)
         if self.those(State.COMPILING, race, entrants):
             self.cut_short.add(race)
-        for_heat = max(left * share - noisy * 2 * MIN_PAIRS, min(left, len(ready) + 1))
+        for_final = max(noisy * 2 * MIN_PAIRS, _FINAL_SHARE * left * share)
+        for_heat = max(left * share - for_final, min(left, len(ready) + 1))
         # A final may borrow from the later heats, but leaves each enough to time its entrants.
         reserved = sum(len(others) + 1 + 2 * MIN_PAIRS for others in heats.values())
         in_all = max(left - reserved, for_heat)

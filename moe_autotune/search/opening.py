@@ -35,10 +35,16 @@ class Opening:
     ) -> None:
         self._field, self._family, self._races = field, family, list(races)
         self._seeds = {
-            race: {s: None for s in seeds.get(race.bucket, ()) if s != race.stock} for race in races
+            race: {
+                s: None
+                for s in seeds.get(race.bucket, ())
+                if s != race.stock and family.is_valid(s)
+            }
+            for race in races
         }
-        # One bucket's stock has to be compiled anyway, so it is a free rival in the others.
-        field.compiled |= dict.fromkeys(c for r in races for c in (r.stock.up, r.stock.down))
+        # One bucket's stock and seeds have to be compiled anyway, so they are free in the others.
+        certain = (each for race in races for each in (race.stock, *self._seeds[race]))
+        field.compiled |= dict.fromkeys(c for each in certain for c in (each.up, each.down))
         rankings = [prior.ranking(race.bucket.tokens) for race in races]
         shortlisted = (config for ranking in rankings for config in islice(ranking, SHORTLIST))
         self._configs = list(dict.fromkeys([*shortlisted, *filter(family.adapt, field.compiled)]))

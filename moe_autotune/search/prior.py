@@ -1,12 +1,12 @@
-"""Ranks configs before any is timed: by what won on similar layers, and by a cost model."""
+"""Ranks configs before any is timed: by similar layers' winners, a cost model and any advice."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from moe_autotune.kernels.base import Floats, KernelFamily
+from moe_autotune.kernels.base import Advice, Floats, KernelFamily
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6
@@ -40,6 +40,10 @@ class Example:
     """Top-k over the number of EP ranks."""
     hidden_size: int | None = None
 
+    @property
+    def is_from_file(self) -> bool:
+        return self.hidden_size is None
+
     @classmethod
     def from_decision(cls, decision: Decision) -> "Example":
         shape = decision.shape
@@ -64,34 +68,47 @@ class Prior:
     """Scores the configs of one kernel family for one shape and device, without timing any."""
 
     def __init__(
-        self, family: KernelFamily, shape: LayerShape, device: str, examples: Iterable[Example]
+        self,
+        family: KernelFamily,
+        shape: LayerShape,
+        device: str,
+        examples: Iterable[Example],
+        advice: Advice | None = None,
     ) -> None:
         self._family, self.shape = family, shape
+        self._rankings: dict[int, dict[Config, float]] = {}
         examples = list(examples)
+        if advice and not advice.knows_device and _has_own_file(examples, shape, device):
+            advice = None  # Brute force on this very device says more than a guess from others.
+        self._advice = advice
         adapted = {c: family.adapt(c) for c in dict.fromkeys(e.candidate.up for e in examples)}
         usable = [(e, config) for e in examples if (config := adapted[e.candidate.up])]
         self._examples = [example for example, _ in usable]
         self._space = family.space(config for _, config in usable)
+        if advice:
+            self._space = list(dict.fromkeys([*self._space, *advice.configs]))
         self._points = family.coordinates(self._space)
         index = {config: i for i, config in enumerate(self._space)}
         winners, self._winner_of = np.unique(
             np.array([index[config] for _, config in usable], dtype=np.intp), return_inverse=True
         )
         self._winners = self._points[winners]
-        self._support = _similarity(self._points, self._winners)
+        self._support = similarity(self._points, self._winners)
         self._shape_distance = _shape_distances(self._examples, shape, device)
         self._log_rows = np.log2([_rows_per_expert(example) for example in self._examples])
 
-    def ranking(self, tokens: int) -> dict[Config, float]:
+    def ranking(self, tokens: int) -> Mapping[Config, float]:
         """Returns the configs worth compiling, best first, each with a score on a log scale."""
-        scores = self._scores(self._space, self._support, tokens)
-        order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
-        configs = (self._space[i] for i in order.tolist())
-        return dict(zip(configs, scores[order].tolist(), strict=True))
+        if tokens not in self._rankings:
+            scores = self._scores(self._space, self._support, tokens)
+            order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
+            configs = (self._space[i] for i in order.tolist())
+            self._rankings[tokens] = dict(zip(configs, scores[order].tolist(), strict=True))
+        return self._rankings[tokens]
 
     def score(self, configs: Sequence[Config], tokens: int) -> dict[Config, float]:
         """Returns scores as `ranking` does, but unordered, for configs in or outside the space."""
-        support = _similarity(self._family.coordinates(configs), self._winners)
+        support = similarity(self._family.coordinates(configs), self._winners)
         scores = self._scores(configs, support, tokens)
         return {c: float(s) for c, s in zip(configs, scores, strict=True) if np.isfinite(s)}
 
@@ -108,6 +125,8 @@ class Prior:
         known = np.log(support @ votes + np.exp(-_UNKNOWN_DISTANCE))
         up, down = self._family.estimate(configs, tokens)
         scores = known - _MODEL_WEIGHT * np.log(up + down)
+        if advice := self._advice:
+            scores += advice.weight * (advice.scores(configs, tokens) - scores)
         return np.where(self._family.worth_compiling(configs, tokens), scores, -np.inf)
 
     def _distances(self, tokens: int) -> Floats:
@@ -115,13 +134,20 @@ class Prior:
         return np.asarray(self._shape_distance + np.abs(self._log_rows - np.log2(rows)))
 
 
-def _similarity(points: Floats, others: Floats) -> Floats:
-    similarity = np.ones((len(points), len(others)))
+def similarity(points: Floats, others: Floats, reach: float = _BLUR) -> Floats:
+    """Returns, for each pair, a number that falls from 1 as their L1 distance grows."""
+    alike = np.ones((len(points), len(others)))
     for axis in range(points.shape[1]):
         # A knob has few values, so this is much less work than an exponential per pair.
         values, rows = np.unique(points[:, axis], return_inverse=True)
-        similarity *= np.exp(-np.abs(values[:, None] - others[:, axis]) / _BLUR)[rows]
-    return similarity
+        alike *= np.exp(-np.abs(values[:, None] - others[:, axis]) / reach)[rows]
+    return alike
+
+
+def _has_own_file(examples: Iterable[Example], shape: LayerShape, device: str) -> bool:
+    """Whether there is a config file for this device and these weights, for a layer of any size."""
+    names = {e.device for e in examples if e.is_from_file and e.quantization == shape.quantization}
+    return any(device_distance(name, device) == 0 for name in names)
 
 
 def _rows_per_expert(example: Example) -> float:

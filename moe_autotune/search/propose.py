@@ -10,6 +10,7 @@ from moe_autotune.kernels.base import Floats, KernelFamily
 from moe_autotune.records import Candidate, Config
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Race
+from moe_autotune.search.surrogate import hopes
 
 SHORTLIST = 300
 _COMPILED_BONUS = 1.2
@@ -36,10 +37,14 @@ class Proposer:
         """Yields the winners of nearly identical shapes, and then the prior's best configs."""
         tokens = race.bucket.tokens
         yield from self._prior.closest_winners(tokens, 2)
-        ranking = self._prior.ranking(tokens)
-        shortlist = dict(islice(ranking.items(), SHORTLIST))
-        shortlist |= {config: ranking[config] for config in self._compiled if config in ranking}
-        yield from self._spread(shortlist, race)
+        yield from self._spread(self._shortlist(self._prior.ranking(tokens)), race)
+
+    def from_timings(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
+        """Yields the configs that are likeliest to beat the leader, by the others' timings."""
+        ranking = self._prior.ranking(race.bucket.tokens)
+        timed = {c.up: e.mean for c, e in race.estimates.items() if c.up == c.down}
+        scores = hopes(self._family, ranking, timed)
+        yield from self._spread(self._shortlist(scores), race)
 
     def local_moves(self, race: Race, races: Sequence[Race]) -> Iterator[Candidate]:
         """Yields the leaders of nearby buckets, and then small changes to this bucket's leader."""
@@ -82,6 +87,10 @@ class Proposer:
         for one in standings:
             for other in standings:
                 yield from self._pair(one.up, other.down)
+
+    def _shortlist(self, ranking: Mapping[Config, float]) -> dict[Config, float]:
+        compiled = {config: ranking[config] for config in self._compiled if config in ranking}
+        return dict(islice(ranking.items(), SHORTLIST)) | compiled
 
     def _pair(self, up: Config, down: Config) -> list[Candidate]:
         candidate = Candidate(self._family.name, up, down)

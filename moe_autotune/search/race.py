@@ -1,19 +1,22 @@
 """The race in one bucket: heats find a leader, and a final against stock may promote it."""
 
+import itertools
 import math
-import statistics
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from moe_autotune.records import Bucket, Candidate
-from moe_autotune.search.bench import Bench
-from moe_autotune.search.stats import MIN_PAIRS, Estimate, Noise, judge
+from moe_autotune.search.bench import HEATS, Bench
+from moe_autotune.search.final import Final
+from moe_autotune.search.stats import MIN_PAIRS, Estimate, Noise, reconcile
 
 MIN_RIVALS = 2
 _CONTENDER_SIGMAS = 1.3
 _TIE = 0.004
 """Differences below this are not worth a sample, or another kernel to serve with."""
-_MAX_PAIRS = 24
+_MOST_DEFEATS = 2
+"""A candidate leaves the race once this many finals have shown that it gains too little."""
 _TRIES = 3
 """A timing that looks stalled is taken again, until there have been this many."""
 _FAR_BEHIND = math.log(1.6)
@@ -54,11 +57,15 @@ class Race:
         self.abandoned = False
         """Whether the race was given up, because stock cannot be timed at this bucket."""
         self.samples = 0
+        self.progress = 0.0
+        """The sum of each winner's lead over the one that it replaced, in log units."""
         self._bench = bench
         self._noise = Noise(pooled)
         self._latest: dict[Candidate, float] = {}
         self._correct = {stock}
+        self._routings = itertools.count(HEATS + 1)
         self._lost_finals = 0
+        self._defeats = Counter[Candidate]()
         self._unsplit: Candidate | None = None
 
     @property
@@ -92,35 +99,45 @@ class Race:
         self.leader = self._best_correct(in_use)
         if self.abandoned or self.stock not in self.estimates:
             return
-        promoted = self.result is not None and self.result.winner != self.stock
         if self.result and self.result.winner not in self.estimates:
             # The winner has failed since it was promoted, so it is withdrawn.
-            self.result, promoted = None, False
-        if self.leader != self.stock and not (self.result and self.result.winner == self.leader):
-            promoted = self._final(self.leader, limit) or promoted
-        if not promoted and not self.abandoned and self._bench.time_left_s() > 0:
+            self.result = None
+        if self._may_replace_winner(self.leader):
+            self._final(self.leader, (limit - self.samples) // 2)
+        if self._winner == self.stock and self._can_sample():
             stock_ms = math.exp(self.estimates[self.stock].mean)
             self.result = Result(self.bucket, self.stock, self.stock, stock_ms, stock_ms)
+
+    @property
+    def _winner(self) -> Candidate:
+        return self.result.winner if self.result else self.stock
+
+    def _may_replace_winner(self, candidate: Candidate) -> bool:
+        return candidate != self.stock and self._lead(candidate) > 0
+
+    def _lead(self, candidate: Candidate) -> float:
+        return self.estimates[self._winner].mean - self.estimates[candidate].mean
 
     def _settle_close_calls(self, limit: int) -> None:
         while self.samples < limit and self._can_sample():
             contenders = self._contenders()
-            least_known = min(contenders, key=lambda c: self.estimates[c].samples)
-            error = self._noise.sigma / math.sqrt(self.estimates[least_known].samples)
-            if len(contenders) == 1 or error < _TIE:
+            fewest = min(estimate.samples for _, estimate in contenders)
+            if len(contenders) == 1 or self._noise.sigma / math.sqrt(fewest) < _TIE:
                 return
-            self._sample(least_known)
+            least_known = [c for c, estimate in contenders if estimate.samples < fewest + 0.5]
+            for candidate in least_known[: limit - self.samples]:
+                self._sample(candidate)
 
-    def _contenders(self) -> list[Candidate]:
+    def _contenders(self) -> list[tuple[Candidate, Estimate]]:
         """Returns the candidates that may still be the fastest, best first."""
-        standings = self.standings()
-        best, sigma = self.estimates[standings[0]], self._noise.sigma
+        standings = sorted(self.estimates.items(), key=lambda item: item[1].mean)
+        best, sigma = standings[0][1], self._noise.sigma
 
         def contends(other: Estimate) -> bool:
             error = sigma * math.sqrt(1 / best.samples + 1 / other.samples)
             return other.mean - best.mean <= _CONTENDER_SIGMAS * error
 
-        return [candidate for candidate in standings if contends(self.estimates[candidate])]
+        return [(candidate, estimate) for candidate, estimate in standings if contends(estimate)]
 
     def _best_correct(self, in_use: Collection[Candidate]) -> Candidate:
         """Returns the fastest candidate whose output matches stock's, and drops any that differ."""
@@ -141,60 +158,75 @@ class Race:
                 del self.estimates[candidate]
         return self.stock
 
-    def _final(self, challenger: Candidate, limit: int) -> bool:
-        """Time the challenger against stock in pairs, and return whether it is promoted.
-
-        Only fresh timings count, because those that made it the leader are biased in its favour.
-        """
-        pairs: list[tuple[float, float]] = []
-        allowed = min(_MAX_PAIRS, (limit - self.samples) // 2)
-        verdict = None if allowed >= MIN_PAIRS else False
-        while verdict is None and len(pairs) < allowed:
-            # Each goes first in turn, so that a steady drift cancels.
-            order = (self.stock, challenger)[:: -1 if len(pairs) % 2 else 1]
-            times = {candidate: self._sample(candidate) for candidate in order}
-            stock, ours = times[self.stock], times[challenger]
-            if stock is None or ours is None:
-                return False
-            pairs.append((stock, ours))
-            verdict = judge([stock - ours for stock, ours in pairs], self._noise, self._lost_finals)
-        if verdict:
-            stock_ms, winner_ms = (math.exp(statistics.fmean(t)) for t in zip(*pairs, strict=True))
-            if challenger.up == challenger.down:
-                self._unsplit = challenger
-            unsplit = None if self._unsplit == challenger else self._unsplit
-            self.result = Result(
-                self.bucket, self.stock, challenger, stock_ms, winner_ms, unsplit=unsplit
-            )
-        elif pairs:
+    def _final(self, challenger: Candidate, pairs: int) -> None:
+        """Time the challenger against stock, and promote it if it wins."""
+        if pairs < MIN_PAIRS:
+            return
+        both = self.stock, challenger
+        final = Final(self._time, self._noise, {c: self.estimates[c].mean for c in both})
+        verdict = final.run(self._routings, pairs, self._lost_finals)
+        if not final.gains or not all(candidate in self.estimates for candidate in both):
+            return
+        self._learn_from(final, challenger)
+        if not verdict:
             self._lost_finals += 1
-        return bool(verdict)
+            self._defeats[challenger] += verdict is False
+            if self._defeats[challenger] >= _MOST_DEFEATS:
+                # The heats' routing may favour it for good, and it would keep others from a final.
+                del self.estimates[challenger]
+                self.leader = self._winner
+        elif self._may_replace_winner(challenger) or self._winner == self.stock:
+            self._promote(challenger, final)
+
+    def _learn_from(self, final: Final, challenger: Candidate) -> None:
+        stock, ours = self.estimates[self.stock], self.estimates[challenger]
+        if abs(final.gain - (stock.mean - ours.mean)) <= self._noise.outlier:
+            reconcile(stock, ours, final.gain, len(final.gains))
+        else:
+            # One of the two was timed wrongly in the heats.
+            self.estimates[self.stock] = Estimate(final.stock_time, 1)
+            self.estimates[challenger] = Estimate(final.stock_time - final.gain, 1)
+
+    def _promote(self, challenger: Candidate, final: Final) -> None:
+        self.progress += self._lead(challenger)
+        if challenger.up == challenger.down:
+            self._unsplit = challenger
+        unsplit = None if self._unsplit == challenger else self._unsplit
+        times_ms = math.exp(final.stock_time), math.exp(final.stock_time - final.gain)
+        self.result = Result(self.bucket, self.stock, challenger, *times_ms, unsplit=unsplit)
 
     def _can_sample(self) -> bool:
         return not self.abandoned and self._bench.time_left_s() > 0
 
-    def _sample(self, candidate: Candidate) -> float | None:
-        """Returns one timing in log units, or None if the candidate failed or time has run out.
+    def _time(self, candidate: Candidate, routing: int) -> float | None:
+        """Returns one timing in log units, or None if the candidate failed or time has run out."""
+        if not self._can_sample():
+            return None
+        self.samples += 1
+        if (latency_ms := self._bench.sample(self.bucket, candidate, routing)) is None:
+            self.estimates.pop(candidate, None)
+            self.abandoned = candidate == self.stock
+            return None
+        return math.log(latency_ms)
+
+    def _sample(self, candidate: Candidate) -> None:
+        """Add one timing on the heats' routing to the candidate's estimate.
 
         A stall can only lengthen a timing. So one that is far too long is taken again, and one that
         is far too short shows that the earlier ones were stalled.
         """
         known, outlier = self.estimates.get(candidate), self._noise.outlier
-        best = min((estimate.mean for estimate in self.estimates.values()), default=math.inf)
-        longest = known.mean + outlier if known else best + _FAR_BEHIND
+        means = (estimate.mean for estimate in self.estimates.values())
+        longest = known.mean + outlier if known else min(means, default=math.inf) + _FAR_BEHIND
         values: list[float] = []
         while len(values) < (_TRIES if known else 2) and self._can_sample():
-            latency_ms = self._bench.sample(self.bucket, candidate)
-            self.samples += 1
-            if latency_ms is None:
-                self.estimates.pop(candidate, None)
-                self.abandoned = candidate == self.stock
-                return None
-            values.append(math.log(latency_ms))
-            if values[-1] <= longest:
+            if (value := self._time(candidate, HEATS)) is None:
+                return
+            values.append(value)
+            if value <= longest:
                 break
         if not values:
-            return None
+            return
         value = min(values)
         if known and value < known.mean - outlier:
             del self.estimates[candidate]
@@ -204,4 +236,3 @@ class Race:
         self.estimates.setdefault(candidate, Estimate()).add(value)
         if candidate != self.stock:
             self.rivals.add(candidate)
-        return value

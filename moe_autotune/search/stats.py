@@ -11,8 +11,8 @@ MIN_GAIN = math.log(1.02)
 MIN_PAIRS = 3
 _PROOF_SIGMAS = 3.5
 """The standard errors that a gain must reach. It is high, as the test runs after every pair."""
-_SIGMAS_PER_LOST_FINAL = 0.35
-"""The bar rises with each lost final, as each challenger is another chance of a false win."""
+_ROUTING_LUCK = 0.015
+"""How far one timing's draws of routing may favour a tile over another (docs/search.md)."""
 _GIVE_UP_SIGMAS = 1.5
 _OUTLIER_SIGMAS = 6
 _LEAST_OUTLIER = math.log(1.15)
@@ -32,28 +32,31 @@ class Noise:
     def __init__(self, pooled: Noise | None = None) -> None:
         self._pooled = pooled
         self._squares = 0.0
-        self._degrees = 0
+        self._count, self._degrees = 0, 0.0
 
     def add_repeat(self, first: float, second: float) -> None:
-        self._squares += (first - second) ** 2 / 2
-        self._degrees += 1
+        """Successive differences overlap, so each is worth less than one degree of freedom."""
+        self.add_deviation((first - second) / math.sqrt(2), degrees=0.5)
+
+    def add_deviation(self, deviation: float, degrees: float = 1) -> None:
+        """Add a value that has a mean of zero, and the spread of one timing."""
+        self._squares += deviation**2
+        self._count += 1
+        self._degrees += degrees
         if self._pooled:
-            self._pooled.add_repeat(first, second)
+            self._pooled.add_deviation(deviation, degrees)
 
     @property
     def degrees(self) -> float:
-        """The degrees of freedom.
-
-        Successive differences overlap, so each is worth less than one.
-        """
-        return self._pooled.degrees if self._pooled else max(1, self._degrees / 2)
+        """The degrees of freedom."""
+        return self._pooled.degrees if self._pooled else max(1, self._degrees)
 
     @property
     def sigma(self) -> float:
         guess, weight = (
             (self._pooled.sigma, _BORROWED_DEGREES) if self._pooled else (_FIRST_GUESS, 2)
         )
-        return math.sqrt((self._squares + weight * guess**2) / (self._degrees + weight))
+        return math.sqrt((self._squares + weight * guess**2) / (self._count + weight))
 
     @property
     def outlier(self) -> float:
@@ -77,15 +80,31 @@ class Estimate:
         self.samples = 1 / (1 / self.samples + (_DRIFT / sigma) ** 2)
 
 
+def reconcile(stock: Estimate, challenger: Estimate, gain: float, pairs: int) -> None:
+    """Move two estimates towards a final's gain, and the less certain of them further.
+
+    Only the gain carries over, because a final's routing is not the heats'.
+    """
+    surprise = gain - (stock.mean - challenger.mean)
+    variance = 1 / stock.samples + 1 / challenger.samples + 2 / pairs
+    for estimate, sign in ((stock, 1), (challenger, -1)):
+        share = 1 / estimate.samples / variance
+        estimate.mean += sign * share * surprise
+        estimate.samples /= 1 - share
+
+
 def judge(gains: Sequence[float], noise: Noise, lost_finals: int) -> bool | None:
     """Returns True to promote, False to give up, or None to time another pair against stock."""
     pairs = len(gains)
     if pairs < MIN_PAIRS:
         return None
     gain = statistics.fmean(gains)
-    squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * 2 * noise.sigma**2
+    usual_variance = 2 * noise.sigma**2 + _ROUTING_LUCK**2
+    squares = sum((value - gain) ** 2 for value in gains) + _BORROWED_DEGREES * usual_variance
     error = math.sqrt(squares / (pairs - 1 + _BORROWED_DEGREES) / pairs)
-    sigmas = _PROOF_SIGMAS + _SIGMAS_PER_LOST_FINAL * lost_finals
+    # Each final is another chance of a false win. This bar gives the n-th under 1/n² of the
+    # first's chance, so that their sum stays small however long the search goes on.
+    sigmas = math.sqrt(_PROOF_SIGMAS**2 + 4 * math.log(1 + lost_finals))
     # This is Student's t to first order, since early in a search the noise is barely known.
     sigmas *= 1 + (sigmas**2 + 1) / (4 * noise.degrees)
     if gain >= MIN_GAIN and gain >= sigmas * error:

@@ -22,6 +22,7 @@ from moe_autotune.store.journal import Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.examples import Imports
+from moe_autotune.warmup.inherited import Inherited
 from moe_autotune.warmup.server import Server
 
 
@@ -79,9 +80,10 @@ class GroupState:
         return self.released | self.imports.latest
 
     def learn(self, cache: Cache) -> None:
-        """Take this cache's rejections, lifted bans, observed routing and imported configs."""
+        """Take this cache's rejections, lifted bans, observed routing and candidates to try."""
         shape, workload = self.adapter.shape, self.context.settings.workload
         self.imports = Imports(cache, *self.scope)
+        self.inherited = Inherited(cache, *self.scope)
         self.runner.rules.barred.update(rejected_in(cache, *self.scope))
         lifted = {lift.candidate: lift.at for lift in cache.read(LiftedBan, shape=shape)}
         self.released = self.suspects.released | lifted

@@ -58,7 +58,9 @@ def compile_ahead(group: GroupState, decisions: Iterable[Decision], deadline: De
         counts = alone.winners(
             range(decision.low, min(decision.high, group.adapter.max_tokens) + 1)
         )
-        request_variants(group.runner, decision.winner, list(counts), deadline)
+        reached = request_variants(group.runner, decision.winner, list(counts), deadline)
+        for tokens in (reached or {}).values():  # The output check needs stock's variants too.
+            group.runner.prepare(decision.stock, tokens, Priority.SERVING)
 
 
 def _install_winners(group: GroupState, deadline: Deadline) -> None:

@@ -1,6 +1,7 @@
 """The second step of a start: race the planned buckets on the live device, and save decisions."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from moe_autotune import log
@@ -8,14 +9,16 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.policy.buckets import token_range
-from moe_autotune.records import Bucket, Candidate, Decision, after
+from moe_autotune.records import Bucket, Candidate, Decision, Environment, after
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
-from moe_autotune.search.schedule import FULL_SEARCH, QUICK_SEARCH, Search
+from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH, QUICK_SEARCH, Search
 from moe_autotune.warmup.examples import gather_examples
 from moe_autotune.warmup.group import Context, GroupState
+from moe_autotune.warmup.inherited import origin_of
 from moe_autotune.warmup.install import compile_ahead
 from moe_autotune.warmup.interpreted import wide_tiles
+from moe_autotune.warmup.learned import advice_of, shipped_ranker
 from moe_autotune.warmup.ranks import Team
 
 _PROGRESS_EVERY_S = 5.0
@@ -30,7 +33,8 @@ _BUSY = (
 def race(team: Team, context: Context) -> None:
     """Race every group's buckets. Every bucket is decided before any has a second round.
 
-    The groups then share the remaining time evenly, and the leaders collect all ranks' decisions.
+    The groups then share the remaining time evenly: first to finish their searches, and then to go
+    on while that pays. In the end the leaders collect all ranks' decisions.
     """
     budget, races = context.budget, []
     will_race = any(group.to_race for group in team.groups)
@@ -40,12 +44,21 @@ def race(team: Team, context: Context) -> None:
         if group.to_race:
             races.append(_GroupRace(group, context))
             races[-1].open(budget.end_of_opening)
-    for done, each in enumerate(races):
-        each.finish(Deadline.after(budget.end_of_race.left_s / (len(races) - done)))
+    for stage in (_GroupRace.finish, _GroupRace.go_on):
+        for done, each in enumerate(races):
+            stage(each, Deadline.after(budget.end_of_race.left_s / (len(races) - done)))
     team.hand_in()
-    for each in races:
-        compile_ahead(each.group, each.group.decisions.values(), budget.end)
+    if races:
+        # The queue may hold winners that have been beaten since, and is in the order of the races.
+        races[0].group.runner.pool.cancel(Priority.SERVING)
+        for group in team.groups:
+            compile_ahead(group, _busiest_first(group), budget.end)
     team.gather()
+
+
+def _busiest_first(group: GroupState) -> list[Decision]:
+    order = [*group.summary.planned, *(bucket.tokens for bucket in group.to_race), *group.decisions]
+    return [group.decisions[tokens] for tokens in dict.fromkeys(order) if tokens in group.decisions]
 
 
 class _GroupRace:
@@ -58,11 +71,18 @@ class _GroupRace:
         self.group, self._context = group, context
         self._bench = LiveBench(group.runner, Deadline.after(0))
         examples = gather_examples(adapter.environment, group.cache, context.server.config_folders)
-        prior = Prior(adapter.family, adapter.shape, adapter.environment.device, examples)
+        family, shape = adapter.family, adapter.shape
+        advice = advice_of(shipped_ranker(), family, shape, adapter.limits)
+        prior = Prior(family, shape, adapter.environment.device, examples, advice)
         stocks = {bucket: adapter.stock(bucket.tokens) for bucket in group.to_race}
+        self._inherited = {bucket: self._inherited_at(bucket) for bucket in group.to_race}
+        self._log_inherited()
         seeds = {bucket: self._seeds(bucket) for bucket in group.to_race}
-        effort = QUICK_SEARCH if adapter.environment.interpreted else FULL_SEARCH
-        self._search = Search(self._bench, adapter.family, prior, stocks, seeds, effort)
+        effort = LONG_SEARCH if context.server.ahead else FULL_SEARCH
+        if adapter.environment.interpreted:
+            effort = QUICK_SEARCH
+        compilers = group.runner.pool.workers
+        self._search = Search(self._bench, family, prior, stocks, seeds, effort, compilers)
         self._done = dict.fromkeys(group.to_race, 0.0)
         self._next_report = Deadline.after(0)
 
@@ -74,16 +94,52 @@ class _GroupRace:
 
     def finish(self, deadline: Deadline) -> None:
         """Improve on the decisions, including those that came from the cache."""
+        with_traffic = (b.tokens for b, seeds in self._inherited.items() if seeds and b.share)
+        # Serving the old winners again comes before looking for better ones.
+        compile_ahead(
+            self.group, filter(None, map(self.group.decisions.get, with_traffic)), deadline
+        )
         self._run(self._search.finish(), deadline)
-        # Candidates that still wait for a compiler would hold up those of the next group.
+        self._drop_waiting_candidates()
+
+    def go_on(self, deadline: Deadline) -> None:
+        """Spend the time that is left, for as long as the search still finds something."""
+        self._run(self._search.go_on(), deadline)
+        self._drop_waiting_candidates()
+
+    def _drop_waiting_candidates(self) -> None:
+        """Candidates that still wait for a compiler would hold up those of the next group."""
         self.group.runner.pool.cancel(Priority.RACE)
+
+    def _inherited_at(self, bucket: Bucket) -> dict[Candidate, Environment]:
+        """Returns other versions' winners, unless this version has finished a search here."""
+        group, tokens = self.group, bucket.tokens
+        if (own := group.decisions.get(tokens)) and own.final:
+            return {}
+        rules = group.runner.rules
+        seeds = group.inherited.seeds(rules.family, tokens, self._context.settings.workload)
+        return {
+            seed: origin
+            for seed, origin in seeds.items()
+            if rules.may_run(seed, tokens) and seed != rules.stock(tokens)
+        }
+
+    def _log_inherited(self) -> None:
+        counts: dict[Environment, list[str]] = defaultdict(list)
+        for bucket, seeds in self._inherited.items():
+            for origin in dict.fromkeys(seeds.values()):
+                counts[origin].append(str(bucket.tokens))
+        for origin, tokens in counts.items():
+            source = origin_of(origin, self.group.adapter.environment)
+            log.info(f"racing the winners from {source} first, at tokens {', '.join(tokens)}")
 
     def _seeds(self, bucket: Bucket) -> list[Candidate]:
         """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
         imported = group.imports.seeds(group.adapter.family, bucket.tokens)
         wide = wide_tiles(group.adapter)
-        return [*([earlier.winner] if earlier else []), *imported, *group.released, *wide]
+        winners = [*([earlier.winner] if earlier else []), *self._inherited[bucket]]
+        return [*winners, *imported, *group.released, *wide]
 
     def _run(self, results: Iterator[Result], deadline: Deadline) -> None:
         self._bench.deadline = deadline
@@ -104,8 +160,16 @@ class _GroupRace:
         group.summary.raced.add(tokens)
         group.summary.unstable.discard(tokens)
         self._context.writer.add([decision])
-        if result.final:
+        if result.final or self._is_urgent(result):
             compile_ahead(group, [decision], self._context.budget.end_of_opening)
+
+    def _is_urgent(self, result: Result) -> bool:
+        """Whether an old winner has won again in a bucket that the traffic singles out.
+
+        On a slow host, the rest of the opening could use up the time for compiling what it serves.
+        """
+        bucket, shares = result.bucket, {other.share for other in self._done}
+        return result.winner in self._inherited[bucket] and bucket.share > 0 and len(shares) > 1
 
     def _drop(self, bucket: Bucket) -> None:
         """Discard an unstable bucket's result, and stop racing if the device seems to be busy."""

@@ -186,7 +186,7 @@ class Team:
             if any(given.values()):
                 known = Cache.from_bytes(ranks.receive(f"known/{_topic(group)}", deadline) or b"")
                 group.learn(known)
-                group.decisions.update({each.tokens: each for each in known.read(Decision)})
+                group.decisions.update({d.tokens: d for d in known.read(Decision, *group.scope)})
                 group.to_race = [Bucket(*fields) for fields in given.get(str(ranks.rank), [])]
 
     def hand_in(self) -> None:
@@ -289,4 +289,5 @@ def _knowledge(group: GroupState) -> Cache:
     """Returns the records that another rank needs in order to race as the leader would."""
     shape = group.adapter.shape
     routing, rejections = (group.cache.read(kind, shape=shape) for kind in (Routing, Rejection))
-    return Cache([*group.decisions.values(), *routing, *rejections, *group.imports.entries])
+    decisions = [*group.decisions.values(), *group.inherited.decisions]
+    return Cache([*decisions, *routing, *rejections, *group.imports.entries])

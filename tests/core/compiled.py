@@ -65,6 +65,8 @@ class Kernel:
 class Compilers:
     """They take the place of a `CompilerPool`, and finish their jobs when they are waited for."""
 
+    workers = 1
+
     def __init__(self):
         self.builds, self._queued = {}, set()
         self.outcomes = {}

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.samples import STOCK, config
+from moe_autotune.records import Bucket
+from sweep import Host, ReplayBench, read_sweep
+from tests.samples import STOCK, WINNER, config
 
 REPLAY = Path(__file__).parents[2] / "benchmarks/replay.py"
 LAYER = {"num_experts": 8, "topk": 2, "hidden_size": 4096, "shard_intermediate_size": 7168}
@@ -90,3 +92,31 @@ def test_each_config_takes_a_core_for_four_seconds(tmp_path, rows, cores, second
 def test_a_bad_flag_is_named(tmp_path, rows, flags):
     process = replay(tmp_path, "\n".join(rows), *flags.split())
     assert process.returncode == 2 and flags.split()[-2] in process.stderr.splitlines()[-1]
+
+
+def test_timings_and_captures_cost_what_they_would_on_a_gpu(tmp_path, rows):
+    (tmp_path / "sweep.jsonl").write_text("\n".join(rows))
+    sweep = read_sweep(tmp_path / "sweep.jsonl")
+    bench, one, sixteen = ReplayBench(sweep, 0, 0, Host(seconds=39)), Bucket(1, 1), Bucket(16, 16)
+
+    def is_charged(bucket, entrant, *, capture):
+        before_s, call_ms = bench.clock_s, sweep.microseconds[bucket.tokens][entrant.up] / 1000
+        assert bench.prepare(bucket, entrant) and bench.sample(bucket, entrant)
+        expected_ms = 1 + 4 * call_ms + capture * (5 + 5 * call_ms)
+        return 1000 * (bench.clock_s - before_s) == pytest.approx(expected_ms)
+
+    assert is_charged(one, STOCK, capture=True)
+    assert is_charged(one, WINNER, capture=True)
+    assert is_charged(one, STOCK, capture=False)
+    assert is_charged(sixteen, STOCK, capture=True)
+    assert is_charged(one, STOCK, capture=True)
+
+
+def test_only_a_time_limit_lifts_the_limit_of_configs(tmp_path):
+    grid = itertools.product((1, 16), (32, 64, 128, 256), (64, 128), (1, 16), (4, 8), (3, 4))
+    rows = [row(tokens, config(16, *knobs)) for tokens, *knobs in grid]
+    fixed, timed = (
+        last_line(replay(tmp_path, "\n".join(rows), "--cores", "16", *seconds))["compiled"]
+        for seconds in ([], ["--seconds", "39"])
+    )
+    assert fixed <= 12 + 4 * 2 < timed

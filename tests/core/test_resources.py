@@ -10,7 +10,7 @@ GIB = 1 << 30
 @pytest.mark.parametrize(
     ("files", "sharers", "expected"),
     [
-        ({}, 1, 16),
+        ({}, 1, 64),
         ({}, 8, 8),
         ({}, 100, 1),
         ({"cpu.max": "max 100000", "memory.max": "max"}, 8, 8),
@@ -19,6 +19,7 @@ GIB = 1 << 30
         ({"cpu/cpu.cfs_quota_us": "600000", "cpu/cpu.cfs_period_us": "100000"}, 1, 6),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, 8),
         ({"memory.max": 16 * GIB, "memory.stat": f"anon {10 * GIB}\nfile {6 * GIB}"}, 1, 3),
+        ({"pod/pids.max": 1024, "pod/pids.current": 704, "pids.max": "max"}, 2, 10),
         ({"memory/memory.limit_in_bytes": 8 * GIB}, 1, 4),
     ],
 )

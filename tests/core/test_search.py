@@ -1,5 +1,6 @@
 """The search, on benches whose truth is known."""
 
+import functools
 import itertools
 import math
 import random
@@ -10,11 +11,13 @@ import pytest
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.records import Bucket
-from moe_autotune.search.bench import State
+from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.field import Field
 from moe_autotune.search.prior import Prior
+from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH
+from moe_autotune.search.stats import Noise, judge
 from promotion import promotion_rate
-from sweep import search
+from sweep import COURSE_ONLY, search
 from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, candidate
 
 FAMILY = TritonFamily(MIXTRAL, H100)
@@ -48,7 +51,7 @@ class Bench:
     def wait(self):
         self.clock += 1
 
-    def sample(self, bucket, candidate):
+    def sample(self, bucket, candidate, routing):
         assert self.state(bucket, candidate) is State.READY
         assert FAMILY.is_valid(candidate)
         self.clock += 1
@@ -65,9 +68,9 @@ class Bench:
         return max(0, self._ticks - self.clock)
 
 
-def results(bench, buckets=(ONE,), seeds=()):
+def results(bench, buckets=(ONE,), seeds=(), effort=COURSE_ONLY, compilers=1):
     stocks = dict.fromkeys(buckets, STOCK)
-    found = search(bench, FAMILY, PRIOR, stocks, dict.fromkeys(buckets, seeds))
+    found = search(bench, FAMILY, PRIOR, stocks, dict.fromkeys(buckets, seeds), effort, compilers)
     return {result.bucket: result for result in found}
 
 
@@ -165,8 +168,8 @@ def test_a_search_that_a_passing_load_has_slowed_down_uses_its_time_and_finishes
 
 def test_equal_candidates_are_rarely_promoted_and_a_faster_one_nearly_always():
     """A quick form of `benchmarks/promotion.py`."""
-    assert promotion_rate(100, 1.0, noise=0.05, seed=1) <= 0.02
-    assert promotion_rate(100, 1.1, noise=0.05, seed=1) >= 0.95
+    assert promotion_rate(100, 1.0, noise=0.05, seed=1, effort=COURSE_ONLY) <= 0.02
+    assert promotion_rate(100, 1.1, noise=0.05, seed=1, effort=COURSE_ONLY) >= 0.95
 
 
 LADDER = [Bucket(1 << power, 1 << power, 1 / 13) for power in range(13)]
@@ -210,8 +213,8 @@ def test_later_rounds_go_first_to_the_bucket_that_is_furthest_from_the_roofline(
     """At 64 and at 128 tokens, Mixtral's roofline is the same: it reads every expert."""
 
     class Uneven(Bench):
-        def sample(self, bucket, candidate):
-            return super().sample(bucket, candidate) * (3 if bucket == far else 1)
+        def sample(self, bucket, candidate, routing):
+            return super().sample(bucket, candidate, routing) * (3 if bucket == far else 1)
 
     for near, far in itertools.permutations([Bucket(64, 64, 0.5), Bucket(128, 128, 0.5)]):
         bench, rivals = Uneven(), {near: set(), far: set()}
@@ -234,8 +237,9 @@ def test_no_single_stalled_timing_changes_the_result(stalled):
 
 
 def test_stalls_promote_nothing_that_is_no_faster():
-    assert promotion_rate(100, 1.0, noise=0.02, seed=2, stalls=0.1) <= 0.02
-    assert promotion_rate(100, 1.1, noise=0.02, seed=2, stalls=0.1) >= 0.9
+    rate = functools.partial(promotion_rate, noise=0.02, seed=2, stalls=0.1, effort=COURSE_ONLY)
+    assert rate(100, 1.0) <= 0.02
+    assert rate(100, 1.1) >= 0.9
 
 
 def test_a_bucket_is_decided_even_when_the_others_have_used_every_timing():
@@ -246,3 +250,107 @@ def test_a_bucket_is_decided_even_when_the_others_have_used_every_timing():
     heats = {race: list(field.admit(race, rivals))}
     assert field.granted_samples == 0
     assert list(field.run_heat(race, heats)) and race.rivals == set(rivals)
+
+
+def configs_of(bench):
+    return {config for entrant in bench._ready_at for config in (entrant.up, entrant.down)}
+
+
+def test_further_rounds_go_on_while_they_find_something_and_end_long_before_the_time_does():
+    def ever_better(entrant):
+        """Each new candidate is a little faster than the last, up to the 150th."""
+        return 0.998 ** min(places.setdefault(entrant, len(places)), 150)
+
+    places, bench = {STOCK: 0}, Bench(ever_better, noise=0.001, ticks=100_000)
+    result = results(bench, effort=FULL_SEARCH)[ONE]
+    assert places[result.winner] >= 145 and result.final
+    assert len(places) < 250 and bench.clock < 10_000
+
+
+def test_tune_goes_on_longer_than_a_start_and_a_start_longer_than_the_course():
+    benches = [Bench(lambda c: 1.0) for _ in range(3)]
+    for bench, effort in zip(benches, (COURSE_ONLY, FULL_SEARCH, LONG_SEARCH), strict=True):
+        assert results(bench, effort=effort)[ONE].winner == STOCK
+    course, start, tune = (len(configs_of(bench)) for bench in benches)
+    assert 1.5 * course < start < tune / 1.5
+
+
+def test_more_compilers_get_more_configs_in_each_round():
+    few, many = Bench(), Bench()
+    results(few, compilers=2)
+    results(many, compilers=32)
+    assert len(configs_of(few)) < 32 < len(configs_of(many))
+
+
+@pytest.mark.parametrize("ticks", range(130, 200, 13))
+def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(ticks):
+    bench = Bench(ticks=ticks)
+    result = results(bench, effort=FULL_SEARCH)[ONE]
+    assert bench.clock == ticks and result.final
+    assert result.winner in bench.checked and scattered(result.winner) < 0.9
+
+
+def test_a_winner_is_never_replaced_by_a_slower_candidate_that_also_beats_stock():
+    best = candidate(n=128)
+    bench = Bench(lambda c: {STOCK: 1.0, best: 0.8}.get(c, 0.83))
+    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [best]}, FULL_SEARCH)
+    assert {result.winner for result in found} == {best}
+
+
+class LuckyInTheHeats(Bench):
+    """The heats' routing happens to fill the tiles of 32 rows, and no other routing does."""
+
+    def sample(self, bucket, candidate, routing):
+        is_lucky = routing == HEATS and candidate.up["BLOCK_SIZE_M"] == 32
+        return super().sample(bucket, candidate, routing) * (0.93 if is_lucky else 1)
+
+
+def test_the_luck_of_the_heats_routing_promotes_nothing():
+    bench = LuckyInTheHeats(lambda c: 1.0, noise=0.003)
+    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [candidate(32)]}, FULL_SEARCH)
+    assert {result.winner for result in found} == {STOCK}
+
+
+def test_a_candidate_that_is_lucky_in_the_heats_does_not_keep_a_faster_one_from_its_final():
+    lucky, fast = candidate(32), candidate(n=128)
+    times = {STOCK: 1.0, lucky: 1.0, fast: 0.965}
+    bench = LuckyInTheHeats(lambda c: times.get(c, 1.2), noise=0.003)
+    assert results(bench, seeds=[lucky, fast], effort=FULL_SEARCH)[ONE].winner == fast
+
+
+def test_a_routing_that_is_heavy_for_both_changes_no_gain_and_is_not_taken_for_a_stall():
+    class Heavy(Bench):
+        def sample(self, bucket, candidate, routing):
+            timed.append((candidate, routing))
+            return super().sample(bucket, candidate, routing) * (1 + routing % 3 / 2)
+
+    fast, timed = candidate(n=128), []
+    bench = Heavy(lambda c: {STOCK: 1.0, fast: 0.9}.get(c, 0.95), noise=0.002)
+    result = results(bench, seeds=[fast])[ONE]
+    assert result.winner == fast
+    assert result.winner_ms / result.stock_ms == pytest.approx(0.9, rel=0.01)
+    in_finals = [timing for timing in timed if timing[1] != HEATS]
+    assert len(set(in_finals)) == len(in_finals) == 2 * len({routing for _, routing in in_finals})
+
+
+def test_the_bar_keeps_up_with_any_number_of_finals():
+    """A candidate that equals stock has a hundred finals, and hardly ever wins one of them."""
+    rng, noise, false_wins = random.Random(0), Noise(), 0
+    for _ in range(2000):
+        noise.add_deviation(rng.gauss(0, 0.05))
+    for _ in range(100):
+        for lost_finals in range(100):
+            gains, verdict = [], None
+            while verdict is None and len(gains) < 12:
+                gains.append(rng.gauss(0, 0.05) - rng.gauss(0, 0.05))
+                verdict = judge(gains, noise, lost_finals)
+            false_wins += bool(verdict)
+    assert false_wins <= 1
+
+
+def test_three_lucky_routings_on_a_quiet_device_are_no_proof():
+    noise = Noise()
+    for _ in range(2000):
+        noise.add_deviation(0.002)
+    assert judge([0.021, 0.025, 0.023], noise, 0) is None
+    assert judge([0.021, 0.025, 0.023] * 3, noise, 0)

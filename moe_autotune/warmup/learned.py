@@ -1,0 +1,32 @@
+"""The learned ranker that ships with the package, and the layers on which it has a say."""
+
+import functools
+import json
+
+from moe_autotune import log
+from moe_autotune.errors import describe
+from moe_autotune.kernels.base import Advice, DeviceLimits, KernelFamily
+from moe_autotune.kernels.triton_ranker import Ranker, RankerAdvice, covers
+from moe_autotune.records import LayerShape
+from moe_autotune.warmup.examples import SHIPPED
+
+RANKER = SHIPPED / "triton-ranker.json"
+
+
+@functools.cache
+def shipped_ranker() -> Ranker | None:
+    """Returns None, with a warning, if the file is missing or damaged."""
+    try:
+        return Ranker.from_plain(json.loads(RANKER.read_bytes()))
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        log.warn_once(f"choosing candidates without {RANKER}: {describe(error)}")
+        return None
+
+
+def advice_of(
+    ranker: Ranker | None, family: KernelFamily, shape: LayerShape, limits: DeviceLimits
+) -> Advice | None:
+    """Returns None for a layer that is unlike those from which the ranker has learned."""
+    if ranker is None or not covers(family, shape, limits):
+        return None
+    return RankerAdvice(ranker, family, shape, limits)
