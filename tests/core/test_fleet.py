@@ -6,7 +6,7 @@ import logging
 import random
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -143,9 +143,10 @@ def test_a_slow_save_leaves_time_to_install(cache, monkeypatch):
 
 
 def test_a_busy_device_promotes_nothing_and_the_next_start_tries_again(cache, caplog):
-    jitter = itertools.cycle([1, 9, 2, 30, 1, 14, 5])
+    # Each candidate has a jitter of its own, so that no order of timings makes stock look steady.
+    jitter = defaultdict(lambda: itertools.cycle([1, 9, 2, 30, 1, 14, 5]))
     for _ in range(4):
-        assert Simulated(noise=lambda: next(jitter)).start(cache).winners == {}
+        assert Simulated(noise=lambda: next(jitter[CLOCK.last])).start(cache).winners == {}
     assert caplog.text.count("timings are unstable") == 1
     assert read_cache(cache).size() == 0
     assert Simulated().start(cache).winners

@@ -8,6 +8,7 @@ import pytest
 
 from moe_autotune.engine.choice import backend_races, choice_for
 from moe_autotune.kernels import marlin
+from moe_autotune.policy.backends import DEFAULT_UNTUNED
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
@@ -48,4 +49,6 @@ def test_a_start_serves_the_same_table_without_a_race(cache, monkeypatch, settin
 def test_its_backend_race_still_leads_to_its_choice():
     cache = read_cache(GOLDEN)
     (race,) = backend_races(cache)
-    assert choice_for(cache, race, "no traffic").chosen.curve.backend == "triton"
+    assert choice_for(Cache(race), race, "no traffic").chosen.curve.backend == "triton"
+    # The file also shows that the default's own search was cut short.
+    assert choice_for(cache, race, "no traffic").standings[-1].objection == DEFAULT_UNTUNED

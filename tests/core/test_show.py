@@ -31,7 +31,7 @@ def words(run, records):
 
 def race(environment=ENVIRONMENT):
     def curve(backend, *nanoseconds, **others):
-        times = {"tokens": (1, 512)[: len(nanoseconds)], "nanoseconds": nanoseconds}
+        times = {"tokens": (1, 16384)[: len(nanoseconds)], "nanoseconds": nanoseconds}
         others["kernel"] = KERNELS.get(backend, "")
         return BackendCurve(environment, MIXTRAL, "model", "libs", backend, NOW, **times, **others)
 
