@@ -5,6 +5,7 @@ table, and its rivals are the other backends that any table has for the same lay
 """
 
 import argparse
+import importlib
 import json
 import math
 import random
@@ -17,9 +18,9 @@ from typing import NamedTuple
 
 import pyarrow.parquet
 
+from moe_autotune.backends.rule import Steps, choose, latency_ms
+from moe_autotune.backends.swaps import why_other_arithmetic
 from moe_autotune.engine.description import known_engines
-from moe_autotune.policy.backends import Steps, choose, latency_ms
-from moe_autotune.policy.swaps import why_other_arithmetic
 from moe_autotune.records import DEFAULT_BACKEND, BackendCurve, Environment, LayerShape
 
 INSTALLED = "lib/*/site-packages/aiconfigurator_core/systems/data"
@@ -121,7 +122,7 @@ def replay(
     if not counts or counts[0] > 1 or counts[-1] < max(_PREFILL):
         return {}
 
-    kernels = known_engines()[engine].module("swaps").KERNELS
+    kernels = importlib.import_module(f"moe_autotune_{engine}.alike").KERNELS
 
     def curves(routing: str, noise: float) -> list[BackendCurve]:
         race = Environment(engine, "", "", "", ""), shape, "", ""

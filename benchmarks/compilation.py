@@ -61,12 +61,12 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
     import torch
     import triton
 
+    from lone_layers.in_vllm import standalone_adapter
     from moe_autotune.measure.live import LiveBench
     from moe_autotune.measure.pool import CompilerPool
     from moe_autotune.measure.resources import compiler_count
     from moe_autotune.measure.runner import Runner
     from moe_autotune.warmup.install import request_variants, wait_until_built
-    from moe_autotune_vllm.standalone import standalone_adapter
 
     offline.aim_at(90)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])

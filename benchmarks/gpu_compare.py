@@ -17,11 +17,11 @@ from moe_autotune.engine.group import LayerGroup
 from moe_autotune.kernels import label, triton_knobs
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.records import Candidate, Config, Rejection
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 
 _UNSAVED = "it differed from stock, raised, crashed or did not compile, as the log says"

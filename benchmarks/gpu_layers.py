@@ -153,4 +153,4 @@ def _in_float32(
 
 
 def _standalone(engine: str) -> ModuleType:
-    return importlib.import_module(f"moe_autotune_{engine}.standalone")
+    return importlib.import_module(f"lone_layers.in_{engine}")

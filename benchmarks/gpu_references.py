@@ -12,22 +12,19 @@ import torch
 from gpu_compare import pick_of
 from gpu_results import Report, Row
 from gpu_timing import FreshDraws, RunLayer, open_runner, stopwatch_of, take_turns
+from moe_autotune.backends import flashinfer
 from moe_autotune.deadline import Deadline
-from moe_autotune.engine.defaults import Case, Generation, Gpu, defaults_of
+from moe_autotune.devices import GPUS
+from moe_autotune.engine.defaults import Case
 from moe_autotune.engine.description import known_engines
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.formats.model_weights import Weights
-from moe_autotune.measure import flashinfer
 from moe_autotune.measure.runner import Runner
+from moe_autotune.offline.plugin import plugin_of
 
-_GENERATIONS = {
-    **dict.fromkeys((80, 86), Generation.AMPERE),
-    89: Generation.ADA,
-    90: Generation.HOPPER,
-    **dict.fromkeys((100, 103), Generation.BLACKWELL),
-}
-"""By compute capability."""
+_GPUS = {80: "A100", 86: "A100", 89: "L40S", 90: "H100", 100: "B200", 103: "B200"}
+"""By compute capability, a GPU with the same default backends."""
 
 
 class Default(NamedTuple):
@@ -91,24 +88,28 @@ def default_backend(group: LayerGroup) -> Default:
 
 
 def _with_every_library(group: LayerGroup) -> str | None:
-    shape, generation = group.shape, _GENERATIONS.get(group.limits.capability)
-    if generation is None:
+    shape, gpu = group.shape, GPUS.get(_GPUS.get(group.limits.capability, ""))
+    if gpu is None:
         return None
-    weights, gpu = Weights(shape.quantization, shape.quant_block), Gpu("", generation, 0)
-    defaults = defaults_of(known_engines()[group.environment.engine])
+    weights = Weights(shape.quantization, shape.quant_block)
+    defaults = plugin_of(known_engines()[group.environment.engine]).DEFAULTS
     default = defaults.backend(Case(shape, weights, "", gpu))
     return default.backend if default else None
 
 
 def _other_choice_of_vllm(group: LayerGroup) -> Default | None:
     """Returns vLLM's backend for 16-bit weights on this host, unless that is Triton."""
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+
     from moe_autotune_vllm import symbols
     from moe_autotune_vllm.layer import ExpertsLayer
 
-    layer, oracle = group.layers[0], symbols.unquantized_oracle
+    layer = group.layers[0]
     assert isinstance(layer, ExpertsLayer)
     config = layer.experts.moe_config
-    with symbols.set_current_config(symbols.VllmConfig()):
+    with symbols.set_current_config(VllmConfig()):
         backend, experts_class = oracle.select_unquantized_moe_backend(config)
         if experts_class is symbols.TritonExperts:
             return None
@@ -117,7 +118,7 @@ def _other_choice_of_vllm(group: LayerGroup) -> Default | None:
         w1, w2 = oracle.convert_to_unquantized_kernel_format(
             backend, config, layer.w1.clone(), layer.w2.clone()
         )
-        quantization = symbols.FusedMoEQuantConfig.make()
+        quantization = FusedMoEQuantConfig.make()
         kernel = oracle.make_unquantized_moe_kernel(quantization, config, backend, experts_class)
 
     def run(hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> object:

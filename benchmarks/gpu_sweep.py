@@ -107,7 +107,7 @@ def _time(runner: Runner, jobs: Sequence[Job], path: Path, end: Deadline) -> Non
                 if end.passed:
                     return
                 latency_ms = bench.sample(Bucket(tokens, tokens), candidate) if ready else None
-                bench.forget(candidate)
+                bench._stopwatches.pop(candidate, None)  # Its graph holds memory.
                 if runner.failure:
                     raise RuntimeError(runner.failure)
                 file.write(json.dumps(_sweep_row(runner, tokens, config, latency_ms)) + "\n")

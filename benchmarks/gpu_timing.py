@@ -22,8 +22,9 @@ from moe_autotune.measure.resources import compiler_count
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch, Timer
+from moe_autotune.policy.suspects import suspects_of
 from moe_autotune.records import Candidate
-from moe_autotune.store.journal import Journal
+from moe_autotune.store.journal import Deaths, Journal
 from moe_autotune.warmup.install import wait_until_built
 
 K = TypeVar("K")
@@ -69,7 +70,8 @@ def open_runner(group: LayerGroup, cache: Path) -> Iterator[Runner]:
     """With the crash journal, so that a config which kills one process does not kill the next."""
     journal = Journal(cache, group.environment, group.shape)
     with contextlib.closing(CompilerPool(compiler_count(1))) as pool, gpu_layers.as_served(group):
-        runner = Runner(group, pool, journal, lambda records: None, journal.suspects(0).barred)
+        barred = suspects_of(Deaths(cache).of(group.environment, group.shape), 0).candidates
+        runner = Runner(group, pool, journal, lambda records: None, barred)
         yield runner
         runner.close(serving=())
 

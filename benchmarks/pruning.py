@@ -29,11 +29,11 @@ _DEVICE_NAMES = {80: r"A[18]00", 89: r"_L(4|40S?|20)$|4090", 90: r"H[128]00|H20"
 def against_compiler(capability: int, count: int, rng: random.Random) -> dict[str, int]:
     import torch
 
+    from lone_layers.in_vllm import standalone_adapter
     from moe_autotune.measure.builder import Priority
     from moe_autotune.measure.pool import CompilerPool
     from moe_autotune.measure.resources import compiler_count
     from moe_autotune.measure.runner import Runner
-    from moe_autotune_vllm.standalone import standalone_adapter
 
     offline.aim_at(capability)
     shapes = [_PLAIN, _FP8] if capability >= 89 else [_PLAIN]  # sm_80 has no fp8

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from moe_autotune.commands.documents import read_document
+from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import LatencyRow

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded
 from moe_autotune.errors import InputError
-from moe_autotune.settings import Settings, named_workload
-from moe_autotune.warmup.server import unwatched
+from moe_autotune.server import unwatched
+from moe_autotune.settings import Settings, named_workload, settings_for_command
 
 if TYPE_CHECKING:
     from moe_autotune.commands.compare import Comparison
@@ -42,11 +42,11 @@ def plan(
 ) -> Plan:
     """Returns what would be tuned for a `config.json`, a folder or a Hugging Face id."""
     from moe_autotune.commands import plan as command
-    from moe_autotune.commands.plan_outlook import Asked
+    from moe_autotune.commands.plan.outlook import ServerOptions
 
-    asked = Asked(engine, engine_version, device.strip(), quantization.strip().lower())
-    path, pool = cache_path(cache), _name_of(workload)
-    return command.plan(os.fspath(model), tp, ep, max_tokens, path, pool, asked)
+    options = ServerOptions(engine, engine_version, device.strip(), quantization.strip().lower())
+    settings = settings_for_command(cache_path(cache), workload.strip())
+    return command.plan(os.fspath(model), tp, ep, max_tokens, settings, options)
 
 
 def latency(
@@ -94,7 +94,7 @@ def tune(
     `progress` is given a stage's name, the amount done, and the total amount.
     """
     from moe_autotune.commands import tune as command
-    from moe_autotune.offline.installed import Target
+    from moe_autotune.offline.plugin import Target
 
     target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
     settings = Settings(cache_path(cache).absolute(), budget_s, workload=_name_of(workload))
@@ -117,7 +117,7 @@ def doctor(
     If a model is given, the engine takes over the process, as it does in `tune`.
     """
     from moe_autotune.commands import doctor as command
-    from moe_autotune.offline.installed import Target
+    from moe_autotune.offline.plugin import Target
 
     target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
     return command.diagnose(engine, target, _optional(cache))
@@ -128,8 +128,8 @@ def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html"
 
     If `output` is None, the report goes to standard output.
     """
-    from moe_autotune.commands.documents import WITH_LATENCIES, with_folders_opened
     from moe_autotune.commands.report import write_report
+    from moe_autotune.formats.documents import WITH_LATENCIES, with_folders_opened
 
     paths = with_folders_opened(_paths(files), WITH_LATENCIES)
     write_report(paths or [existing_cache(None)[0]], _optional(output))
@@ -138,14 +138,16 @@ def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html"
 def show(file: AnyPath | None = None) -> dict[str, Any]:
     """Returns what `show --json` prints for any known file, by default for the cache."""
     from moe_autotune.commands import show as command
-    from moe_autotune.commands import show_files
-    from moe_autotune.commands.documents import read_document
+    from moe_autotune.commands.show import files
+    from moe_autotune.formats.documents import read_document
     from moe_autotune.formats.text import plain
+    from moe_autotune.offline.next_start import NextStart
     from moe_autotune.store.cache import Cache
 
-    held = read_document(expanded(file)) if file else existing_cache(None)[1]
-    as_json: Any = command.as_json if isinstance(held, Cache) else show_files.as_json
-    return dict(plain(as_json(held)))
+    path, held = (expanded(file), read_document(expanded(file))) if file else existing_cache(None)
+    if isinstance(held, Cache):
+        return dict(plain(command.as_json(NextStart(held, settings_for_command(path)))))
+    return dict(plain(files.as_json(held)))
 
 
 def convert(source: AnyPath, target: AnyPath | None) -> None:
@@ -211,7 +213,7 @@ def export(
     If `output` is None, text goes to standard output.
     """
     from moe_autotune.commands import export as command
-    from moe_autotune.commands.export_filters import Filters
+    from moe_autotune.commands.export.filters import Filters
 
     if format.lower() not in ("", *command.export_formats()):
         raise InputError(f"{format!r} is no format; use {', '.join(command.export_formats())}")

@@ -2,7 +2,14 @@
 
 
 class AutotuneError(Exception):
-    """The base of our errors. Its message is one line that names the cause."""
+    """The base of our errors. Its message is one line: the cause, and then any way to fix it."""
+
+    def __init__(self, *args: object, fix: str = "") -> None:
+        super().__init__(*args)
+        self.cause, self.fix = super().__str__(), fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.fix}" if self.fix else self.cause
 
 
 class SettingError(AutotuneError, ValueError):

@@ -22,11 +22,9 @@ DAY_S = 86_400
 RETENTION_S = 28 * DAY_S
 """How long the cache keeps traffic."""
 BANNED = "an operator banned it"
-"""The reason of a rejection that holds in every environment."""
+"""The `reason` by which the cache file, and the output of `show`, tell a ban from a rejection."""
 WITHOUT_DEEP_GEMM = "no usable DeepGEMM"
 """A switch of an environment. Some releases of the plugin left it out of their keys."""
-PINNED = "pinned"
-"""The routing of a decision that stands for a part of a pinned table, and was not raced."""
 DEFAULT_BACKEND = "auto"
 """The value of an engine's backend flag that leaves the choice to the engine."""
 
@@ -214,11 +212,6 @@ class Decision:
         return self.winner == self.stock
 
     @property
-    def is_pinned(self) -> bool:
-        """Whether it was made up from a pinned table. It then has no timings, and is not saved."""
-        return self.routing == PINNED
-
-    @property
     def gain(self) -> float:
         return self.stock_ms / self.winner_ms
 
@@ -232,6 +225,19 @@ class Rejection:
     candidate: Candidate
     reason: str
     at: float
+
+
+@dataclass(frozen=True)
+class Ban:
+    """An operator's order not to serve a candidate on this shape, in any environment."""
+
+    environment: Environment
+    """Where the candidate had won."""
+    shape: LayerShape
+    candidate: Candidate
+    at: float
+    has_own_key: bool = False
+    """Earlier releases stored a ban in the place of the candidate's rejection."""
 
 
 @dataclass(frozen=True)
@@ -436,7 +442,7 @@ class TunedTactic:
 
 
 Record = (Decision | Rejection | Measurement | Traffic | Routing | Table | Start | ModelName) | (
-    StockRange | ImportedConfig | ImportedTraffic | BackendCurve | TunedTactic | LiftedBan
+    StockRange | ImportedConfig | ImportedTraffic | BackendCurve | TunedTactic | Ban | LiftedBan
 )
 
 

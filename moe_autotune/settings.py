@@ -80,6 +80,17 @@ def named_workload() -> str:
     return _Sources(os.environ, {}).get("workload", _text) or ""
 
 
+def settings_for_command(cache: Path, workload: str = "") -> Settings:
+    """Returns what a server would go by in this environment, if the plugin were on."""
+    sources = _Sources(os.environ, {})
+    return Settings(
+        cache,
+        mode=Mode.USE if sources.get("mode", _mode) is Mode.USE else Mode.TUNE,
+        workload=workload or named_workload() or Settings.workload,
+        pin=sources.get("pin", _digests) or Settings.pin,
+    )
+
+
 def load_settings(
     flag: object = None, *, listed: bool = False, environ: Mapping[str, str] = os.environ
 ) -> Settings | None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import triton
 
+from moe_autotune import tuner
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.offline.random_weights import fill
-from moe_autotune.warmup import tuner
 from starting import notes
 
 _MOE_FOLDERS = ("/layers/fused_moe/", "/layers/moe/")

@@ -12,7 +12,7 @@ from moe_autotune.cli.printing import say, say_json
 from moe_autotune.commands import cache as command
 from moe_autotune.commands.paths import cache_path, existing_cache
 from moe_autotune.commands.show import date_of
-from moe_autotune.commands.show_text import heading, layer_name
+from moe_autotune.commands.show.text import heading, layer_name
 from moe_autotune.errors import CacheError
 from moe_autotune.kernels import label
 from moe_autotune.store.cache import Cache
@@ -112,7 +112,7 @@ def tables(
         say_json({"tables": [table | rest for table, rest in zip(plain, others, strict=True)]})
         return
     if not found:
-        raise CacheError(f"{path} has no config table{' of that model' * bool(model)} yet")
+        raise CacheError(f"{path} has no config table{' of that model' if model else ''} yet")
     groups = defaultdict(list)
     for each in found:
         winners = " ".join(each.winners) or ("" if each.problem else "none, only stock")

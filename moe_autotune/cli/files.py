@@ -10,7 +10,7 @@ import typer
 from moe_autotune import api
 from moe_autotune.cli.options import CacheOption, JsonOption, WorkloadOption, output_path
 from moe_autotune.cli.printing import say, say_json, say_table
-from moe_autotune.commands.compare_points import Key
+from moe_autotune.commands.compare.points import Key
 from moe_autotune.commands.paths import cache_path, existing_cache
 from moe_autotune.errors import AutotuneError, InputError
 
@@ -121,5 +121,5 @@ def _print_comparison(result: "Comparison", sides: tuple[str, str], *, summary: 
 def _by_shape(keys: list[Key]) -> list[str]:
     counts: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        counts[f"{key.shape} {key.distribution}".strip()] += [str(key.tokens)] * bool(key.tokens)
-    return [f"  {s}" + f" at {', '.join(at)} tokens" * bool(at) for s, at in counts.items()]
+        counts[f"{key.shape} {key.distribution}".strip()] += [str(key.tokens)] if key.tokens else []
+    return [f"  {s} at {', '.join(at)} tokens" if at else f"  {s}" for s, at in counts.items()]

@@ -66,7 +66,7 @@ def latency(
         _print(model, answers)
     timed = {answer.tokens for answer in answers if answer.latency_ms is not None}
     if missed := next((answer for answer in answers if answer.tokens not in timed), None):
-        hint = ", or add --extrapolate" * (missed.tokens > missed.basis[-1])
+        hint = ", or add --extrapolate" if missed.tokens > missed.basis[-1] else ""
         raise AutotuneError(
             f"no curve reaches {missed.tokens} tokens; `tune` measures the whole range{hint}"
         )

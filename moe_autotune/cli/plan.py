@@ -13,7 +13,7 @@ from moe_autotune.quantization import is_tunable
 
 if TYPE_CHECKING:
     from moe_autotune.commands.plan import Plan
-    from moe_autotune.commands.plan_outlook import Outlook
+    from moe_autotune.commands.plan.outlook import Outlook
 
 
 def plan(
@@ -62,7 +62,7 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
     yield (
         f"Per rank  {shape.local_experts} experts, intermediate {shape.sharded_intermediate}, "
         f"on each of {shape.tp_size * shape.ep_size} GPUs"
-    ) + f"; {size:,.0f} MiB a layer" * (is_tunable(shape.quantization) and size >= 1)
+    ) + (f"; {size:,.0f} MiB a layer" if is_tunable(shape.quantization) and size >= 1 else "")
     yield from (f"Also      {other}" for other in made.other_shapes)
     yield from (f"Note      {note}" for note in made.notes)
     if made.outlook:
@@ -105,7 +105,8 @@ def _outlook_lines(outlook: "Outlook") -> Iterator[str]:
             f"Backend   {outlook.backend}, by the defaults of "
             f"{outlook.engine} {outlook.table_version}; the plugin {tuned} it"
         )
-        yield from [f"          {outlook.note}"] * bool(outlook.note)
+        if outlook.note:
+            yield f"          {outlook.note}"
     if outlook.bundled is None:
         yield f"Bundled   unknown: {outlook.engine} {outlook.engine_version} is not installed here"
     elif outlook.bundled:

@@ -9,11 +9,12 @@ import typer
 from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import say, say_json, say_table
 from moe_autotune.commands import show as command
-from moe_autotune.commands import show_files, show_text
-from moe_autotune.commands.documents import read_document
 from moe_autotune.commands.paths import existing_cache, expanded
+from moe_autotune.commands.show import files, text
 from moe_autotune.errors import CacheError
+from moe_autotune.formats.documents import read_document
 from moe_autotune.records import Table
+from moe_autotune.settings import settings_for_command
 from moe_autotune.store.cache import Cache
 
 
@@ -34,17 +35,20 @@ def show(
     if digest:
         _print_table(contents, path, digest, as_json=as_json)
         return
+    from moe_autotune.offline.next_start import NextStart
+
+    start = NextStart(contents, settings_for_command(path))
     if as_json:
-        say_json(command.as_json(contents))
+        say_json(command.as_json(start))
         return
-    say(*show_text.listing(contents, path))
+    say(*text.listing(start))
 
 
-def _print_foreign(path: Path, document: show_files.Foreign, *, as_json: bool) -> None:
+def _print_foreign(path: Path, document: files.Foreign, *, as_json: bool) -> None:
     if as_json:
-        say_json(show_files.as_json(document))
+        say_json(files.as_json(document))
         return
-    title, headings, sections = show_files.as_listing(document)
+    title, headings, sections = files.as_listing(document)
     say(f"{path} is {title}")
     for heading, rows in sections.items():
         say(*["", heading] if heading else [""])
@@ -58,5 +62,5 @@ def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> Non
     if as_json:
         say_json(dataclasses.asdict(table))
         return
-    heading = show_text.heading(cache, table.environment, table.shape)
+    heading = text.heading(cache, table.environment, table.shape)
     say(*heading, "tokens: id config", *table.text.splitlines())

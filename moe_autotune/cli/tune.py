@@ -15,7 +15,7 @@ from moe_autotune.cli.printing import printable, say
 from moe_autotune.cli.tune_backends import say_backends
 from moe_autotune.commands.paths import cache_path
 from moe_autotune.errors import AutotuneError
-from moe_autotune.warmup.server import Progress
+from moe_autotune.server import Progress
 
 _INTERRUPTED = 130
 

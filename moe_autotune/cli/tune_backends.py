@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def say_backends(tuned: "Tuned") -> None:
     rows, interpreted = tuned.backends, tuned.device == INTERPRETER_DEVICE
     timed = [row for row in rows if row["latency_ms"]]
-    note = f"; {INTERPRETER_NOTE}" * interpreted
+    note = f"; {INTERPRETER_NOTE}" if interpreted else ""
     say(f"{tuned.shape}, on {tuned.device}{note}", "")
     say_table(
         ["tokens", *(f"{row['backend']} (ms)" for row in timed)],

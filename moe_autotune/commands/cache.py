@@ -8,11 +8,12 @@ from typing import Any
 
 from moe_autotune.commands.names import named
 from moe_autotune.errors import AutotuneError, CacheError, describe
-from moe_autotune.policy.pins import by_short_id, winners_of
+from moe_autotune.policy.bans import banned
+from moe_autotune.policy.tables import ranges_of, winner_ids
 from moe_autotune.policy.traffic import fade
 from moe_autotune.records import (
-    BANNED,
     BackendCurve,
+    Ban,
     Candidate,
     Decision,
     Environment,
@@ -20,7 +21,6 @@ from moe_autotune.records import (
     LiftedBan,
     Measurement,
     ModelName,
-    Rejection,
     Table,
     Traffic,
     TunedTactic,
@@ -28,6 +28,7 @@ from moe_autotune.records import (
 )
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.codec import Plain, id_of, short_id
+from moe_autotune.store.tables import is_ban
 
 _SHORTEST_ID = 4
 _Measured = Decision | Measurement | Table | BackendCurve | TunedTactic
@@ -76,12 +77,15 @@ def prune(cache: Cache, versions: int) -> Pruned:
 
     def is_unwanted(plain: Plain) -> bool:
         where = str(plain.get("environment"))
-        is_spared = f"{where}/{plain.get('shape')}" in spared or plain.get("reason") == BANNED
+        is_spared = f"{where}/{plain.get('shape')}" in spared or is_ban(plain)
         return where in old_ids and not is_spared
 
     winners = Counter((d.environment, d.shape) for d in cache.read(Decision) if not d.stock_won)
     scopes = {(r.environment, r.shape) for r in measured if r.environment in old} - needed
-    return Pruned(cache.drop(is_unwanted), {s: winners[s] for s in sorted(scopes, key=str)})
+    # A table names its winners only by their short ids, and a pin needs their configs.
+    kept = (t for t in cache.read(Table) if (t.environment, t.shape) not in scopes)
+    dropped = cache.drop(is_unwanted, winner_ids(kept))
+    return Pruned(dropped, {s: winners[s] for s in sorted(scopes, key=str)})
 
 
 def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
@@ -97,7 +101,7 @@ def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
 
 def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
     """Returns the tables, with the one that a server started on most recently first."""
-    tables, candidates, found = cache.read(Table), by_short_id(cache.candidates()), []
+    tables, found = cache.read(Table), []
     if model:
         models = cache.read(ModelName)
         names = named(model, {each.name for each in models})
@@ -105,38 +109,35 @@ def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
         tables = [table for table in tables if table.shape in shapes]
     for table in sorted(tables, key=lambda table: -table.at):
         try:
-            winners = dict.fromkeys(each.winner for each in winners_of(table, candidates))
+            winners = dict.fromkeys(each.winner for each in ranges_of(table, cache))
         except CacheError as error:
             found.append(ServedTable(table, [], describe(error)))
             continue
-        banned = sorted(map(short_id, cache.banned(table.shape) & winners.keys()))
-        problem = f"stock would replace the banned {', '.join(banned)}" if banned else ""
+        ids = sorted(map(short_id, banned(cache, table.shape) & winners.keys()))
+        problem = f"stock would replace the banned {', '.join(ids)}" if ids else ""
         found.append(ServedTable(table, [short_id(winner) for winner in winners], problem))
     return found
 
 
-def bans(cache: Cache, winner_id: str) -> list[Rejection]:
+def bans(cache: Cache, winner_id: str) -> list[Ban]:
     """Returns a ban for each layer group where this winner has won. A prefix of its id will do."""
     wins = [(d.environment, d.shape, d.winner) for d in cache.read(Decision) if not d.stock_won]
     # A server may still run a winner that a later race has replaced. Only its table names it then.
-    fitting = [candidate for candidate in cache.candidates() if _has_id(candidate, winner_id)]
+    fitting = [candidate for candidate in cache.shared(Candidate) if _has_id(candidate, winner_id)]
     for table in cache.read(Table):
-        tuned = "\n".join(line for line in table.text.splitlines() if not line.endswith("(stock)"))
-        wins += [
-            (table.environment, table.shape, c) for c in fitting if f": {short_id(c)} " in tuned
-        ]
+        ids = winner_ids([table])
+        wins += [(table.environment, table.shape, c) for c in fitting if short_id(c) in ids]
     wins = [win for win in dict.fromkeys(wins) if win[2] in fitting]
     _verify_one({winner for _, _, winner in wins}, winner_id, "winner")
     at = after(
         time.time(), (lift.at for lift in cache.read(LiftedBan) if lift.candidate in fitting)
     )
-    return [Rejection(*win, BANNED, at) for win in wins]
+    return [Ban(*win, at, has_own_key=True) for win in wins]
 
 
 def lifts(cache: Cache, winner_id: str) -> list[LiftedBan]:
     """Returns a lift for each shape on which this winner is banned."""
-    rejections = cache.read(Rejection)
-    found = [r for r in rejections if r.reason == BANNED and _has_id(r.candidate, winner_id)]
+    found = [ban for ban in cache.read(Ban) if _has_id(ban.candidate, winner_id)]
     _verify_one({ban.candidate for ban in found}, winner_id, "banned winner")
     at = after(time.time(), (ban.at for ban in found))
     return list(dict.fromkeys(LiftedBan(ban.shape, ban.candidate, at) for ban in found))

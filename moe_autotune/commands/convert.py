@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from moe_autotune.commands.documents import KINDS, Document, read_document, table_bytes, write_file
 from moe_autotune.errors import InputError
+from moe_autotune.formats.documents import KINDS, Document, read_document, table_bytes, write_file
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.tactics import Dialect, TacticCache
-from moe_autotune.records import Measurement
+from moe_autotune.policy.bans import measurements
 from moe_autotune.store.cache import Cache
 
 
@@ -18,7 +18,7 @@ def convert(source: Path, target: Path | None) -> None:
     if isinstance(document, Cache):
         if target and target.suffix.lower() == ".msgpack":
             raise InputError(f"{source} is a cache; copy it, or write its rows as .csv or .parquet")
-        document = LatencyTable(latency_rows(document.read(Measurement)))
+        document = LatencyTable(latency_rows(measurements(document)))
         if not document.rows:
             raise InputError(f"{source} has no latency rows yet")
     suffix, allowed = target.suffix.lower() if target else "", _suffixes(document)

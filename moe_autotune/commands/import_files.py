@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.commands.documents import KINDS, read_document, with_folders_opened
 from moe_autotune.errors import AutotuneError, InputError, describe
+from moe_autotune.formats.documents import KINDS, read_document, with_folders_opened
 from moe_autotune.formats.engine_config import NAME, ConfigFile, layer_of, read_config_file, twins
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.shape_log import ShapeLog
@@ -58,8 +58,8 @@ def import_files(
             changes.add(records)
             imported.taken.append(f"{path}: {what}")
     if imported.refused and not (skip_bad and imported.taken):
-        others = f" (and {len(imported.refused) - 1} more)" * (len(imported.refused) > 1)
-        hint = "; nothing was imported, and --skip-bad takes the rest" * bool(imported.taken)
+        others = f" (and {len(imported.refused) - 1} more)" if len(imported.refused) > 1 else ""
+        hint = "; nothing was imported, and --skip-bad takes the rest" if imported.taken else ""
         raise InputError(imported.refused[0] + others + hint)
     # A server would set a damaged cache aside. Reading it first makes that an error here.
     read_cache(cache)
@@ -84,7 +84,7 @@ def _records(
         layers = _of_model(path, layers, model)
     what = "; ".join(f"{len(counts)} token counts for {sizes}" for sizes, counts in layers.items())
     records = [_as_traffic(workload, sizes, counts, now) for sizes, counts in layers.items()]
-    return records, what + f"; passed over {others} entries of other ops" * bool(others)
+    return records, f"{what}; passed over {others} entries of other ops" if others else what
 
 
 def _for_layer(config: ImportedConfig) -> str:

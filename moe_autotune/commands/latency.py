@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from moe_autotune.commands.documents import (
+from moe_autotune.commands.names import named
+from moe_autotune.errors import InputError
+from moe_autotune.formats.documents import (
     KINDS,
     WITH_LATENCIES,
     read_document,
     with_folders_opened,
 )
-from moe_autotune.commands.names import named
-from moe_autotune.errors import InputError
 from moe_autotune.formats.latency import (
     MOE_OP,
     SIXTEEN_BITS,
@@ -24,8 +24,9 @@ from moe_autotune.formats.latency import (
     layer_text,
 )
 from moe_autotune.formats.model_config import read_model
+from moe_autotune.policy.bans import measurements
 from moe_autotune.policy.buckets import MOST_TOKENS
-from moe_autotune.records import LatencyRow, LayerShape, Measurement, ModelName
+from moe_autotune.records import LatencyRow, LayerShape, ModelName
 from moe_autotune.store.cache import Cache
 
 Method = Literal["measured", "interpolated", "extrapolated", "out of range"]
@@ -118,7 +119,7 @@ def _rows(document: Cache | LatencyTable) -> Iterator[tuple[str, LatencyRow]]:
     if isinstance(document, LatencyTable):
         yield from (("", row) for row in document.rows)
         return
-    measured = document.read(Measurement)
+    measured = measurements(document)
     for kind, tuned in (("stock", False), ("tuned", True)):
         yield from ((kind, row) for row in latency_rows(m for m in measured if m.tuned == tuned))
 
@@ -130,7 +131,7 @@ def _narrowed(curves: list[_Curve], wanted: Wanted, dtypes: set[str]) -> list[_C
         held = sorted({of(curve.row) for curve in curves})
         curves[:] = [curve for curve in curves if of(curve.row) in chosen]
         if not curves:
-            listed = ", ".join(held[:_MOST_LISTED]) + ", ..." * (len(held) > _MOST_LISTED)
+            listed = ", ".join(held[:_MOST_LISTED]) + (", ..." if len(held) > _MOST_LISTED else "")
             raise InputError(f"the layer has no latency row for {what}{asked}; it has {listed}")
 
     def keep_named(flag: str, of: Callable[[LatencyRow], str], part: str) -> None:

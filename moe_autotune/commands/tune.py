@@ -8,19 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.engine.choice import choice_for
+from moe_autotune.backends import ahead
+from moe_autotune.backends.forecast import choice_for
+from moe_autotune.backends.rule import Choice, Standing
+from moe_autotune.backends.trials import race_backends
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
-from moe_autotune.offline import ahead, installed
-from moe_autotune.offline.trials import race_backends
-from moe_autotune.policy.backends import Choice, Standing
+from moe_autotune.offline import installed
+from moe_autotune.offline.next_start import NextStart
+from moe_autotune.offline.plugin import Target
 from moe_autotune.policy.buckets import MOST_TOKENS
 from moe_autotune.records import LayerShape
+from moe_autotune.server import Progress
 from moe_autotune.settings import MAX_BUDGET_S, BackendPolicy, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache, verify_usable
-from moe_autotune.warmup.server import Progress
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Tuned:
 
 def tune(
     asked: str,
-    target: installed.Target,
+    target: Target,
     settings: Settings,
     tokens: Sequence[int],
     max_tokens: int | None,
@@ -67,7 +70,7 @@ def _tune_each_backend(job: ahead.Job, progress: Progress) -> Tuned:
     outcomes = race_backends(job, progress)
     curves = [outcome.curve for outcome in outcomes]
     cache = update_cache(job.settings.cache, Cache(curves))
-    choice = choice_for(cache, curves, job.settings.workload)
+    choice = choice_for(NextStart(cache, job.settings), curves)
     rows = [_row(job.engine, choice, standing) for standing in choice.standings]
     unfinished = sum(outcome.unfinished for outcome in outcomes)
     return Tuned(curves[0].shape, curves[0].environment.device, unfinished, rows)

@@ -29,10 +29,6 @@ def keeping_the_backend() -> contextlib.AbstractContextManager[None]:
     return logging_errors(KEEPING)
 
 
-def keeping_the_tactics() -> contextlib.AbstractContextManager[None]:
-    return logging_errors(NOT_RESTORING)
-
-
 @contextlib.contextmanager
 def logging_errors(consequence: str) -> Iterator[None]:
     """Log an error as "consequence: error" and go on. Use it for steps that a start can skip."""

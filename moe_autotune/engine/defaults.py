@@ -3,59 +3,16 @@
 Each plugin has a `defaults.py` with a `DEFAULTS`, which does not import the engine.
 """
 
-import re
+import csv
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from importlib import resources
 from typing import NamedTuple
 
-from moe_autotune.engine.description import EngineDescription
+from moe_autotune.devices import GPUS, Generation, Gpu
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
-
-
-class Generation(IntEnum):
-    """The columns of an engine's table of default backends."""
-
-    AMPERE = 0
-    ADA = 1
-    HOPPER = 2
-    BLACKWELL = 3
-
-
-class Gpu(NamedTuple):
-    """A GPU for which the engines' defaults are known."""
-
-    name: str
-    """The name that torch gives it."""
-    generation: Generation
-    memory_gib: int
-
-
-GPUS = {
-    "A100": Gpu("NVIDIA A100-SXM4-80GB", Generation.AMPERE, 80),
-    "A100 PCIe": Gpu("NVIDIA A100 80GB PCIe", Generation.AMPERE, 80),
-    "L40S": Gpu("NVIDIA L40S", Generation.ADA, 45),
-    "H100": Gpu("NVIDIA H100 80GB HBM3", Generation.HOPPER, 80),
-    "H100 PCIe": Gpu("NVIDIA H100 PCIe", Generation.HOPPER, 80),
-    "H100 NVL": Gpu("NVIDIA H100 NVL", Generation.HOPPER, 94),
-    "H200": Gpu("NVIDIA H200", Generation.HOPPER, 140),
-    "H200 NVL": Gpu("NVIDIA H200 NVL", Generation.HOPPER, 140),
-    "B200": Gpu("NVIDIA B200", Generation.BLACKWELL, 179),
-}
-"""The GPUs by their short names."""
-
-
-def find_gpu(name: str) -> Gpu | None:
-    """`name` is a short name or torch's, in any letter case. `h100_sxm` is the usual H100."""
-
-    def words(text: str) -> list[str]:
-        return [w for w in re.findall(r"[a-z0-9]+", text.lower()) if w not in ("nvidia", "sxm")]
-
-    return next(
-        (g for short, g in GPUS.items() if words(name) in map(words, (short, g.name))), None
-    )
 
 
 class Case(NamedTuple):
@@ -80,6 +37,17 @@ class DefaultBackend(NamedTuple):
 
 def default_backend(backend: str, note: str = "") -> DefaultBackend:
     return DefaultBackend(backend, backend in ("triton", "marlin"), note)
+
+
+def read_default_backends(package: str) -> dict[tuple[str, Generation | None], str]:
+    """Returns a plugin's table by its row and the GPU's generation. "" stands for unknown."""
+    lines = (resources.files(package) / "default_backends.csv").read_text().splitlines()
+    return {
+        (row["weights"], GPUS[gpu].generation): backend
+        for row in csv.DictReader(lines)
+        for gpu, backend in row.items()
+        if gpu in GPUS
+    }
 
 
 OWN_CODE = DefaultBackend("the model's own code", is_tuned=False, is_fixed=True)
@@ -115,8 +83,3 @@ class Defaults:
     splits_unevenly: bool = False
     """Whether the EP ranks may hold unequal numbers of experts."""
     mixes_tp_and_ep: bool = False
-
-
-def defaults_of(engine: EngineDescription) -> Defaults:
-    defaults: Defaults = engine.module("defaults").DEFAULTS
-    return defaults

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moe_autotune.kernels import Features
 from moe_autotune.records import BackendCurve, Candidate, LayerShape
@@ -64,10 +63,6 @@ class EngineDescription:
     """A function that turns a cached shape into the one that limits the kernel's configs."""
     is_default: bool = False
     """Whether `demo` starts this engine if none is named."""
-
-    def module(self, name: str) -> Any:
-        """Import a module of this engine's plugin."""
-        return importlib.import_module(f"moe_autotune_{self.name}.{name}")
 
     def advice(self, shape: LayerShape, backend: str) -> str:
         """Returns a sentence on how to move a layer from `backend` to one that can be tuned."""

@@ -43,11 +43,14 @@ class LayerGroup:
         """The largest token count that reaches the kernel, which most often is `largest_batch`."""
         self.shape, self.device = first.shape, first.device
         self.local_expert_ids, self.skips_padding = first.local_expert_ids, first.skips_padding
-        self.kernel, self.why_untuned = backend.kernel, backend.why_untuned
+        self.backend, self.kernel = backend, backend.kernel
+        self.why_untuned = ". ".join(filter(None, (backend.why_untuned, backend.advice)))
         self.runs_alone = backend.runs_alone
         # The common schema's method leaves shared experts out. A layer that fuses them cannot, so
         # its rows are marked.
-        self.kernel_source = backend.kernel_source + WITH_SHARED * bool(self.shape.fused_shared)
+        self.kernel_source = backend.kernel_source + (
+            WITH_SHARED if self.shape.fused_shared else ""
+        )
         self.environment = describe_environment(
             engine, version, self.kernel or backend.kernel_source, self.device, backend.switches
         )
@@ -67,7 +70,7 @@ class LayerGroup:
 
     def config_file(self) -> str:
         try:
-            return self.layers[0].backend.config_file()
+            return self.backend.config_file()
         except UnsupportedError as error:
             log.warn_once(f"the winners cannot be exported as a config file: {error}")
             return ""

@@ -9,6 +9,10 @@ from typing import Any
 
 from moe_autotune.errors import UnsupportedError
 
+WITHOUT_MARLIN = "Marlin layers are only measured"
+WITHOUT_FILES = "winners cannot be exported as config files"
+WITHOUT_OFFLINE = "`tune` cannot build a model"
+
 
 @dataclass(frozen=True)
 class Name:
@@ -27,9 +31,22 @@ class Name:
 class HookPoints:
     """Resolves a plugin's `Name`s in the installed engine, and checks that they fit."""
 
-    def __init__(self, engine: str, oldest: tuple[int, ...], names: Mapping[str, Name]) -> None:
-        """`names` must include one called `version`, which gives the engine's version."""
-        self._engine, self._oldest, self._names = engine, oldest, names
+    def __init__(
+        self,
+        engine: str,
+        oldest: tuple[int, ...],
+        needed: Mapping[str, Name],
+        optional: Mapping[str, Mapping[str, Name]] | None = None,
+        unchecked: Mapping[str, Name] | None = None,
+    ) -> None:
+        """`needed` must include a name called `version`, which gives the engine's version.
+
+        `optional` has further names, by what is lost without them. `doctor` checks both kinds.
+        """
+        self.by_loss = {"": needed, **(optional or {})}
+        self._engine, self._oldest = engine, oldest
+        parts = *self.by_loss.values(), unchecked or {}
+        self._names = {name: entry for part in parts for name, entry in part.items()}
 
     def get(self, name: str) -> Any:
         """Returns the engine's object of this name. It can serve as a module's `__getattr__`."""

@@ -34,6 +34,8 @@ class Backend:
     kernel: Any = None
     """The engine's Triton kernel, if the backend is compiled for each config."""
     why_untuned: str = ""
+    advice: str = ""
+    """What an operator can do about `why_untuned`, if anything."""
     runs_alone: bool = True
     """Whether the local experts can run without communication."""
     config_file: Callable[[], str] = str
@@ -43,11 +45,14 @@ class Backend:
     """Whether a token count reaches this kernel. Some backends use it for small batches only."""
 
     @classmethod
-    def untuned(cls, kernel_source: str, why: str, *, runs_alone: bool) -> "Backend":
+    def untuned(
+        cls, kernel_source: str, why: str, advice: str = "", *, runs_alone: bool
+    ) -> "Backend":
         return cls(
             kernel_source,
-            lambda tokens: untuned.AS_IT_IS,
+            lambda _: untuned.AS_IT_IS,
             why_untuned=why,
+            advice=advice,
             runs_alone=runs_alone,
         )
 
@@ -57,9 +62,9 @@ def switched_on(switches: Mapping[str, object]) -> frozenset[str]:
     return frozenset(name for name, is_on in switches.items() if is_on)
 
 
-def on_other_backend(engine: EngineDescription, backend: str, shape: LayerShape) -> str:
+def on_other_backend(engine: EngineDescription, backend: str, shape: LayerShape) -> tuple[str, str]:
     """Returns the reason to log for a backend that is not tuned, and what the operator can do."""
-    return f"the MoE layers run on {backend}, which is not tuned. {engine.advice(shape, backend)}"
+    return f"the MoE layers run on {backend}, which is not tuned", engine.advice(shape, backend)
 
 
 class Layer(Protocol):

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import inspect
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,7 @@ def _context_stack_bytes() -> int:
     size = ctypes.c_size_t()
     failed = ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(size), _CU_LIMIT_STACK_SIZE)
     return DeviceLimits.stack_bytes if failed else size.value
+
+
+def without_gradients(*, inference_mode: bool) -> AbstractContextManager[object]:
+    return torch.inference_mode() if inference_mode else torch.no_grad()

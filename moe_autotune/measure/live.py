@@ -105,9 +105,6 @@ class LiveBench:
     def time_left_s(self) -> float:
         return 0 if self._runner.failure else self.deadline.left_s
 
-    def forget(self, candidate: Candidate) -> None:
-        self._stopwatches.pop(candidate, None)
-
     def release(self) -> None:
         self._stopwatches.clear()
         self._launched.clear()

@@ -97,7 +97,11 @@ class Reporter:
             labels = {"layer": str(shape)}
             if summary.digest:
                 yield "table_info", {**labels, "digest": summary.digest}, 1
-            yield "buckets_tuned", labels, len({d.tokens for d in paced(summary.winners.values())})
+            yield (
+                "buckets_tuned",
+                labels,
+                len({id(each) for each in paced(summary.winners.values())}),
+            )
             yield "ranks_differing", labels, summary.ranks_differing
             if steps:
                 tuned_steps = sum(n for t, n in paced(steps.items()) if t in summary.winners)

@@ -1,8 +1,11 @@
 """The outcome of a start. The log, the metrics and the `tune` command all render it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from moe_autotune.records import Candidate, Decision, Environment, LayerShape, Table
+from moe_autotune.policy.pins import Pin
+from moe_autotune.policy.served import Source
+from moe_autotune.records import Candidate, Decision, Environment, LayerShape
 from moe_autotune.settings import Mode
 
 
@@ -26,16 +29,15 @@ class Summary:
     """The buckets that got a new decision."""
     unstable: set[int] = field(default_factory=set)
     """The buckets whose latest result was dropped, because stock's own timings disagreed."""
-    winners: dict[int, Decision] = field(default_factory=dict)
-    """The decision for every token count at which a winner is installed. Others are on stock."""
+    winners: Mapping[int, Source] = field(default_factory=dict)
+    """The source for every token count at which a winner is installed. Others are on stock."""
     barred: set[Candidate] = field(default_factory=set)
     """The candidates that may not run, whether this start rejected them or found them barred."""
     digest: str = ""
     """A digest of the configs that are served at all token counts."""
-    pin: Table | None = None
-    """The table that the group is pinned to. `decisions` are then made up from it."""
-    why_not_pinned: str = ""
-    """If this is not empty, the server is pinned, and this group has no table that it can serve."""
+    pin: Pin | None = None
+    is_pin_refused: bool = False
+    """Whether the server is pinned, and this group has no table that it can serve."""
     replaces_default: bool = False
     """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0

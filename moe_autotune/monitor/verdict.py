@@ -5,7 +5,8 @@ import functools
 from moe_autotune import log
 from moe_autotune.kernels import label
 from moe_autotune.monitor.summary import Summary
-from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision, Table
+from moe_autotune.policy.pins import Pin
+from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import short_id
 
@@ -53,8 +54,8 @@ def _verdict(summary: Summary) -> str:
         return f"not tuned [{shape}]: {summary.why_untuned} ({cost})"
     if summary.mode is Mode.OBSERVE:
         return f"not tuned [{shape}]: mode observe only counts and measures ({cost})"
-    if summary.why_not_pinned:
-        return f"not tuned [{shape}]: {summary.why_not_pinned}"
+    if summary.is_pin_refused:
+        return f"not tuned [{shape}]: it has no pinned table that can be served"
     if summary.pin:
         return _pinned(summary, summary.pin)
     if not decisions:
@@ -69,18 +70,20 @@ def _verdict(summary: Summary) -> str:
     return "\n".join([headline, _table(summary), *_left(summary)])
 
 
-def _pinned(summary: Summary, pin: Table) -> str:
+def _pinned(summary: Summary, pin: Pin) -> str:
     headline = f"pinned [{summary.shape}] in {summary.seconds:.1f} s; table {summary.digest}"
-    if summary.digest == pin.digest:
-        return f"{headline}\ntokens: id config\n{pin.text}"
+    if summary.digest == pin.table.digest:
+        return f"{headline}\ntokens: id config\n{pin.table.text}"
     cause = "the server's largest batch or its stock has changed since"
-    if left_out := [d for t, d in summary.decisions.items() if t not in summary.winners]:
-        counts = ", ".join(f"{d.low}-{d.high}" for d in left_out)
+    reached = [each for each in pin.ranges if each.low <= summary.max_tokens]
+    if left_out := sorted({*reached} - {*summary.winners.values()}):
+        counts = ", ".join(f"{each.low}-{each.high}" for each in left_out)
         cause = (
-            f"stock is served at {counts} tokens, where the winner is banned, rejected, suspected "
-            "of a crash, or was not compiled within MOE_AUTOTUNE_BUDGET"
+            f"stock is served at {counts} tokens, where the winner is banned, rejected, set "
+            "aside, stock by now, or was not compiled within MOE_AUTOTUNE_BUDGET"
         )
-    log.warn_once(f"[{summary.shape}] does not serve all of the pinned table {pin.digest}: {cause}")
+    digest = pin.table.digest
+    log.warn_once(f"[{summary.shape}] does not serve all of the pinned table {digest}: {cause}")
     return headline
 
 

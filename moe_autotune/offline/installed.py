@@ -8,35 +8,19 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from moe_autotune import log
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import AutotuneError, InputError, UnsupportedError
 from moe_autotune.formats.model_config import Model
+from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.records import LayerShape
 
 if TYPE_CHECKING:
     import torch
 
     from moe_autotune.offline.first_rank import Built
-
-
-class Target(NamedTuple):
-    """A model, and those of its server's options that decide its MoE layers."""
-
-    model: str
-    tp: int
-    ep: int
-    quantization: str
-    moe_backend: str
-    trust_remote_code: bool
-    fuse_shared: bool = True
-    """Whether the engine may run shared experts in the routed experts' kernel."""
-
-    @property
-    def ranks(self) -> int:
-        return self.tp * self.ep
 
 
 def installed_engines() -> list[EngineDescription]:
@@ -46,16 +30,16 @@ def installed_engines() -> list[EngineDescription]:
 def choose_engine(asked: str = "") -> EngineDescription:
     known, asked = known_engines(), asked.lower()
     if asked and asked not in known:
-        raise InputError(f"{asked!r} is no engine; use {' or '.join(known)}")
+        raise InputError(f"{asked!r} is no engine", fix=f"use {' or '.join(known)}")
     fitting = [engine for engine in installed_engines() if asked in ("", engine.name)]
     if not fitting:
         titles = " nor ".join(engine.title for engine in known.values())
         raise UnsupportedError(
-            f"{f'{asked} is not' if asked else f'neither {titles} is'} installed here; "
-            "install moe-autotune into the engine's environment, and run it there"
+            f"{f'{asked} is not' if asked else f'neither {titles} is'} installed here",
+            fix="install moe-autotune into the engine's environment, and run it there",
         )
     if len(fitting) > 1:
-        raise InputError("both engines are installed; choose one with --engine")
+        raise InputError("both engines are installed", fix="choose one with --engine")
     return fitting[0]
 
 
@@ -87,7 +71,7 @@ def prepare(engine: EngineDescription, device: "torch.device") -> None:
     for name, value in engine.offline_variables.items():
         os.environ.setdefault(name, value)
     if device.type == "cpu" and engine.name not in sys.modules:
-        engine.module("emulation").enter()
+        plugin_of(engine).emulate()
 
 
 @contextlib.contextmanager
@@ -116,14 +100,15 @@ def building(
         folder = stack.enter_context(_folder(model, trust_remote_code=target.trust_remote_code))
         local = target._replace(model=folder)
         try:
-            built = stack.enter_context(engine.module("offline").build(local, device, max_tokens))
+            built = stack.enter_context(plugin_of(engine).build(local, device, max_tokens))
         except AutotuneError:
             raise
         except Exception as error:
             log.debug("the engine's failure in full:", exc_info=True)
             raise UnsupportedError(
-                f"{engine.name} cannot build this model ({_cause(error)}); give --tp, --ep, "
-                "--quantization, --moe-backend and --trust-remote-code as its server needs them"
+                f"{engine.name} cannot build this model ({_cause(error)})",
+                fix="give --tp, --ep, --quantization, --moe-backend and --trust-remote-code "
+                "as its server needs them",
             ) from error
         if not built.groups:
             raise UnsupportedError(f"{engine.name} does not run this model on its fused MoE layer")

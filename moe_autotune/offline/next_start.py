@@ -1,84 +1,83 @@
-"""What the next start would serve, told from the cache alone, with no engine and no GPU."""
+"""Forecasts from the cache alone, with no engine and no GPU."""
 
 import bisect
 import dataclasses
 import functools
-import re
 import time
-import weakref
-from pathlib import Path
 
+from moe_autotune.devices import platform_of
 from moe_autotune.engine.description import known_engines
-from moe_autotune.kernels import Features, as_held, family_of, marlin
+from moe_autotune.kernels import Features, as_held, family_of, marlin, untuned
 from moe_autotune.kernels.base import H100, DeviceLimits
-from moe_autotune.policy.buckets import distance
-from moe_autotune.policy.served import Rules, Served, rejected_in, what_is_served
-from moe_autotune.records import UNTUNED, Candidate, Decision, Environment, LayerShape, StockRange
+from moe_autotune.policy.buckets import MOST_TOKENS, distance
+from moe_autotune.policy.forecast import Forecast, forecast
+from moe_autotune.policy.served import Served
+from moe_autotune.policy.suspects import Suspects, suspects_of
+from moe_autotune.records import Candidate, Decision, Environment, LayerShape, StockRange
+from moe_autotune.server import Server
+from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.journal import Journal, scope_name, scopes_with_entries
+from moe_autotune.store.journal import Deaths
 
-_PLATFORMS = {"hip": r"AMD|Radeon|Instinct|\bMI\d", "xpu": r"Intel"}
-"""Patterns of device names. Any other device is taken to run CUDA."""
 _MARLIN_PADDING = 256
-_journal_listings = weakref.WeakKeyDictionary[Cache, dict[Path, set[str]]]()
-"""The journal is listed once for each reading of the cache, and not for each layer group."""
 
 
-def served_next(
-    cache: Cache, path: Path, environment: Environment, shape: LayerShape, workload: str
-) -> Served:
-    """Apply the server's rules, with stock as the last start recorded it.
+class RecordedGroup:
+    """A layer group as the cache knows it, with stock as its last start recorded it.
 
     The cache does not record a device's limits, so those of an H100 stand in for them.
     """
-    known = cache.read(Decision, environment, shape)
-    return what_is_served(known, rules_next(cache, path, environment, shape, known), workload)
+
+    def __init__(self, cache: Cache, environment: Environment, shape: LayerShape) -> None:
+        self.environment, self.shape = environment, shape
+        self.max_tokens, self.skips_padding = MOST_TOKENS, True
+        self.decisions = cache.read(Decision, environment, shape)
+        ranges = cache.read(StockRange, environment, shape)
+        latest = max((each.at for each in ranges), default=0)
+        self.ranges = sorted((r for r in ranges if r.at == latest), key=lambda each: each.low)
+        self._highs = [each.high for each in self.ranges]
+        name, engine = self.stock(1).family, known_engines().get(environment.engine)
+        held = engine.as_launched(shape) if engine else shape
+        held = _padded(held) if name == marlin.NAME else held
+        features = engine.features if engine else Features()
+        self.family = family_of(name, held, _limits(environment.device), features)
+
+    def stock(self, tokens: int) -> Candidate:
+        if self.ranges:
+            place = bisect.bisect_left(self._highs, tokens, hi=len(self._highs) - 1)
+            return self.ranges[place].stock
+        if self.decisions:
+            # Marlin has no config file, so its stock is on record only where it was raced.
+            return min(self.decisions, key=lambda d: (distance(tokens, d.tokens), -d.at)).stock
+        return untuned.AS_IT_IS
 
 
-def rules_next(
-    cache: Cache, path: Path, environment: Environment, shape: LayerShape, known: list[Decision]
-) -> Rules:
-    """Returns the rules of `served_next`, for a caller that has read the group's decisions."""
-    ranges = last_stock(cache, environment, shape)
-    highs = [each.high for each in ranges]
+class NextStart:
+    """The next start of a server with these settings, on the cache that `settings` names."""
 
-    def stock(tokens: int) -> Candidate:
-        if ranges:
-            return ranges[min(bisect.bisect_left(highs, tokens), len(ranges) - 1)].stock
-        # Marlin has no config file, so its stock is on record only where it was raced.
-        return min(known, key=lambda d: (distance(tokens, d.tokens), -d.at)).stock
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        self.cache, self.settings, self.now = cache, settings, time.time()
+        self.deaths = Deaths(settings.cache)
+        self.group = functools.cache(functools.partial(RecordedGroup, cache))
 
-    barred = rejected_in(cache, environment, shape) | _suspects(cache, path, environment, shape)
-    name = stock(1).family if known else UNTUNED
-    engine = known_engines().get(environment.engine)
-    held = engine.as_launched(shape) if engine else shape
-    held = _padded(held) if name == marlin.NAME else held
-    features = engine.features if engine else Features()
-    return Rules(stock, family_of(name, held, _limits(environment.device), features), barred)
+    def suspects(self, environment: Environment, shape: LayerShape) -> Suspects:
+        return suspects_of(self.deaths.of(environment, shape), self.now)
 
+    def forecast(
+        self, group: RecordedGroup, workload: str = "", server: Server | None = None
+    ) -> Forecast:
+        settings = dataclasses.replace(self.settings, workload=workload or self.settings.workload)
+        suspects = self.suspects(group.environment, group.shape)
+        return forecast(self.cache, suspects, settings, group, server, self.now)
 
-def last_stock(cache: Cache, environment: Environment, shape: LayerShape) -> list[StockRange]:
-    """Returns the ranges of stock that the last start recorded, in rising order."""
-    ranges = cache.read(StockRange, environment, shape)
-    latest = max((each.at for each in ranges), default=0)
-    return sorted((each for each in ranges if each.at == latest), key=lambda each: each.low)
-
-
-def _suspects(
-    cache: Cache, path: Path, environment: Environment, shape: LayerShape
-) -> frozenset[Candidate]:
-    listings = _journal_listings.setdefault(cache, {})
-    if path not in listings:
-        listings[path] = scopes_with_entries(path)
-    if listings[path].isdisjoint(scope_name(key, shape) for key in environment.with_former):
-        return frozenset()
-    return Journal(path, environment, shape).suspects(time.time()).barred
+    def served(self, environment: Environment, shape: LayerShape, workload: str = "") -> Served:
+        group = self.group(environment, shape)
+        return self.forecast(group, workload).served(group)
 
 
 @functools.cache
 def _limits(device: str) -> DeviceLimits:
-    found = (platform for platform, names in _PLATFORMS.items() if re.search(names, device, re.I))
-    return dataclasses.replace(H100, platform=next(found, "cuda"))
+    return dataclasses.replace(H100, platform=platform_of(device))
 
 
 def _padded(shape: LayerShape) -> LayerShape:

@@ -1,49 +1,45 @@
-"""Rebuilds the winners of a config table that was once served, from the table's own text."""
+"""Which config table a pinned server serves for a layer group."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_autotune.errors import CacheError
-from moe_autotune.records import Candidate, Table
-from moe_autotune.store.codec import short_id
-
-_LINE = re.compile(r"([1-9]\d{0,8})-([1-9]\d{0,8}): ([0-9a-f]+) .*?( \(stock\))?")
-
-ByShortId = Mapping[str, list[Candidate]]
+from moe_autotune.policy.tables import TableRange, ranges_of, table_with
+from moe_autotune.records import Table
+from moe_autotune.store.cache import Cache, Scope
 
 
-class Range(NamedTuple):
-    """Token counts from `low` to `high`, and the winner that is served at them."""
+class Pin(NamedTuple):
+    """A table that was served before, which takes the place of a layer group's decisions."""
 
-    low: int
-    high: int
-    winner: Candidate
-
-
-def by_short_id(candidates: Iterable[Candidate]) -> ByShortId:
-    found = defaultdict(list)
-    for candidate in candidates:
-        found[short_id(candidate)].append(candidate)
-    return dict(found)
+    table: Table
+    """The table under the group's own key, which has another digest than under its former one."""
+    asked: str
+    """The digest by which the operator has named it."""
+    ranges: Sequence[TableRange]
 
 
-def winners_of(table: Table, candidates: ByShortId) -> list[Range]:
-    """Raises CacheError unless every winner can be rebuilt, so that no table is served in part."""
-    return list(_ranges(table, candidates))
-
-
-def _ranges(table: Table, candidates: ByShortId) -> Iterator[Range]:
-    for line in table.text.splitlines():
-        if not (match := _LINE.fullmatch(line)):
-            raise CacheError(f"table {table.digest} cannot be rebuilt, as its text is malformed")
-        low, high, winner_id, is_stock = match.groups()
-        if is_stock:
-            continue
-        if len(named := candidates.get(winner_id, [])) != 1:
-            raise CacheError(
-                f"table {table.digest} is too old to rebuild, as the cache no longer tells "
-                f"which config its winner {winner_id} is"
+def pin_of(cache: Cache, scope: Scope, digests: Sequence[str]) -> Pin:
+    """Raises CacheError unless exactly one of the digests names a table of this layer group."""
+    environment, shape = scope
+    of_shape = [t for t in cache.read(Table, shape=shape) if t.digest in digests]
+    # A pin of both kinds of host names a table under each key, and this host's own comes first.
+    by_key = ([t for t in of_shape if t.environment == key] for key in environment.with_former)
+    match next(filter(None, by_key), []):
+        case [table] if table.environment == environment:
+            return Pin(table, table.digest, ranges_of(table, cache))
+        case [table]:
+            return Pin(
+                table_with(scope, table.text, table.at), table.digest, ranges_of(table, cache)
             )
-        yield Range(int(low), int(high), named[0])
+        case [_, *_] as several:
+            both = " and ".join(table.digest for table in several)
+            raise CacheError(f"tables {both} are both of this layer group", fix="pin only one")
+    problem = f"the cache has no table of this layer group among {', '.join(digests)}"
+    if of_shape:
+        then = of_shape[0].environment
+        problem = (
+            f"table {of_shape[0].digest} is from another environment: {then.engine} "
+            f"{then.engine_version}, Triton {then.triton_version}, {then.device}"
+        )
+    raise CacheError(problem, fix="pin a table that `moe-autotune cache tables` lists for it")

@@ -1,22 +1,22 @@
-"""The one answer to "what would be served". The server and every command get it from here."""
+"""Which config is launched at each token count, given a layer group's decisions or its pin."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from moe_autotune.policy.buckets import Stock, distance
+from moe_autotune.policy.tables import TableRange
 from moe_autotune.records import (
     UNTUNED,
     Candidate,
     Decision,
-    Environment,
-    LayerShape,
-    Rejection,
 )
-from moe_autotune.store.cache import Cache
 
 if TYPE_CHECKING:
     from moe_autotune.kernels.base import KernelFamily
+
+Source = Decision | TableRange
+"""Why a winner is served: it has won a race, or a pinned table has it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Served:
     decisions: dict[int, Decision]
     """The decisions by the token count at which each was raced, in rising order."""
     rules: Rules
+    pinned: Sequence[TableRange] = ()
+    """A pinned group has these, and no decisions."""
 
     def at(self, tokens: int) -> Decision | None:
         """Returns the nearest decision that covers this count and was raced against its stock.
@@ -58,9 +60,20 @@ class Served:
         fitting = (d for d in reversed(covering) if d.stock == self.rules.stock(tokens))
         return min(fitting, key=lambda d: distance(tokens, d.tokens), default=None)
 
-    def winners(self, counts: Iterable[int]) -> dict[int, Decision]:
-        """Returns the decision for each of the counts at which stock is not what is served."""
-        return {tokens: d for tokens in counts if (d := self.at(tokens)) and not d.stock_won}
+    def winners(self, counts: Iterable[int]) -> dict[int, Source]:
+        """Returns the source for each of the counts at which stock is not what is served."""
+        sources = ((tokens, self.at(tokens) or self._pinned_at(tokens)) for tokens in counts)
+        return {t: each for t, each in sources if each and each.winner != self.rules.stock(t)}
+
+    def uses(self, decision: Decision) -> bool:
+        """Under a pin, that is whether the table launches its winner at its token count."""
+        if pinned := self._pinned_at(decision.tokens):
+            return pinned.winner == decision.winner
+        return self.decisions.get(decision.tokens) == decision
+
+    def _pinned_at(self, tokens: int) -> TableRange | None:
+        covering = (each for each in self.pinned if each.low <= tokens <= each.high)
+        return next((each for each in covering if self.rules.may_run(each.winner, tokens)), None)
 
 
 def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -> Served:
@@ -75,22 +88,3 @@ def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -
         if rules.may_run(d.winner, d.tokens)
     }
     return Served(usable, rules)
-
-
-def rejected_in(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
-    """Returns the candidates that were rejected in this environment, or banned in any."""
-    rejections = (r for key in environment.with_former for r in cache.read(Rejection, key, shape))
-    return {rejection.candidate for rejection in rejections} | cache.banned(shape)
-
-
-def inherited(cache: Cache, environment: Environment, shape: LayerShape) -> list[Decision]:
-    """Returns the decisions under an environment's former key, while it has none of its own.
-
-    They may come from a host with other kernels around the same GEMMs. So they are not final: they
-    are served, and a start that tunes races them again.
-    """
-    _, *former = environment.with_former
-    if not former or cache.read(Decision, environment, shape):
-        return []
-    found = cache.read(Decision, former[0], shape)
-    return [replace(decision, environment=environment, final=False) for decision in found]

@@ -17,6 +17,7 @@ from moe_autotune.records import (
 )
 
 if TYPE_CHECKING:
+    from moe_autotune.policy.served import Source
     from moe_autotune.store.cache import Cache
 
 HALF_LIFE_S = 7 * DAY_S
@@ -76,7 +77,7 @@ def roofline_cost(shape: LayerShape, tokens: int) -> float:
 def weighted_gain(
     shape: LayerShape,
     steps: Mapping[int, float],
-    winners: Mapping[int, Decision],
+    winners: Mapping[int, "Source"],
     pace: Pace = iter,
 ) -> float:
     """Returns stock's MoE time over ours, across these steps.
@@ -88,7 +89,8 @@ def weighted_gain(
     for tokens, count in pace(steps.items()):
         cost = count * step_cost(shape, tokens)
         stock += cost
-        ours += cost / winners[tokens].gain if tokens in winners else cost
+        source = winners.get(tokens)
+        ours += cost / source.gain if isinstance(source, Decision) else cost
     return stock / ours
 
 

@@ -1,7 +1,6 @@
 """How many experts get a token under the common schema's routings, which sets the bytes read."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +12,12 @@ _DRAWS = 64
 _MOST_EXPERTS = 4096
 
 
-class Active(NamedTuple):
-    """The number of active experts on the busiest rank."""
-
-    mean: float
-    fewest: float
-    """The number in the luckiest of many draws of the routing."""
-    as_collected: float
-    """The fewest under the quirks of NVIDIA's collector, which `causes.py` describes."""
-
-
 @functools.cache
-def active_experts(experts: int, topk: int, ep: int, tokens: int, routing: str) -> Active | None:
-    """Returns None for a routing that has no formula, and for sizes that no layer has."""
+def active_experts(experts: int, topk: int, ep: int, tokens: int, routing: str) -> float | None:
+    """Returns the mean number of active experts on the busiest rank.
+
+    It returns None for a routing that has no formula, and for sizes that no layer has.
+    """
     if not max(topk, ep) <= experts <= _MOST_EXPERTS:
         return None
     if routing in POWER_LAWS:
@@ -33,20 +25,14 @@ def active_experts(experts: int, topk: int, ep: int, tokens: int, routing: str) 
     return _balanced(experts, topk, ep, tokens) if routing == BALANCED else None
 
 
-def _balanced(experts: int, topk: int, ep: int, tokens: int) -> Active:
+def _balanced(experts: int, topk: int, ep: int, tokens: int) -> float:
     shape = LayerShape(experts, topk, 1, 1, "", ep_size=ep)
     # The pattern repeats once there are as many tokens as experts.
     ids = np.unique(draw_routing(shape, min(tokens, experts), BALANCED, np.random.default_rng(0)))
-    ids = ids[ids < shape.local_experts]
-    if tokens * topk >= experts:
-        return Active(len(ids), len(ids), len(ids))
-    # With so few tokens the collector's ids are floats. In bfloat16 they keep 8 bits.
-    fractions, exponents = np.frexp(ids)
-    rounded = np.unique(np.ldexp(np.rint(fractions * 2**8), exponents))
-    return Active(len(ids), len(ids), len(rounded))
+    return int((ids < shape.local_experts).sum())
 
 
-def _power_law(experts: int, topk: int, ep: int, tokens: int, alpha: float) -> Active:
+def _power_law(experts: int, topk: int, ep: int, tokens: int, alpha: float) -> float:
     """Counts, in many draws, what `draw_routing` would activate on the busiest rank.
 
     `draw_routing` moves tokens one at a time, which takes minutes for a table of 50,000 rows. Only
@@ -64,8 +50,6 @@ def _power_law(experts: int, topk: int, ep: int, tokens: int, alpha: float) -> A
     loads = np.add.reduceat(counts, starts, axis=1)
     active = np.add.reduceat(counts > 0, starts, axis=1, dtype=np.int64)
     drawn = wanted.sum(axis=1)
-    # Earlier collectors gave the tokens that rounding left over to the busiest experts, one each.
-    earlier = np.maximum(active, (total - drawn)[:, None] // ep)
     for change in (drawn - counts.sum(axis=1), total - drawn):
         # The ranks take turns. A token that is added goes to an idle expert while there is one,
         # and a token that is removed idles an expert only when none has two.
@@ -74,8 +58,7 @@ def _power_law(experts: int, topk: int, ep: int, tokens: int, alpha: float) -> A
         loads = np.clip(loads + moved, 0, sizes * tokens)
         active = np.minimum(np.minimum(active + np.maximum(moved, 0), sizes), loads)
     busiest = np.arange(_DRAWS), loads.argmax(axis=1)
-    today, earlier = np.maximum(active[busiest], 1), np.maximum(earlier[busiest], 1)
-    return Active(float(today.mean()), float(today.min()), float(earlier.min()))
+    return float(np.maximum(active[busiest], 1).mean())
 
 
 @functools.lru_cache(maxsize=32)

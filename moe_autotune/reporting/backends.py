@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from moe_autotune.engine.choice import BackendRace, choice_for
-from moe_autotune.policy.backends import Standing, has_times
+from moe_autotune.backends.forecast import BackendRace, choice_for
+from moe_autotune.backends.rule import Standing, has_times
+from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment
 from moe_autotune.reporting.labels import date_text, distinct_labels
 from moe_autotune.reporting.traffic import DIGITS
-from moe_autotune.store.cache import Cache
 
 
 def on_same_server(one: Environment, other: Environment) -> bool:
@@ -16,7 +16,7 @@ def on_same_server(one: Environment, other: Environment) -> bool:
     return replace(one, kernel_hash="") == replace(other, kernel_hash="")
 
 
-def races_data(cache: Cache, races: list[BackendRace], workload: str) -> list[dict[str, Any]]:
+def races_data(start: NextStart, races: list[BackendRace], workload: str) -> list[dict[str, Any]]:
     """Several checkpoints or sets of libraries can share a layer group, and each has its race."""
     defaults = [race[0] for race in races]
     titles = distinct_labels(
@@ -27,7 +27,7 @@ def races_data(cache: Cache, races: list[BackendRace], workload: str) -> list[di
     )
     data = []
     for race in races:
-        choice = choice_for(cache, race, workload)
+        choice = choice_for(start, race, workload)
         data.append(
             {
                 "title": titles[race[0]],

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from moe_autotune.formats.latency import SIXTEEN_BITS, curve_of, latency_rows, source_text
+from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
     INTERPRETER_DEVICE,
     Environment,
@@ -13,7 +14,6 @@ from moe_autotune.records import (
     LayerShape,
     Measurement,
 )
-from moe_autotune.reporting import causes
 from moe_autotune.reporting.active_experts import active_experts
 from moe_autotune.reporting.labels import (
     date_text,
@@ -22,7 +22,6 @@ from moe_autotune.reporting.labels import (
     shape_details,
 )
 from moe_autotune.reporting.models import KNOWN_MODELS, ModelNames, sizes_of, sizes_text
-from moe_autotune.reporting.roofline import roofline_of
 
 
 @dataclass(frozen=True)
@@ -120,26 +119,16 @@ def _curve(key: _Key, name: str, points: dict[int, float], models: ModelNames) -
         "distribution": key.routing,
         "tokens": list(points),
         "ms": list(points.values()),
-        **_against_roofline(key, shape, points),
+        "roofline_ms": _roofline_ms(key, shape, points),
     }
 
 
-def _against_roofline(key: _Key, shape: LayerShape, points: dict[int, float]) -> dict[str, Any]:
-    """Returns the roofline at each point, and by token count why a point lies below it."""
-    roofline = roofline_of(key.row.device, shape)
-    least: list[float] = []
-    below: dict[int, str] = {}
-    for tokens, ms in points.items():
+def _roofline_ms(key: _Key, shape: LayerShape, counts: Iterable[int]) -> list[float] | None:
+    """Returns the roofline at each token count, or None if it is not known at all of them."""
+    roofline, least = roofline_of(key.row.device, shape), []
+    for tokens in counts:
         layout = shape.num_experts, shape.topk, shape.ep_size
         if not roofline or not (active := active_experts(*layout, tokens, key.routing)):
-            return {"roofline_ms": None, "below": {}}
-        least.append(float(f"{roofline.ms(tokens, active.mean):.5g}"))
-        if ms >= least[-1]:
-            continue
-        if key.origin.shape:
-            cause = causes.why_own_row_is_below(ms, tokens, roofline, active)
-        else:
-            model = KNOWN_MODELS.get(sizes_of(shape))
-            cause = causes.why_table_row_is_below(ms, tokens, roofline, active, key.routing, model)
-        below[tokens] = cause.name
-    return {"roofline_ms": least, "below": below}
+            return None
+        least.append(float(f"{roofline.ms(tokens, active):.5g}"))
+    return least

@@ -4,12 +4,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from moe_autotune.engine.choice import BackendRace, backend_races
+from moe_autotune.backends.forecast import BackendRace, backend_races
 from moe_autotune.kernels import label
-from moe_autotune.offline.next_start import last_stock, served_next
+from moe_autotune.offline.next_start import NextStart
+from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
     UNTUNED,
     Decision,
@@ -31,10 +31,8 @@ from moe_autotune.reporting.labels import (
 )
 from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.ranges import TokenRange, ranges_of
-from moe_autotune.reporting.roofline import roofline_of
 from moe_autotune.reporting.traffic import DIGITS, Shares, Workload, workload_of
 from moe_autotune.settings import Settings
-from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 
 Scope = tuple[Environment | None, LayerShape]
@@ -49,8 +47,7 @@ class CacheFile:
     """A cache that the report is about."""
 
     name: str
-    path: Path
-    cache: Cache
+    start: NextStart
     measurements: Sequence[Measurement]
     """The latency rows that an export would hand out."""
 
@@ -85,9 +82,9 @@ class _Reader:
     """Reads each of a cache's tables once, however many layer groups the cache has."""
 
     def __init__(self, file: CacheFile, now: float) -> None:
-        self.file, self._cache, self._now = file, file.cache, now
+        self.file, self._cache, self._now = file, file.start.cache, now
         self._races: dict[Scope, list[BackendRace]] = defaultdict(list)
-        self._imported = file.cache.read(ImportedTraffic)
+        self._imported = self._cache.read(ImportedTraffic)
         self._traffic: dict[LayerShape, list[Traffic]] = defaultdict(list)
         self._raced_for: dict[Scope, set[str]] = defaultdict(set)
         self._backends: dict[Scope, str] = {}
@@ -142,8 +139,8 @@ class _Reader:
     def group(self, where: Environment | None, shape: LayerShape, name: str) -> dict[str, Any]:
         workload, served, stock_changes = self._workload(shape, name), None, []
         if where:
-            served = served_next(self._cache, self.file.path, where, shape, name)
-            stock_changes = [each.low for each in last_stock(self._cache, where, shape)]
+            served = self.file.start.served(where, shape, name)
+            stock_changes = [each.low for each in self.file.start.group(where, shape).ranges]
         decisions = list(served.decisions.values()) if served else []
         ranges = ranges_of(served, stock_changes, workload.tokens)
         shares = {r: workload.shares(r.low, r.high) for r in ranges} if workload.tokens else {}
@@ -162,7 +159,7 @@ class _Reader:
             "winner_time": on_winners[1],
             "decisions": [_decision(decision) for decision in decisions],
             "ranges": [_range(each, shares.get(each)) for each in ranges],
-            "races": backends.races_data(self._cache, self._races[where, shape], name),
+            "races": backends.races_data(self.file.start, self._races[where, shape], name),
             **workload.data,
         }
 
@@ -201,7 +198,7 @@ def _decision(d: Decision) -> dict[str, Any]:
         "roofline_ms": _roofline_ms(d),
         "gain": None if d.environment.interpreted else d.gain,
         "id": "" if d.stock_won else _short_id(d.winner),
-        "winner": ("stock" if d.stock_won else _label(d.winner)) + " (so far)" * (not d.final),
+        "winner": ("stock" if d.stock_won else _label(d.winner)) + ("" if d.final else " (so far)"),
         "stock": _label(d.stock),
         "date": date_text(d.at),
     }
@@ -209,11 +206,7 @@ def _decision(d: Decision) -> dict[str, Any]:
 
 def _roofline_ms(d: Decision) -> float | None:
     """Takes the experts that the race saw, or else those that its routing usually activates."""
-    shape, active = d.shape, d.active_experts
-    if not active:
-        usual = active_experts(
-            shape.num_experts, shape.topk, shape.ep_size, d.real_tokens, d.routing
-        )
-        active = usual.mean if usual else 0
+    shape, layout = d.shape, (d.shape.num_experts, d.shape.topk, d.shape.ep_size)
+    active = d.active_experts or active_experts(*layout, d.real_tokens, d.routing)
     roofline = roofline_of(d.environment.device, shape)
     return round(roofline.ms(d.real_tokens, active), DIGITS) if roofline and active else None

@@ -15,8 +15,6 @@ class KnownModel(NamedTuple):
 
     name: str
     gated: bool = True
-    share_of_groups: float = 1
-    """The share of the groups of experts that the router lets one token reach."""
 
 
 KNOWN_MODELS: dict[Sizes, KnownModel] = {
@@ -33,7 +31,7 @@ KNOWN_MODELS: dict[Sizes, KnownModel] = {
     (256, 8, 2048, 512): KnownModel("Qwen3.5-35B-A3B"),
     (256, 8, 3072, 1024): KnownModel("Qwen3.5-122B-A10B"),
     (512, 10, 4096, 1024): KnownModel("Qwen3.5-397B-A17B"),
-    (256, 8, 7168, 2048): KnownModel("DeepSeek-V3 / DeepSeek-R1", share_of_groups=4 / 8),
+    (256, 8, 7168, 2048): KnownModel("DeepSeek-V3 / DeepSeek-R1"),
     (256, 6, 4096, 2048): KnownModel("DeepSeek-V4-Flash"),
     (384, 6, 7168, 3072): KnownModel("DeepSeek-V4-Pro"),
     (384, 8, 7168, 2048): KnownModel("Kimi-K2"),

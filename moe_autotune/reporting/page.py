@@ -10,7 +10,6 @@ from moe_autotune.formats.text import plain
 from moe_autotune.policy.observed import PLACES
 from moe_autotune.policy.traffic import HALF_LIFE_S
 from moe_autotune.records import DAY_S, DEFAULT_BACKEND, RETENTION_S
-from moe_autotune.reporting.causes import Cause
 from moe_autotune.reporting.labels import date_text
 
 
@@ -25,7 +24,6 @@ def render(
     data = {
         "layers": plain(layers),
         "curves": curves,
-        "causes": {cause.name: cause.value for cause in Cause},
         "load_places": PLACES,
         "default_backend": DEFAULT_BACKEND,
         "retention_days": RETENTION_S // DAY_S,

@@ -1,11 +1,11 @@
 """Ranks configs before any is timed: by similar layers' winners, a cost model and any advice."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from moe_autotune.devices import device_distance
 from moe_autotune.kernels.base import Advice, Floats, KernelFamily
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
@@ -15,15 +15,6 @@ _MODEL_WEIGHT = 4.0
 """The score lost per unit of predicted log time. A config that is 25% slower loses about 1."""
 _UNKNOWN_DISTANCE = 7.0
 """Examples further away than this say less than the cost model does."""
-_GENERATIONS = (
-    r"\b(G?H[128]00|H20)\b",
-    r"\b(A[18]00|A[134]0G?|A16|A2|RTX A\d+|RTX 30\d0(TI)?)\b",
-    r"\b(L[24]0S?|L[24]|ADA|RTX 40\d0(D|TI)?)\b",
-    r"\b(RTX PRO \d+D?|RTX 50\d0(D|TI)?)\b",
-    r"\bG?B[123]00\b",
-    r"\bMI3\d\d",
-)
-_VENDORS = (r"NVIDIA", r"AMD|RADEON", r"INTEL")
 
 
 @dataclass(frozen=True)
@@ -169,14 +160,3 @@ def _shape_distances(examples: Sequence[Example], shape: LayerShape, device: str
         + 0.3 * doublings([e.local_experts for e in examples], shape.local_experts)
         + 0.3 * doublings([e.hidden_size or 2 * hidden for e in examples], hidden)
     )
-
-
-def device_distance(one: str, other: str) -> float:
-    """Returns how unlike two devices are. It is below 1 within one generation of a vendor's."""
-    names = [re.sub(r"[\W_]+", " ", name).strip().upper() for name in (one, other)]
-    if names[0] == names[1]:
-        return 0.0
-    for patterns, distance in ((_GENERATIONS, 0.5), (_VENDORS, 2.5)):
-        if any(all(re.search(pattern, name) for name in names) for pattern in patterns):
-            return distance
-    return 5.0

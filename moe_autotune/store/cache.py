@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from moe_autotune import log
@@ -16,14 +16,13 @@ from moe_autotune.records import (
     BANNED,
     DAY_S,
     RETENTION_S,
+    Ban,
     Candidate,
-    Decision,
     Environment,
     LayerShape,
     Measurement,
     Record,
     Rejection,
-    StockRange,
     Table,
 )
 from moe_autotune.store.codec import (
@@ -40,9 +39,11 @@ from moe_autotune.store.envelope import unpack_map, unwrap, wrap
 from moe_autotune.store.tables import (
     LIFTS,
     MOST_PER_SHAPE,
+    NAMES,
     REJECTIONS,
     TABLES,
     TRAFFIC,
+    is_ban,
     keys_with_latency,
     latest_first,
     precedence,
@@ -50,6 +51,7 @@ from moe_autotune.store.tables import (
 )
 
 R = TypeVar("R", bound=Record)
+S = TypeVar("S", Environment, LayerShape, Candidate)
 
 Scope = tuple[Environment, LayerShape]
 _Index = dict[tuple[str, ...], list[Plain]]
@@ -82,6 +84,8 @@ class Cache:
         self._tables: dict[str, bytes | dict[str, Plain]] = {}
         self._indexes: dict[str, dict[tuple[str, ...], _Index]] = {}
         """For each table, its records by the values of some of their fields."""
+        self._decoded: dict[str, dict[object, list[Any]]] = {}
+        """For each table, what `read` has returned."""
         self._shared: dict[tuple[type, str], Any] = {}
         """The shared values that have been decoded. Equal ones are then the same object."""
         self.add(records)
@@ -109,7 +113,7 @@ class Cache:
                 if type(value) in SHARED:
                     self._table(SHARED[type(value)]).setdefault(id_of(value), encode(value))
             name, key_fields = TABLES[type(record)]
-            plain = encode(record)
+            plain = encode(record) | ({"reason": BANNED} if isinstance(record, Ban) else {})
             self._put(name, "/".join(str(plain[f]) for f in key_fields if f in plain), plain)
         self._drop_lifted_bans()
 
@@ -152,26 +156,26 @@ class Cache:
                 seen[owner] += 1
                 if seen[owner] <= most and (kind is Table or time_of(plain) >= traffic_from):
                     kept[key] = plain
-            self._tables[name], self._indexes = kept, {}
+            self._set(name, kept)
 
-    def drop(self, unwanted: Callable[[Plain], bool]) -> int:
-        """Drop these records and the shared values that only they name. Returns how many went."""
-        before, self._indexes, self._shared = self.size(), {}, {}
-        for name, _ in TABLES.values():
-            self._tables[name] = {k: v for k, v in self._table(name).items() if not unwanted(v)}
+    def drop(self, unwanted: Callable[[Plain], bool], spared: Collection[str] = ()) -> int:
+        """Drop these records and the shared values that only they name. Returns how many went.
+
+        The shared values whose short ids are `spared` stay in any case.
+        """
+        before, self._shared = self.size(), {}
+        for name in NAMES:
+            self._set(name, {k: v for k, v in self._table(name).items() if not unwanted(v)})
         # A value stays if any table names it, including the tables of later releases.
         others = (self._table(name) for name in list(self._tables) if name not in SHARED.values())
         named = {
             v for t in others for plain in t.values() for v in plain.values() if type(v) is str
         }
-        # A config table names its candidates by their short ids, and a pin needs them all.
-        texts = (str(plain.get("text")) for plain in self._table(TABLES[Table][0]).values())
-        in_tables = {word for text in texts for word in text.split()}
         for name in SHARED.values():
             self._tables[name] = {
                 key: plain
                 for key, plain in self._table(name).items()
-                if key in named or key[:SHORT_ID_LENGTH] in in_tables
+                if key in named or key[:SHORT_ID_LENGTH] in spared
             }
         return before - self.size()
 
@@ -181,45 +185,31 @@ class Cache:
         environment: Environment | None = None,
         shape: LayerShape | None = None,
     ) -> list[R]:
-        """Returns the records of one kind, and skips malformed ones with a warning.
-
-        The latency row of a banned winner is returned as withdrawn.
-        """
-        records: list[Any]
-        records = self._read(kind, environment, shape, lambda why: log.warn_once(f"ignoring {why}"))
-        if kind is Measurement and (withdrawn := self._of_banned_winners(shape)):
-            return [
-                dataclasses.replace(r, latency_ms=None) if r in withdrawn else r for r in records
-            ]
-        return records
-
-    def banned(self, shape: LayerShape) -> set[Candidate]:
-        """Returns the candidates that are banned on this shape, in whichever environment."""
-        index, found = self._index(REJECTIONS, ("shape", "reason")), set()
-        for plain in index.get((id_of(shape), BANNED), ()):
-            with contextlib.suppress(ValueError, TypeError):
-                found.add(decode(Rejection, plain, self._resolve).candidate)
-        return found
+        """Returns the records of one kind, and skips malformed ones with a warning."""
+        # A command asks for the same records once for each forecast.
+        known = self._decoded.setdefault(TABLES[kind][0], {})
+        if (key := (kind, environment, shape)) not in known:
+            known[key] = self._read(*key, lambda why: log.warn_once(f"ignoring {why}"))
+        return list(known[key])
 
     @without_collection()
     def count_latencies(self) -> dict[Scope, int]:
         """Returns the number of latency rows by layer group, without the cost of decoding them."""
         table = self._tables.get(TABLES[Measurement][0], {})
         packed = table if isinstance(table, bytes) else pack(table)
-        counts = Counter(self._count_by_scope(keys_with_latency(packed)))
-        return counts - Counter((m.environment, m.shape) for m in self._of_banned_winners(None))
+        return self._count_by_scope(keys_with_latency(packed))
 
     @without_collection()
     def scopes(self, kind: type[Record]) -> list[Scope]:
         """Returns the layer groups that have a record of a kind whose keys begin with the group."""
         return list(self._count_by_scope(self._table(TABLES[kind][0])))
 
-    def candidates(self) -> list[Candidate]:
-        """Returns every stored candidate, including those whose records have been replaced."""
+    def shared(self, kind: type[S]) -> list[S]:
+        """Returns every stored value of a kind, including those whose records were replaced."""
         found = []
-        for plain in self._table(SHARED[Candidate]).values():
+        for key in self._table(SHARED[kind]):
             with contextlib.suppress(ValueError, TypeError):
-                found.append(decode(Candidate, plain, lambda kind, key: None))
+                found.append(self._resolve(kind, key))
         return found
 
     def first_problem(self) -> str:
@@ -229,7 +219,7 @@ class Cache:
         return next(iter(problems), "")
 
     def size(self) -> int:
-        return sum(len(self._table(name)) for name, _ in TABLES.values())
+        return sum(len(self._table(name)) for name in NAMES)
 
     def _read(
         self,
@@ -247,28 +237,8 @@ class Cache:
                     complain(f"a malformed entry in the cache's {TABLES[kind][0]}: {error}")
         return records
 
-    def _of_banned_winners(self, shape: LayerShape | None) -> set[Measurement]:
-        """Returns the latency rows of banned candidates, except where such a one is stock."""
-        rows: set[Measurement] = set()
-        for each in {r.shape for r in self.read(Rejection, shape=shape) if r.reason == BANNED}:
-            banned = self.banned(each)
-            ranges: list[Decision | StockRange]
-            ranges = [*self.read(Decision, shape=each), *self.read(StockRange, shape=each)]
-            ranges = [r for r in ranges if r.stock in banned]
-            rows.update(
-                m
-                for m in self._read(Measurement, None, each, lambda why: None)
-                if m.tuned and m.latency_ms is not None and m.candidate in banned
-                if not any(
-                    (r.environment, r.stock) == (m.environment, m.candidate)
-                    and r.low <= m.tokens <= r.high
-                    for r in ranges
-                )
-            )
-        return rows
-
     def _is_lifted(self, rejection: Plain) -> bool:
-        if LIFTS not in self._tables or rejection.get("reason") != BANNED:
+        if LIFTS not in self._tables or not is_ban(rejection):
             return False
         lift = self._table(LIFTS).get(f"{rejection.get('shape')}/{rejection.get('candidate')}")
         return lift is not None and time_of(lift) > time_of(rejection)
@@ -277,8 +247,7 @@ class Cache:
         """The ban itself goes, so that a release which knows nothing of lifts obeys them too."""
         if LIFTS in self._tables:
             rejections = self._table(REJECTIONS).items()
-            self._tables[REJECTIONS] = {k: v for k, v in rejections if not self._is_lifted(v)}
-            self._indexes.pop(REJECTIONS, None)
+            self._set(REJECTIONS, {k: v for k, v in rejections if not self._is_lifted(v)})
 
     def _count_by_scope(self, keys: Iterable[str]) -> dict[Scope, int]:
         counts = {}
@@ -299,7 +268,10 @@ class Cache:
     ) -> list[Plain]:
         scope = {"environment": environment, "shape": shape}
         wanted = {field: id_of(value) for field, value in scope.items() if value}
-        return self._index(TABLES[kind][0], tuple(wanted)).get(tuple(wanted.values()), [])
+        found = self._index(TABLES[kind][0], tuple(wanted)).get(tuple(wanted.values()), [])
+        if kind in (Ban, Rejection):
+            return [plain for plain in found if is_ban(plain) == (kind is Ban)]
+        return found
 
     def _index(self, name: str, fields: tuple[str, ...]) -> _Index:
         """Index the table on first use, because a command reads it once for each layer group."""
@@ -316,9 +288,14 @@ class Cache:
         return indexes[fields]
 
     def _put(self, name: str, key: str, plain: Plain) -> None:
-        self._indexes.pop(name, None)
         table = self._table(name)
         table[key] = max(table[key], plain, key=precedence) if key in table else plain
+        self._set(name, table)
+
+    def _set(self, name: str, table: dict[str, Plain]) -> None:
+        self._tables[name] = table
+        self._indexes.pop(name, None)
+        self._decoded.pop(name, None)
 
     def _table(self, name: str) -> dict[str, Plain]:
         table = self._tables.get(name, {})

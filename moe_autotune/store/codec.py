@@ -109,10 +109,13 @@ def _parser(name: str, hint: Any) -> Callable[[Any], object]:
     if typing.get_origin(hint) is tuple:
         return _step_counts if typing.get_args(hint)[0] is StepCount else _sums
     types = (int,) if hint is int else (int, float)
-    others = [0] * (name in _MAY_BE_ZERO) + [None] * (type(None) in typing.get_args(hint))
+    others = [0] if name in _MAY_BE_ZERO else []
+    may_be_none = type(None) in typing.get_args(hint)
     return lambda value: (
         value
-        if (type(value) in types and 0 < value < _LARGEST_NUMBER) or value in others
+        if (type(value) in types and 0 < value < _LARGEST_NUMBER)
+        or value in others
+        or (value is None and may_be_none)
         else _NONSENSE
     )
 

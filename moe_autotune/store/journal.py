@@ -1,9 +1,7 @@
-"""The crash journal: a candidate is on record for as long as it runs for the first time.
+"""The crash journal: what may end a start is on record for as long as it is being tried.
 
 An entry is one file, in a folder beside the cache, that is locked during the run and removed after
-it. One that is left behind means that its process died. That may have been the candidate or a kill
-from outside, so the candidate is set aside for a week, and is banned only if a process dies on it
-again after that. A device fault is proof at once.
+it. One that is left behind means that its process died. `policy/suspects.py` says what follows.
 """
 
 from __future__ import annotations
@@ -17,32 +15,68 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import NamedTuple, TextIO, TypeVar
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline, call_within
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.records import Candidate, Environment, LayerShape
-from moe_autotune.store.codec import decode, encode, id_of
+from moe_autotune.store.codec import Plain, decode, encode, id_of
 from moe_autotune.store.lock import try_lock
 from moe_autotune.store.sharing import share
 
 T = TypeVar("T")
 
-QUARANTINE_S = 7 * 86_400
+BACKEND, TACTICS = "backend", "tactics"
 _IO_TIMEOUT_S = 5.0
 _POLL_S = 0.25
 
 
 @dataclass(frozen=True)
-class Suspects:
-    """The candidates that were running when a process died, by whether they may run again."""
+class Change:
+    """A backend or a set of tactics that a server takes in place of the engine's own."""
 
-    barred: frozenset[Candidate] = frozenset()
-    released: dict[Candidate, float] = field(default_factory=dict)
-    """The candidates whose quarantine is over, each with the time at which it ended."""
+    kind: str
+    """It is `BACKEND` or `TACTICS`."""
+    name: str
+    """The backend's name, or FlashInfer's description of the libraries that the tactics are for."""
+    raced_at: str = ""
+    """The time of the backend's race. What happened after one race says nothing about the next."""
+
+
+Subject = Candidate | Change
+
+
+class Death(NamedTuple):
+    """An entry that its process has left behind."""
+
+    subject: Subject
+    at: float
+    device_fault: bool
+
+
+class Deaths:
+    """What a cache's crash journal holds, as it was when this object was made."""
+
+    def __init__(self, cache: Path) -> None:
+        self.by_scope: dict[str, list[Death]] = defaultdict(list)
+        _in_time(cache, lambda: self._read(cache))
+
+    def of(self, environment: Environment, shape: LayerShape) -> list[Death]:
+        keys = *environment.with_former, _of_changes(environment)
+        names = dict.fromkeys(scope_name(key, shape) for key in keys if self.by_scope)
+        return [death for name in names for death in self.by_scope.get(name, ())]
+
+    def _read(self, cache: Path) -> None:
+        # An earlier release kept the journal beside a link to the cache.
+        folders = (f"{os.path.realpath(cache)}.journal", f"{cache}.journal")
+        for folder in set(map(os.path.realpath, folders)):
+            for path in filter(Path.is_file, Path(folder).glob("*.json")):
+                with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                    if death := _death_in(path):
+                        self.by_scope[path.name.rpartition("-")[0]].append(death)
 
 
 def scope_name(environment: Environment, shape: LayerShape) -> str:
@@ -50,16 +84,33 @@ def scope_name(environment: Environment, shape: LayerShape) -> str:
     return f"{id_of(environment)}-{id_of(shape)}"
 
 
-def scopes_with_entries(cache: Path) -> set[str]:
-    """Returns the `scope_name` of every layer group that may have a suspect."""
-    return {entry.name.rpartition("-")[0] for entry in _entry_files(cache, "")}
+def _of_changes(environment: Environment) -> Environment:
+    """A change may replace the kernel, so its entries name none."""
+    return replace(environment, kernel_hash="", triton_version="")
 
 
-def _entry_files(cache: Path, prefix: str) -> Iterator[Path]:
-    # An earlier release kept the journal beside a link to the cache, and its entries still count.
-    folders = (f"{os.path.realpath(cache)}.journal", f"{cache}.journal")
-    for folder in set(map(os.path.realpath, folders)):
-        yield from Path(folder).glob(f"{prefix}*.json")
+def _death_in(path: Path) -> Death | None:
+    """Returns None while the entry's process lives. Without locks, every whole entry counts."""
+    with path.open() as file:
+        entry = json.load(file)
+        if not (try_lock(file.fileno(), fcntl.LOCK_SH) and path.exists()):
+            return None
+    return Death(_decoded(entry["candidate"]), float(entry["at"]), bool(entry["device_fault"]))
+
+
+def _encoded(subject: Subject) -> Plain:
+    """A change is written as a candidate without configs, which is what earlier releases read."""
+    if isinstance(subject, Candidate):
+        return encode(subject)
+    return {"family": " ".join(filter(None, astuple(subject))), "up": {}, "down": {}}
+
+
+def _decoded(plain: Plain) -> Subject:
+    candidate = decode(Candidate, plain, lambda kind, key: None)
+    kind, _, rest = candidate.family.partition(" ")
+    if kind == BACKEND:
+        return Change(kind, *rest.split(" ", 1))
+    return Change(kind, rest) if kind == TACTICS else candidate
 
 
 class Journal:
@@ -67,7 +118,7 @@ class Journal:
 
     def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
         self._cache, self._scope = cache, scope_name(environment, shape)
-        self._scopes = [scope_name(key, shape) for key in environment.with_former]
+        self._scope_of_changes = scope_name(_of_changes(environment), shape)
         self._resolved: Path | None = None
 
     @property
@@ -80,29 +131,13 @@ class Journal:
         """It lies beside the file that a link leads to, so that all links share one journal."""
         return Path(f"{self._real_cache}.journal")
 
-    def suspects(self, now: float) -> Suspects:
-        deaths: dict[Candidate, list[float]] = defaultdict(list)
-        barred, released = set(), {}
-        for candidate, at, device_fault in self._io(lambda: list(self._entries())):
-            deaths[candidate].append(at)
-            if device_fault:
-                barred.add(candidate)
-        for candidate, times in deaths.items():
-            # Replicas that were killed together count once.
-            ends = min(times) + QUARANTINE_S
-            if now < ends or max(times) >= ends:
-                barred.add(candidate)
-            elif candidate not in barred:
-                released[candidate] = ends
-        return Suspects(frozenset(barred), released)
-
     def verify_writable(self) -> None:
         self._remove(self._write(f"{uuid.uuid4().hex}.probe", "probe"))
 
     @contextlib.contextmanager
     def on_record(self, candidate: Candidate) -> Iterator[None]:
         """Keep an entry while the block runs. Raises CacheError first if it cannot be written."""
-        entry = self._add(candidate, device_fault=False)
+        entry = self.begin(candidate)
         try:
             yield
         except DeviceLostError:
@@ -113,13 +148,6 @@ class Journal:
             self._remove(entry)
             raise
         self._remove(entry)
-
-    def begin(self, candidate: Candidate) -> TextIO:
-        """Write an entry for a run that another process may end, by deleting the returned file.
-
-        The entry counts as a death once that file has been closed without being deleted.
-        """
-        return self._add(candidate, device_fault=False)
 
     @contextlib.contextmanager
     def turn(self, deadline: Deadline) -> Iterator[bool]:
@@ -139,11 +167,13 @@ class Journal:
             yield has_turn
 
     def record_fault(self, candidate: Candidate) -> None:
-        self._io(self._add(candidate, device_fault=True).close)
+        self._io(self.begin(candidate, device_fault=True).close)
 
-    def _add(self, candidate: Candidate, *, device_fault: bool) -> TextIO:
-        entry = {"candidate": encode(candidate), "at": time.time(), "device_fault": device_fault}
-        return self._write(f"{self._scope}-{uuid.uuid4().hex[:12]}.json", json.dumps(entry))
+    def begin(self, subject: Subject, *, device_fault: bool = False) -> TextIO:
+        """Write an entry. It counts as a death once the file is closed without being deleted."""
+        entry = {"candidate": _encoded(subject), "at": time.time(), "device_fault": device_fault}
+        scope = self._scope if isinstance(subject, Candidate) else self._scope_of_changes
+        return self._write(f"{scope}-{uuid.uuid4().hex[:12]}.json", json.dumps(entry))
 
     def _write(self, name: str, text: str) -> TextIO:
         """Returns the entry open and locked, which tells other replicas that we are alive."""
@@ -170,23 +200,16 @@ class Journal:
         self._io(Path(file.name).unlink)
         self._io(file.close)
 
-    def _entries(self) -> Iterator[tuple[Candidate, float, bool]]:
-        files = (path for scope in self._scopes for path in _entry_files(self._cache, f"{scope}-"))
-        for path in filter(Path.is_file, files):
-            # Another replica may be writing, running or removing the entry, and none of that is a
-            # death. Where locks do not work, every whole entry counts as one.
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:
-                entry = json.load(file)
-                if try_lock(file.fileno(), fcntl.LOCK_SH) and path.exists():
-                    candidate = decode(Candidate, entry["candidate"], lambda kind, key: None)
-                    yield candidate, float(entry["at"]), bool(entry["device_fault"])
-
     def _io(self, function: Callable[[], T]) -> T:
-        try:
-            return call_within(_IO_TIMEOUT_S, function)
-        except OSError as error:
-            cause = error.strerror or describe(error)
-            raise CacheError(f"cannot use the crash journal of {self._cache}: {cause}") from error
+        return _in_time(self._cache, function)
+
+
+def _in_time(cache: Path, function: Callable[[], T]) -> T:
+    try:
+        return call_within(_IO_TIMEOUT_S, function)
+    except OSError as error:
+        cause = error.strerror or describe(error)
+        raise CacheError(f"cannot use the crash journal of {cache}: {cause}") from error
 
 
 def _open_for_all(path: Path) -> TextIO:

@@ -8,6 +8,7 @@ from moe_autotune.errors import DamagedCacheError
 from moe_autotune.records import (
     BANNED,
     BackendCurve,
+    Ban,
     Decision,
     ImportedConfig,
     ImportedTraffic,
@@ -29,6 +30,8 @@ TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     # traffic share a file without undoing each other's work.
     Decision: ("decisions", ("environment", "shape", "low", "tokens", "high", "stock", "workload")),
     Rejection: ("rejections", ("environment", "shape", "candidate")),
+    # Earlier releases look for bans among the rejections.
+    Ban: ("rejections", ("environment", "shape", "candidate", "has_own_key")),
     Measurement: ("measurements", ("environment", "shape", "tuned", "tokens", "distribution")),
     Traffic: ("workloads", ("shape", "writer", "day", "name")),
     Routing: ("routings", ("shape", "writer", "day", "band", "name")),
@@ -45,12 +48,17 @@ TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     TunedTactic: ("tactics", ("environment", "shape", "libraries", "op")),
     LiftedBan: ("lifted_bans", ("shape", "candidate")),
 }
+NAMES = list(dict.fromkeys(name for name, _ in TABLES.values()))
 REJECTIONS, LIFTS = TABLES[Rejection][0], TABLES[LiftedBan][0]
 MOST_PER_SHAPE: dict[type, int] = {Traffic: 512, Routing: 4096, Table: 256, ImportedTraffic: 512}
 """The most records of these kinds per shape and workload. Every process adds some."""
 
 
 TRAFFIC = (Traffic, Routing, ImportedTraffic)
+
+
+def is_ban(plain: Plain) -> bool:
+    return plain.get("reason") == BANNED
 
 
 def time_of(plain: Plain) -> float:
@@ -67,7 +75,7 @@ def precedence(plain: Plain) -> tuple[bool, float, int, bytes]:
 
     Their bytes break a tie, so that every writer keeps the same one.
     """
-    return plain.get("reason") == BANNED, time_of(plain), len(plain), pack(plain)
+    return is_ban(plain), time_of(plain), len(plain), pack(plain)
 
 
 def keys_with_latency(table: bytes) -> list[str]:

@@ -16,7 +16,7 @@ import msgpack
 from moe_autotune import log
 from moe_autotune.deadline import paced
 from moe_autotune.errors import CacheError, describe
-from moe_autotune.records import Decision, Record
+from moe_autotune.records import Record
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import LOCK_TIMEOUT_S
 
@@ -45,7 +45,7 @@ class CacheWriter:
         self._changed = threading.Condition()
 
     def add(self, records: Iterable[Record]) -> None:
-        wanted = [r for r in records if not (isinstance(r, Decision) and r.is_pinned)]
+        wanted = list(records)
         with self._changed:
             self._waiting.extend(() if self._given_up else wanted)
             if self._waiting and not self._saving:

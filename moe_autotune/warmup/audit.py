@@ -1,44 +1,15 @@
-"""The records of what a start installed, for `show --digest` and for exported config files."""
+"""The engine's own configs: their ranges, for exported config files, and whether it has a file."""
 
-import hashlib
 import itertools
 import os
-import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from moe_autotune.engine.description import known_engines
 from moe_autotune.measure.adapter import Adapter
-from moe_autotune.monitor.verdict import label_with_id
-from moe_autotune.records import Decision, StockRange, Table
-from moe_autotune.store.codec import id_of
-from moe_autotune.warmup.server import Server
+from moe_autotune.records import StockRange
+from moe_autotune.server import Server
 
 _LARGE_COUNTS = [1 << power for power in range(17)]
-
-
-def table_of(adapter: Adapter, winners: Mapping[int, Decision]) -> Table:
-    """Returns the record of the config that is served at every token count.
-
-    Two tables have equal digests if their environments, shapes and configs are equal.
-    """
-    lines = []
-
-    def served(tokens: int) -> str:
-        decision = winners.get(tokens)
-        candidate = decision.winner if decision else adapter.stock(tokens)
-        return f"{label_with_id(candidate)}{'' if decision else ' (stock)'}"
-
-    for what, counts in itertools.groupby(range(1, adapter.max_tokens + 1), served):
-        low, *others = counts
-        lines.append(f"{low}-{others[-1] if others else low}: {what}")
-    return table_with(adapter, "\n".join(lines), time.time())
-
-
-def table_with(adapter: Adapter, text: str, at: float) -> Table:
-    identity = f"{id_of(adapter.environment)} {id_of(adapter.shape)} {text}"
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    return Table(adapter.environment, adapter.shape, digest, text, at)
 
 
 def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:

@@ -13,18 +13,16 @@ from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import token_ladder
-from moe_autotune.policy.observed import Observed
-from moe_autotune.policy.served import rejected_in
-from moe_autotune.records import Bucket, Candidate, Decision, LiftedBan, Routing
+from moe_autotune.policy.forecast import Forecast
+from moe_autotune.policy.suspects import Suspects, suspects_of
+from moe_autotune.records import Bucket, Decision
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import verify_writable
-from moe_autotune.store.journal import Journal
+from moe_autotune.store.journal import Deaths, Journal
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
-from moe_autotune.warmup.examples import Imports
-from moe_autotune.warmup.inherited import Inherited
-from moe_autotune.warmup.server import Server
 
 
 @dataclass(frozen=True)
@@ -49,14 +47,13 @@ class GroupState:
         if adapter.why_untuned and self.mode is Mode.TUNE:
             self.mode = Mode.OBSERVE
         self.journal = Journal(context.settings.cache, *self.scope)
-        self.suspects = self.journal.suspects(time.time())
-        for suspect in self.suspects.barred:
+        barred = self.suspects().candidates
+        for suspect in barred:
             log.warn_once(f"skipping {label(suspect)}, which was running when a process died")
-        journal = self._journal_if_writable()
-        self.runner = Runner(adapter, pool, journal, context.writer.add, self.suspects.barred)
+        self.runner = Runner(adapter, pool, self._journal_if_writable(), context.writer.add, barred)
         self.cache = cache
-        """This rank's own cache, as it was last read."""
-        self.learn(cache)
+        """This rank's own cache, as it was last read. Only the leader's has a say."""
+        self.forecast = Forecast()
 
         self.decisions: dict[int, Decision] = {}
         """The decisions by bucket. The summary holds this same dictionary."""
@@ -71,28 +68,26 @@ class GroupState:
         """The `at` of each latency row, by its key. A row that replaces one must be later."""
         self.is_rescued = False
         """Whether a substitute is stock at some counts, as the engine's own config does not fit."""
-        self.leads = self.settled = self.device_is_busy = False
+        self.leads = self.device_is_busy = False
 
     @property
     def can_race(self) -> bool:
         return self.mode is Mode.TUNE and not self.runner.failure
 
-    @property
-    def untried(self) -> dict[Candidate, float]:
-        """The candidates that a race should try, each with the time since which it may run."""
-        return self.released | self.imports.latest
+    def suspects(self) -> Suspects:
+        return suspects_of(Deaths(self.context.settings.cache).of(*self.scope), time.time())
 
-    def learn(self, cache: Cache) -> None:
-        """Take this cache's rejections, lifted bans, observed routing and candidates to try."""
-        shape, workload = self.adapter.shape, self.context.settings.workload
-        self.imports = Imports(cache, *self.scope)
-        self.inherited = Inherited(cache, *self.scope)
-        self.runner.rules.barred.update(rejected_in(cache, *self.scope))
-        lifted = {lift.candidate: lift.at for lift in cache.read(LiftedBan, shape=shape)}
-        self.released = self.suspects.released | lifted
-        """The candidates that were barred and no longer are, with the time at which that ended."""
-        routing = [each for each in cache.read(Routing, shape=shape) if each.name == workload]
-        self.runner.observed = Observed(shape, routing, time.time())
+    def adopt(self, forecast: Forecast) -> None:
+        """Go by this forecast. What this start or this rank's own journal has barred stays so."""
+        self.forecast, self.to_race = forecast, list(forecast.to_race)
+        self.runner.rules.barred.update(forecast.barred)
+        if forecast.leads:
+            self.runner.observed = forecast.leads.observed
+        self.decisions.clear()
+        self.decisions.update(forecast.decisions)
+        self.summary.planned = [bucket.tokens for bucket in forecast.planned]
+        self.summary.wanted = {bucket.tokens for bucket in forecast.to_race}
+        self.summary.pin, self.summary.is_pin_refused = forecast.pin, bool(forecast.pin_problem)
 
     def make_first_use_builds(self, budget: Budget) -> None:
         """Trigger the ops that an engine builds on their first call, which can take minutes."""

@@ -5,20 +5,22 @@ variant that was first needed by a live request would stall that request while i
 """
 
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority, Variants
 from moe_autotune.measure.runner import Runner
-from moe_autotune.policy.served import Served, what_is_served
+from moe_autotune.policy.served import Served, Source, what_is_served
+from moe_autotune.policy.tables import table_with, text_of
 from moe_autotune.records import Candidate, Decision, StockRange, after
 from moe_autotune.search.bench import State
-from moe_autotune.warmup.audit import stock_ranges, table_of
+from moe_autotune.warmup.audit import stock_ranges
 from moe_autotune.warmup.group import Context, GroupState
-from moe_autotune.warmup.ranks import Team
+from moe_autotune.warmup.team import Team
 
 _EXHAUSTIVE_TOKENS = 256
 _PERIOD = 16
@@ -30,9 +32,11 @@ def install(team: Team, context: Context) -> None:
         team.follow(group)
         _install_winners(group, context.budget.end)
         if not group.adapter.why_untuned:
-            table = table_of(group.adapter, group.summary.winners)
+            adapter, winners = group.adapter, _candidates(group.summary.winners)
+            text = text_of(winners, adapter.stock, adapter.max_tokens)
+            table = table_with(group.scope, text, time.time())
             group.summary.digest = table.digest
-            if group.leads and (group.decisions or group.summary.pin or group.is_rescued):
+            if group.leads and (group.decisions or group.forecast.pin or group.is_rescued):
                 earlier = (each.at for each in group.cache.read(StockRange, *group.scope))
                 ranges = stock_ranges(group.adapter, after(time.time(), earlier))
                 context.writer.add([table, *ranges])
@@ -65,30 +69,35 @@ def compile_ahead(group: GroupState, decisions: Iterable[Decision], deadline: De
 
 def _install_winners(group: GroupState, deadline: Deadline) -> None:
     """A winner that fails its check, or is not built by the deadline, is replaced by stock."""
-    runner, planned = group.runner, group.summary.planned
+    adapter, runner, pin = group.adapter, group.runner, group.forecast.pin
     served = what_is_served(group.decisions.values(), runner.rules, group.context.settings.workload)
-    counts: dict[Decision, list[int]] = defaultdict(list)
-    for tokens, decision in served.winners(range(1, group.adapter.max_tokens + 1)).items():
-        counts[decision].append(tokens)
-    urgency = {tokens: place for place, tokens in enumerate(planned)}
+    served = dataclasses.replace(served, pinned=pin.ranges if pin else ())
+    counts: dict[Source, list[int]] = defaultdict(list)
+    for tokens, source in served.winners(range(1, adapter.max_tokens + 1)).items():
+        counts[source].append(tokens)
+    urgent = (served.decisions.get(tokens) for tokens in group.summary.planned)
 
     probes = {}
-    for decision in sorted(counts, key=lambda d: urgency.get(d.tokens, len(planned))):
-        reached = request_variants(runner, decision.winner, counts[decision], deadline)
+    for source in dict.fromkeys([*(d for d in urgent if d and d in counts), *counts]):
+        reached = request_variants(runner, source.winner, counts[source], deadline)
         if reached is not None:
-            probes[decision] = reached
+            probes[source] = reached
             for tokens in reached.values():
-                runner.prepare(decision.stock, tokens, Priority.SERVING)
-    passed = [d for d in probes if _verify(runner, d, probes[d].values(), deadline)]
+                runner.prepare(adapter.stock(tokens), tokens, Priority.SERVING)
+    passed = [s for s in probes if _verify(runner, s.winner, probes[s].values(), deadline)]
     # A candidate that failed in one bucket is not trusted in another.
-    passed = [decision for decision in passed if decision.winner not in runner.rules.barred]
+    passed = [source for source in passed if source.winner not in runner.rules.barred]
 
-    winners = {tokens: decision for decision in passed for tokens in counts[decision]}
-    kept = [variants for decision in passed for variants in probes[decision]]
+    winners = {tokens: source for source in passed for tokens in counts[source]}
+    kept = [variants for source in passed for variants in probes[source]]
     if winners or group.is_rescued:
         kept += _load_stock(runner, winners, deadline)
-    group.adapter.install({tokens: decision.winner for tokens, decision in winners.items()})
+    adapter.install(_candidates(winners))
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
+
+
+def _candidates(winners: Mapping[int, Source]) -> dict[int, Candidate]:
+    return {tokens: source.winner for tokens, source in winners.items()}
 
 
 def probe_counts(counts: Sequence[int], num_experts: int) -> list[int]:
@@ -130,12 +139,12 @@ def wait_until_built(runner: Runner, candidate: Candidate, tokens: int, deadline
     return runner.state(candidate, tokens) is State.READY and not deadline.passed
 
 
-def _verify(runner: Runner, decision: Decision, counts: Iterable[int], deadline: Deadline) -> bool:
+def _verify(runner: Runner, winner: Candidate, counts: Iterable[int], deadline: Deadline) -> bool:
     """Check the output, even of a cached winner. This also puts each variant on the device."""
     return all(
-        wait_until_built(runner, decision.winner, tokens, deadline)
-        and wait_until_built(runner, decision.stock, tokens, deadline)
-        and runner.check(decision.winner, tokens, tokens)
+        wait_until_built(runner, winner, tokens, deadline)
+        and wait_until_built(runner, runner.adapter.stock(tokens), tokens, deadline)
+        and runner.check(winner, tokens, tokens)
         for tokens in counts
     )
 

@@ -1,23 +1,19 @@
-"""The first step of a start: choose the buckets, and see which of them the cache has decided."""
+"""The first step of a start: make the forecast, and hand it to the other ranks."""
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Collection, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from moe_autotune import log
-from moe_autotune.policy.buckets import plan_ahead, plan_buckets
-from moe_autotune.policy.served import inherited, what_is_served
-from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, outdated_counts
-from moe_autotune.policy.traffic import traffic_of
-from moe_autotune.records import Bucket, Decision, ModelName, Start
+from moe_autotune.policy.forecast import forecast
+from moe_autotune.records import ModelName, Start
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import storable
 from moe_autotune.store.file import LOCK_TIMEOUT_S, open_in_time
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
-from moe_autotune.warmup.pinned import take_pinned
-from moe_autotune.warmup.ranks import Team
+from moe_autotune.warmup.team import Team
 
 
 @contextlib.contextmanager
@@ -53,7 +49,6 @@ def _turn(group: GroupState, context: Context) -> Iterator[None]:
         # The replica that raced before us may have decided some of the buckets meanwhile.
         path, seconds = context.settings.cache, context.settings.budget_s
         group.cache = open_in_time(path, seconds, may_begin_anew=True)
-        group.learn(group.cache)
         _look_up(group, context)
         if not has_turn:
             log.warn_once(f"another replica is still tuning [{group.adapter.shape}]")
@@ -65,53 +60,24 @@ def _turn(group: GroupState, context: Context) -> Iterator[None]:
 
 
 def _look_up(group: GroupState, context: Context) -> None:
-    """Fill in the group's usable decisions, its planned buckets, and which of them to race."""
-    adapter, runner = group.adapter, group.runner
-    if group.mode is Mode.OBSERVE or adapter.why_untuned or runner.failure:
-        return
-    if context.settings.pin:
-        take_pinned(group)
-        return
-    if taken_over := inherited(group.cache, *group.scope):
-        group.cache.add(taken_over)
-        context.writer.add(taken_over)
-    starts = 0 if context.server.ahead else len(group.cache.read(Start, *group.scope))
-    group.settled = starts >= SETTLED_AFTER_STARTS
-    known = [d for d in group.cache.read(Decision, *group.scope) if d.low <= adapter.max_tokens]
-    if any(not d.stock_won and not adapter.family.is_valid(d.winner) for d in known):
+    adapter = group.adapter
+    mode = Mode.OBSERVE if adapter.why_untuned or group.runner.failure else group.mode
+    settings = dataclasses.replace(context.settings, mode=mode)
+    made = forecast(group.cache, group.suspects(), settings, adapter, context.server, time.time())
+    group.adopt(made)
+    group.cache.add(made.taken_over)
+    context.writer.add(made.taken_over)
+    if made.has_invalid_winner:
         log.warn_once("ignoring a winner in the cache that is not a valid config")
-    usable = what_is_served(known, runner.rules, context.settings.workload).decisions
-    group.decisions.clear()
-    group.decisions.update(usable)
-
-    buckets = _choose_buckets(group, context, {decision.tokens for decision in known})
-    if group.mode is Mode.TUNE:
-        outdated = outdated_counts(known, usable, group.untried)
-        group.to_race = buckets_to_race(buckets, usable, outdated, starts, runner.observed)
-    group.summary.planned = [bucket.tokens for bucket in buckets]
-    group.summary.wanted = {bucket.tokens for bucket in group.to_race}
-
-
-def _choose_buckets(group: GroupState, context: Context, decided: Collection[int]) -> list[Bucket]:
-    adapter, server = group.adapter, context.server
-    choose = plan_ahead if server.ahead else partial(plan_buckets, settled=group.settled)
-    given = [Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts]
-    buckets = given or choose(
-        adapter.shape,
-        traffic_of(group.cache, adapter.shape, context.settings.workload, time.time()),
-        server.capture_sizes,
-        adapter.max_tokens,
-        adapter.stock,
-        decided,
-    )
-    if adapter.skips_padding:
-        return buckets
-    return [Bucket(bucket.tokens, bucket.tokens, bucket.share) for bucket in buckets]
+    if problem := made.pin_problem:
+        log.warn_once(f"refusing the pin, and serving stock for [{adapter.shape}]: {problem}")
+    if (pin := made.pin) and pin.asked != pin.table.digest:
+        log.info(f"the pinned table {pin.asked} has the digest {pin.table.digest} on this host")
 
 
 def _count_start(group: GroupState, context: Context) -> None:
     """Record this start as one of the three that settle the group."""
-    if group.can_race and not (group.settled or context.server.ahead):
+    if group.can_race and not (group.forecast.settled or context.server.ahead):
         context.writer.add([Start(*group.scope, context.writer.id, time.time())])
 
 

@@ -8,13 +8,14 @@ from moe_autotune.errors import CacheError, CaptureError, describe
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.latency import profile_latency_ms
 from moe_autotune.measure.routing import POWER_LAWS
+from moe_autotune.policy.bans import measurements
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.policy.observed import OBSERVED
 from moe_autotune.records import Candidate, Decision, Measurement, after
 from moe_autotune.settings import Mode
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import wait_until_built
-from moe_autotune.warmup.ranks import Team
+from moe_autotune.warmup.team import Team
 
 Point = tuple[int, str]
 """A token count and a routing distribution."""
@@ -40,7 +41,7 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
     exported even if there is no time to measure its replacement.
     """
     summary, runner, tuned = group.summary, group.runner, group.mode is Mode.TUNE
-    cached = group.cache.read(Measurement, *group.scope)
+    cached = measurements(group.cache, *group.scope)
     group.row_dates = {(m.tuned, m.tokens, m.distribution): m.at for m in cached}
     known = {
         (m.tokens, m.distribution): m.candidate
@@ -66,7 +67,7 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
         and not any(d.winner == measured and d.low <= tokens <= d.high for d in elsewhere)
     ]
     context.writer.add(_row(group, *point, None) for point in missing if point in known)
-    if tuned and group.settled and not summary.wanted:
+    if tuned and group.forecast.settled and not summary.wanted:
         # A settled group measures nothing more, except its first rows on observed routing.
         is_first = not any(row.distribution == OBSERVED for row in cached)
         return [point for point in missing if is_first and point[1] == OBSERVED]

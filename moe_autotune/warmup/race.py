@@ -9,17 +9,17 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.policy.buckets import token_range
+from moe_autotune.policy.seeds import origin_of
 from moe_autotune.records import Bucket, Candidate, Decision, Environment, after
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
 from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH, QUICK_SEARCH, Search
 from moe_autotune.warmup.examples import gather_examples
 from moe_autotune.warmup.group import Context, GroupState
-from moe_autotune.warmup.inherited import origin_of
 from moe_autotune.warmup.install import compile_ahead
 from moe_autotune.warmup.interpreted import wide_tiles
 from moe_autotune.warmup.learned import advice_of, shipped_ranker
-from moe_autotune.warmup.ranks import Team
+from moe_autotune.warmup.team import Team
 
 _PROGRESS_EVERY_S = 5.0
 _LEAST_UNSTABLE = 3
@@ -68,7 +68,8 @@ class _GroupRace:
         adapter, counts = group.adapter, ", ".join(str(b.tokens) for b in group.to_race)
         seconds = context.budget.end_of_opening.left_s
         log.info(f"tuning [{adapter.shape}] for up to {seconds:.0f} s at tokens {counts}")
-        self.group, self._context = group, context
+        assert group.forecast.leads
+        self.group, self._context, self._leads = group, context, group.forecast.leads
         self._bench = LiveBench(group.runner, Deadline.after(0))
         examples = gather_examples(adapter.environment, group.cache, context.server.config_folders)
         family, shape = adapter.family, adapter.shape
@@ -117,7 +118,7 @@ class _GroupRace:
         if (own := group.decisions.get(tokens)) and own.final:
             return {}
         rules = group.runner.rules
-        seeds = group.inherited.seeds(rules.family, tokens, self._context.settings.workload)
+        seeds = self._leads.inherited.seeds(rules.family, tokens, self._context.settings.workload)
         return {
             seed: origin
             for seed, origin in seeds.items()
@@ -136,10 +137,10 @@ class _GroupRace:
     def _seeds(self, bucket: Bucket) -> list[Candidate]:
         """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
-        imported = group.imports.seeds(group.adapter.family, bucket.tokens)
+        imported = self._leads.imports.seeds(group.adapter.family, bucket.tokens)
         wide = wide_tiles(group.adapter)
         winners = [*([earlier.winner] if earlier else []), *self._inherited[bucket]]
-        return [*winners, *imported, *group.released, *wide]
+        return [*winners, *imported, *self._leads.released, *wide]
 
     def _run(self, results: Iterator[Result], deadline: Deadline) -> None:
         self._bench.deadline = deadline
@@ -210,7 +211,7 @@ class _GroupRace:
             winner_ms=result.winner_ms,
             routing=race_routing(runner, bucket),
             final=result.final,
-            at=after(time.time(), [*replaced, *self.group.untried.values()]),
+            at=after(time.time(), [*replaced, *self._leads.untried.values()]),
             active_experts=active_experts,
             busiest_load=busiest_load,
             workload=self._context.settings.workload,

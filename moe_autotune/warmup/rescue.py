@@ -15,6 +15,7 @@ from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.kernels.triton_fit import shrunk, surely_fits
 from moe_autotune.kernels.triton_knobs import is_complete
 from moe_autotune.measure.builder import Priority
+from moe_autotune.policy.bans import ruled_out
 from moe_autotune.records import Candidate, Rejection
 from moe_autotune.settings import Mode
 from moe_autotune.warmup.audit import recorded_counts
@@ -43,8 +44,8 @@ def rescue(group: GroupState, deadline: Deadline) -> None:
             f"{problem}; {label(substitutes[stock])} takes its place as stock, and "
             "`moe-autotune export` writes a config file that cures the crash without the plugin"
         )
-        if stock not in group.runner.rules.barred:
-            group.runner.rules.barred.add(stock)
+        group.runner.rules.barred.add(stock)
+        if stock not in ruled_out(group.cache, *group.scope):
             group.context.writer.add([Rejection(*group.scope, stock, reason, time.time())])
     if substitutes:
         adapter.substitute(substitutes)

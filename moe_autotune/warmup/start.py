@@ -8,14 +8,14 @@ import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
-
 from moe_autotune import log
 from moe_autotune.measure.adapter import Adapter
+from moe_autotune.measure.device import without_gradients
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.monitor.verdict import log_verdict
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import open_in_time
 from moe_autotune.store.writer import CacheWriter
@@ -26,10 +26,9 @@ from moe_autotune.warmup.install import install, stock_on_failure
 from moe_autotune.warmup.plan import plan
 from moe_autotune.warmup.profile import profile
 from moe_autotune.warmup.race import race
-from moe_autotune.warmup.ranks import Ranks, Team
+from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.rescue import rescue
-from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.tactics import run_restored
+from moe_autotune.warmup.team import Team
 
 FindGroups = Callable[[], Sequence[Adapter]]
 
@@ -72,10 +71,7 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
         with budget.engine_may_build():
             adapters = find()
         if adapters:
-            no_gradients = torch.inference_mode if context.server.inference_mode else torch.no_grad
-            cleanup.enter_context(no_gradients())
-            with budget.engine_may_build():
-                run_restored(adapters)
+            cleanup.enter_context(without_gradients(inference_mode=context.server.inference_mode))
             may_begin_anew = settings.mode is not Mode.USE
             cache = open_in_time(settings.cache, settings.budget_s, may_begin_anew=may_begin_anew)
             cleanup.callback(context.writer.flush)

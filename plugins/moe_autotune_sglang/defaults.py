@@ -1,44 +1,33 @@
 """What SGLang chooses when it is given no options. This module does not import it.
 
-The backends are from reading its source, as it has no way to ask for them.
+`default_backends.csv` is from reading its source, as it has no way to ask. A test watches that.
 """
 
 import re
 
+from moe_autotune.devices import Generation, Gpu
 from moe_autotune.engine.defaults import (
     Case,
     DefaultBackend,
     Defaults,
-    Generation,
-    Gpu,
     Limits,
     default_backend,
+    read_default_backends,
 )
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
-_TRTLLM, _MXFP4 = "flashinfer_trtllm", "flashinfer_mxfp4"
-_BY_MODEL = "by the model's architecture"
-_BACKENDS = {
-    "": ("triton", "triton", "triton", _BY_MODEL),
-    "fp8_block": ("", "triton", "triton", _BY_MODEL),
-    "fp8": ("", "triton", "triton", _BY_MODEL),
-    "int4_wo": ("marlin", "marlin", "marlin", "triton"),
-    "w4a16_mxfp4": ("triton", "triton", "marlin", _MXFP4),
-    "w4a8_mxfp4_mxfp8": ("", "", _MXFP4, _MXFP4),
-    "nvfp4": ("marlin", "marlin", "marlin", _TRTLLM),
-}
-"""By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
+_TRTLLM, _BY_MODEL = "flashinfer_trtllm", "triton or flashinfer_trtllm"
+_BACKENDS = read_default_backends(__package__)
 _OWN_CODE = r"afmoe|dbrx|deepseek$|inkling2|muse_spark|unlimited|xverse"
 """A pattern of the model types that always run their experts without SGLang's MoE layer."""
 
 
 def _backend(case: Case) -> DefaultBackend | None:
     kind, generation = case.shape.quantization, case.gpu.generation
-    if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and case.model_type != "gpt_oss"):
-        return None
-    name = _BACKENDS[kind][generation]
+    row = f"{kind} of {case.model_type}" if kind == "w4a16_mxfp4" else kind or "16 bits"
+    name = _BACKENDS.get((row, generation), "")
     if name == _BY_MODEL:
         name = _by_model(case)
     elif kind == "int4_wo" and generation is Generation.BLACKWELL:

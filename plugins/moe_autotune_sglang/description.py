@@ -10,7 +10,7 @@ from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.kernels import Features
 from moe_autotune.records import Candidate, LayerShape
-from moe_autotune_sglang.swaps import why_never
+from moe_autotune_sglang.alike import why_never
 
 _FP8_BLOCK = 128
 

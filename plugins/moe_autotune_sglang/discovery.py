@@ -44,13 +44,13 @@ def _describe(
 ) -> SglangLayer:
     name = _backend_name(module)
 
-    def untuned(why: str, *, runs_alone: bool = True) -> SglangLayer:
-        backend = Backend.untuned(backends.source_of(name), why, runs_alone=runs_alone)
+    def untuned(why: str, advice: str = "", *, runs_alone: bool = True) -> SglangLayer:
+        backend = Backend.untuned(backends.source_of(name), why, advice, runs_alone=runs_alone)
         return SglangLayer(module, device, shape, backend, Slot())
 
     hands_off = _why_hands_off(module, device, redundant)
     if name not in ("triton", "marlin", ""):
-        return untuned(on_other_backend(DESCRIPTION, name, shape), runs_alone=not hands_off)
+        return untuned(*on_other_backend(DESCRIPTION, name, shape), runs_alone=not hands_off)
     if hands_off:
         name = name or type(module.quant_method).__name__
         return untuned(hands_off, runs_alone=False)
@@ -161,6 +161,6 @@ def shape_of(module: Any, model_config: Any, redundant: int) -> LayerShape:
         quant_block=block,
         tp_size=module.moe_tp_size,
         ep_size=module.moe_ep_size,
-        quant_detail="with zero points" * getattr(module.quant_config, "has_zp", False),
+        quant_detail="with zero points" if getattr(module.quant_config, "has_zp", False) else "",
         fused_shared=shared,
     )

@@ -10,13 +10,13 @@ import torch
 from moe_autotune.engine.group import group_layers
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.first_rank import Built, as_first_rank, without_weights
-from moe_autotune.offline.installed import Target
+from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_sglang import emulation, symbols
-from moe_autotune_sglang.choice import checkpoint_when_resolved
 from moe_autotune_sglang.contestant import contestant, layout_of
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
+from moe_autotune_sglang.resolution import checkpoint_when_resolved
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
-from moe_autotune_sglang.choice import hook_resolution
+from moe_autotune_sglang.resolution import hook_resolution
 
 
 def enable(*, listed: bool) -> None:

@@ -9,21 +9,20 @@ import torch
 import torch.distributed as dist
 
 from moe_autotune import log
-from moe_autotune.engine.boundary import falling_back_to_stock, keeping_the_tactics
+from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.measure.device import device_name, require_accelerator
+from moe_autotune.measure.device import require_accelerator
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
-from moe_autotune.warmup import probation, tactics
+from moe_autotune.tuner import LoadedModel, Tuner
 from moe_autotune.warmup.ranks import server_ranks
-from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_sglang import symbols
-from moe_autotune_sglang.choice import end_probation
 from moe_autotune_sglang.counting import count_steps, masks_padding
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
+from moe_autotune_sglang.resolution import check_backend, launchers_swap
 
 _WARMED = "_moe_autotune_warmed"
 _SHARE_BEFORE_DRAFT = 0.75
@@ -54,63 +53,48 @@ class Scheduler:
     """The plugin's state in one scheduler, which has a model's runner and perhaps a draft's."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._tuner = settings, Tuner(settings)
+        self._settings, self._tuner = settings, Tuner(settings, launchers_swap())
         self._counted_runner: Any = None
 
     @contextlib.contextmanager
     def around_capture(self, runner: Any) -> Iterator[None]:
-        groups: list[LayerGroup] = []
-
-        def tunable() -> list[LayerGroup]:
-            groups.extend(_find_groups(runner))
-            return [group for group in groups if not group.why_untuned]
-
-        tactics_entry = ""
-        if not runner.is_draft_worker:
-            with keeping_the_tactics():
-                ranks, device = server_ranks(1, step="tactics"), device_name(_device_of(runner))
-                find = functools.partial(_find_groups, runner)
-                with _model_context(runner):
-                    tactics_entry = tactics.restore(self._settings, "sglang", device, ranks, find)
+        model = None
         with falling_back_to_stock():
-            draft_follows = symbols.option(runner, "speculative_algorithm")
-            share = _SHARE_BEFORE_DRAFT if draft_follows and not runner.is_draft_worker else 1
-            self._warm_up(runner, tunable, share)
+            model = _loaded_model(runner)
+            self._tuner.before_capture(model)
         yield
-        # Other backends compile and tune themselves during capture, so they are measured after it.
         with falling_back_to_stock():
-            self._warm_up(runner, lambda: [group for group in groups if group.why_untuned], 1)
-        with falling_back_to_stock():
-            probation.end(tactics_entry)
-            if not runner.is_draft_worker and not dist.get_rank():
-                end_probation(self._settings, groups)
+            if model and not model.is_draft and not dist.get_rank():
+                check_backend(self._settings, self._tuner.swap, model.find)
         with falling_back_to_stock():
             # A draft model's graphs bypass its runner, so its layers take the model's counts.
             self._counted_runner = self._counted_runner or runner
-            if counter := self._tuner.start_counting():
+            if model and (counter := self._tuner.after_capture(model)):
                 count_steps(self._counted_runner, counter)
-            self._tuner.record_tactics()
 
-    def _warm_up(self, runner: Any, find: Any, share: float) -> None:
-        on_host = dist.get_world_size() // symbols.option(runner, "nnodes")
-        # Not every pipeline stage has the draft model.
-        members = symbols.get_parallel().tp_group.ranks if runner.is_draft_worker else None
-        ranks = server_ranks(max(1, on_host), members)
-        server = Server(
-            model=runner.model_config.model_path,
-            capture_sizes=_capture_sizes(runner),
-            config_folders=DESCRIPTION.config_folders(),
-            inference_mode=False,
-        )
-        with _model_context(runner):
-            self._tuner.warm_up(find, server, ranks, share)
+
+def _loaded_model(runner: Any) -> LoadedModel:
+    is_draft, option = runner.is_draft_worker, functools.partial(symbols.option, runner)
+    server = Server(
+        model=runner.model_config.model_path,
+        capture_sizes=_capture_sizes(runner),
+        config_folders=DESCRIPTION.config_folders(),
+        inference_mode=False,
+    )
+    # Not every pipeline stage has the draft model.
+    members = symbols.get_parallel().tp_group.ranks if is_draft else None
+    on_host = max(1, dist.get_world_size() // option("nnodes"))
+    return LoadedModel(
+        functools.cache(functools.partial(_find_groups, runner)),
+        server,
+        functools.partial(server_ranks, on_host, members),
+        runner.model_context if symbols.model_context else contextlib.nullcontext,
+        is_draft,
+        _SHARE_BEFORE_DRAFT if option("speculative_algorithm") and not is_draft else 1,
+    )
 
 
 _scheduler = functools.cache(Scheduler)
-
-
-def _model_context(runner: Any) -> contextlib.AbstractContextManager[object]:
-    return runner.model_context() if symbols.model_context else contextlib.nullcontext()
 
 
 def _device_of(runner: Any) -> torch.device:

@@ -3,7 +3,13 @@
 import operator
 from typing import Any
 
-from moe_autotune.engine.hookpoints import HookPoints, Name
+from moe_autotune.engine.hookpoints import (
+    WITHOUT_FILES,
+    WITHOUT_MARLIN,
+    WITHOUT_OFFLINE,
+    HookPoints,
+    Name,
+)
 
 _MOE = "sglang.srt.layers.moe"
 _TRITON = f"{_MOE}.moe_runner.triton_utils"
@@ -97,8 +103,6 @@ OFFLINE = {
     "initialize_moe_config": Name(f"{_MOE}.utils:initialize_moe_config"),
 }
 """These names are needed only by `tune`, and are known only in releases since 1.0."""
-_STANDALONE = {"Fp8Config": Name("sglang.srt.layers.quantization.fp8:Fp8Config")}
-"""This name is needed, with some of `OFFLINE`, only to build a layer outside a model."""
 _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
 """This name is needed only in releases that have no `resolved_options`."""
 
@@ -127,14 +131,13 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_POINTS = HookPoints(
-    "SGLang", (0, 5, 14), SERVER | MARLIN | FILES | CHOICE | OFFLINE | _STANDALONE | _OLD
-)
-verify = _POINTS.verify
+_OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
+POINTS = HookPoints("SGLang", (0, 5, 14), SERVER, _OPTIONAL, unchecked=CHOICE | _OLD)
+verify = POINTS.verify
 
 
 def __getattr__(name: str) -> Any:
-    return globals().setdefault(name, _POINTS.get(name))
+    return globals().setdefault(name, POINTS.get(name))
 
 
 def option(runner: Any, name: str) -> Any:
@@ -142,8 +145,8 @@ def option(runner: Any, name: str) -> Any:
 
     `runner` is a model runner, or None where there is none at hand.
     """
-    if _POINTS.get("resolved_options") is None:
-        arguments = runner.server_args if runner else _POINTS.get("global_arguments")()
+    if POINTS.get("resolved_options") is None:
+        arguments = runner.server_args if runner else POINTS.get("global_arguments")()
         return getattr(arguments, name, None)
     getter, prefix = _OPTIONS[name]
-    return operator.attrgetter(prefix + name)(getattr(_POINTS.get("context"), getter)())
+    return operator.attrgetter(prefix + name)(getattr(POINTS.get("context"), getter)())

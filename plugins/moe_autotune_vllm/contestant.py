@@ -9,7 +9,7 @@ import torch
 
 from moe_autotune.offline.first_rank import Contestant
 from moe_autotune.offline.random_weights import Layout
-from moe_autotune_vllm import choice, symbols
+from moe_autotune_vllm import swapping, symbols
 from moe_autotune_vllm.own_steps import modules_around, why_unraced
 
 _BACKENDS = (
@@ -42,7 +42,7 @@ def contestant(checkpoint: str, model: Any, loaded: Sequence[Any]) -> Contestant
             module.e_score_correction_bias.data.zero_()
     return Contestant(
         checkpoint=checkpoint,
-        implementation=choice.implementation_of(modules[0].quant_method),
+        implementation=swapping.implementation_of(modules[0].quant_method),
         layer_count=sum(isinstance(m, symbols.RoutedExperts) for m in model.modules()),
         modules=modules,
         layers=[functools.partial(_run, module, routers[module]) for module in modules],
@@ -69,9 +69,9 @@ def _run(module: Any, router: Any, hidden: torch.Tensor, logits: torch.Tensor) -
 
 def _rivals(module: Any) -> list[str]:
     """Returns a name for each implementation that vLLM accepts for the layer, but the default."""
-    names = {choice.implementation_of(module.quant_method): ""}
-    for name in _BACKENDS if choice.has_usual_selection(module) else ():
+    names = {swapping.implementation_of(module.quant_method): ""}
+    for name in _BACKENDS if swapping.has_usual_selection(module) else ():
         # vLLM refuses with a ValueError, but a missing library can fail in any way.
         with contextlib.suppress(Exception):
-            names.setdefault(choice.ask(module, name), name)
+            names.setdefault(swapping.ask(module, name), name)
     return [name for name in names.values() if name]

@@ -1,6 +1,6 @@
 """What vLLM chooses when it is given no options. This module does not import it.
 
-The backends are what its selectors answer for each GPU, if every kernel library is installed.
+`default_backends.csv` is generated: it is what vLLM selects on each dry GPU, with every library.
 """
 
 import bisect
@@ -8,49 +8,39 @@ import math
 import re
 from collections.abc import Callable, Iterator
 
+from moe_autotune.devices import Generation, Gpu
 from moe_autotune.engine.defaults import (
     Case,
     DefaultBackend,
     Defaults,
-    Generation,
-    Gpu,
     Limits,
     default_backend,
+    read_default_backends,
 )
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
-_CUTLASS, _TRTLLM = "flashinfer_cutlass", "flashinfer_trtllm"
-_OPENAI = "triton, with OpenAI's kernels"
-_BACKENDS = {
-    "": ("triton", "triton", "flashinfer_cutedsl", _TRTLLM),
-    "fp8_block": ("marlin", "triton", "triton", _TRTLLM),
-    "fp8 with static scales": ("marlin", "triton", _CUTLASS, _TRTLLM),
-    "fp8 of compressed-tensors": ("marlin", "triton", "cutlass", "cutlass"),
-    "fp8": ("marlin", "triton", "triton", "triton"),
-    "int4_wo": ("marlin", "marlin", "humming", "marlin"),
-    "w4a16_mxfp4": ("marlin", "marlin", _OPENAI, _TRTLLM),
-    "w4a8_mxfp4_mxfp8": ("", "", "humming", "flashinfer_trtllm_afp8"),
-    "nvfp4": ("marlin", "marlin", "humming", _TRTLLM),
-}
-"""By kind of weights, the backend on each `Generation` of GPU. It is empty where not known."""
+_BACKENDS = read_default_backends(__package__)
+
+
+def _row_of(case: Case) -> str:
+    kind, weights = case.shape.quantization, case.weights
+    if kind == "fp8" and weights.static:
+        return "fp8 with static scales"
+    if kind == "fp8" and weights.method == "compressed-tensors":
+        return "fp8 of compressed-tensors"
+    if kind == "fp8_block" and case.shape.ep_size > 1:
+        return "fp8_block with EP"
+    if kind == "int4_wo" and weights.block == 32 and weights.symmetric:
+        return "int4_wo in symmetric groups of 32"
+    if kind == "w4a16_mxfp4":
+        return f"{kind} of {case.model_type}"
+    return kind or "16 bits"
 
 
 def _backend(case: Case) -> DefaultBackend | None:
-    shape, weights, generation = case.shape, case.weights, case.gpu.generation
-    kind, is_gpt_oss = shape.quantization, case.model_type == "gpt_oss"
-    if kind == "fp8" and weights.static:
-        kind = "fp8 with static scales"
-    elif kind == "fp8" and weights.method == "compressed-tensors":
-        kind = "fp8 of compressed-tensors"
-    if kind not in _BACKENDS or (kind == "w4a16_mxfp4" and not is_gpt_oss):
-        return None
-    name = _BACKENDS[kind][generation]
-    if (kind, generation) == ("fp8_block", Generation.HOPPER) and shape.ep_size > 1:
-        name = _CUTLASS
-    is_like_kimi = weights.block == 32 and weights.symmetric
-    if (kind, generation) == ("int4_wo", Generation.BLACKWELL) and is_like_kimi:
-        name = _TRTLLM
+    shape, kind = case.shape, case.shape.quantization
+    name = _BACKENDS.get((_row_of(case), case.gpu.generation), "")
     if not name.startswith("flashinfer"):
         return default_backend(name) if name else None
     # FlashInfer's kernels take few activation functions and types, and the rest fall to others.

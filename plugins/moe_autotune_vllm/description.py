@@ -8,7 +8,7 @@ from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.kernels import Features
 from moe_autotune.kernels.triton_knobs import USE_TMA
 from moe_autotune.records import Candidate, Knob
-from moe_autotune_vllm.swaps import why_never
+from moe_autotune_vllm.alike import why_never
 
 _WITH_DOWN_FILE = "dtype=fp8_w8a8,block_shape=[128,128].json"
 

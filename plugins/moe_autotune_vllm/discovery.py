@@ -63,10 +63,10 @@ def _describe(module: Any, device: torch.device) -> Layer:
     if is_ours or _falls_back_on_triton(module, experts):
         if why := _why_hands_off(module, device):
             return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
-        why = _why_untuned(module, exchange)
+        why, advice = _why_untuned(module, exchange), ""
     else:
         shape = shape_of(config, module.quant_method.moe_quant_config)
-        why = on_other_backend(DESCRIPTION, name, shape)
+        why, advice = on_other_backend(DESCRIPTION, name, shape)
 
     # Behind any other exchange of tokens, or as a legacy method, the experts may communicate
     # themselves. They could also grow the workspace for good, since they expect only their own
@@ -79,14 +79,16 @@ def _describe(module: Any, device: torch.device) -> Layer:
     )
     if why and not (runs_alone and exchange == f"{_GATHERING}Modular"):
         runs_alone = runs_alone and exchange.startswith(_ALONE)
-        return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=runs_alone))
+        return OpaqueLayer(
+            module, device, Backend.untuned(source, why, advice, runs_alone=runs_alone)
+        )
     return ExpertsLayer(
         experts,
         module.w13_weight,
         module.w2_weight,
         module.expert_map,
         module.apply_router_weight_on_input,
-        Backend.untuned(source, why, runs_alone=True) if why else None,
+        Backend.untuned(source, why, advice, runs_alone=True) if why else None,
         None if is_ours else source,
     )
 

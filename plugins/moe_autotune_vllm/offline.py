@@ -9,13 +9,13 @@ import torch
 
 from moe_autotune.errors import InputError
 from moe_autotune.offline.first_rank import Built, as_first_rank, without_weights
-from moe_autotune.offline.installed import Target
+from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune_vllm import symbols
-from moe_autotune_vllm.choice import checkpoint
 from moe_autotune_vllm.contestant import contestant, layout_of
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
+from moe_autotune_vllm.swapping import checkpoint
 
 _LEAST_BATCH = 2048
 """vLLM refuses a batch that is smaller than its number of sequences."""

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from moe_autotune.engine.hookpoints import HookPoints, Name
+from moe_autotune.engine.hookpoints import (
+    WITHOUT_FILES,
+    WITHOUT_MARLIN,
+    WITHOUT_OFFLINE,
+    HookPoints,
+    Name,
+)
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TRITON, _MARLIN = f"{_MOE}.experts.triton_moe", f"{_MOE}.experts.marlin_moe"
@@ -65,29 +71,10 @@ CHOICE = {
     )
 }
 """This name is needed only to race backends, or to choose one."""
-_STANDALONE = {
-    "VllmConfig": Name("vllm.config:VllmConfig"),
-    "set_current_config": Name("vllm.config:set_current_vllm_config"),
-    "init_workspace": Name("vllm.v1.worker.workspace:init_workspace_manager"),
-    "reset_workspace": Name("vllm.v1.worker.workspace:reset_workspace_manager"),
-    "MoEActivation": Name(f"{_MOE}.activation:MoEActivation"),
-    "FusedMoEConfig": Name(f"{_MOE}.config:FusedMoEConfig"),
-    "FusedMoEParallelConfig": Name(f"{_MOE}.config:FusedMoEParallelConfig"),
-    "FusedMoEQuantConfig": Name(f"{_MOE}.config:FusedMoEQuantConfig"),
-    "RoutingMethodType": Name(f"{_MOE}.config:RoutingMethodType"),
-    "unquantized_oracle": Name(f"{_MOE}.oracle.unquantized"),
-    "fp8_quant_config": Name(f"{_MOE}.config:fp8_w8a8_moe_quant_config"),
-    "int4_quant_config": Name(f"{_MOE}.config:int4_w4a16_moe_quant_config"),
-    "scalar_types": Name("vllm.scalar_type:scalar_types"),
-    "marlin_quantize": Name(
-        "vllm.model_executor.layers.quantization.utils.marlin_utils_test:marlin_quantize"
-    ),
-    "expert_map_of": Name(f"{_MOE}.expert_map_manager:determine_expert_map"),
-    "deep_gemm": Name("vllm.utils.deep_gemm"),
-}
-"""These names are needed only to build a layer outside a server."""
 
 OFFLINE = {
+    "set_current_config": Name("vllm.config:set_current_vllm_config"),
+    "init_workspace": Name("vllm.v1.worker.workspace:init_workspace_manager"),
     "EngineArgs": Name("vllm.engine.arg_utils:EngineArgs"),
     "UsageContext": Name("vllm.usage.usage_lib:UsageContext"),
     "parallel_state": Name("vllm.distributed.parallel_state"),
@@ -96,10 +83,11 @@ OFFLINE = {
 }
 """These names are needed only by `tune`."""
 
-_POINTS = HookPoints("vLLM", (0, 30), SERVER | MARLIN | FILES | CHOICE | _STANDALONE | OFFLINE)
-verify = _POINTS.verify
+_OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
+POINTS = HookPoints("vLLM", (0, 30), SERVER, _OPTIONAL, unchecked=CHOICE)
+verify = POINTS.verify
 
 
 def __getattr__(name: str) -> Any:
     """Import a name on first use, so that the API server's process loads no kernels for us."""
-    return globals().setdefault(name, _POINTS.get(name))
+    return globals().setdefault(name, POINTS.get(name))

@@ -2,28 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.engine.boundary import (
     falling_back_to_stock,
     keeping_the_backend,
-    keeping_the_tactics,
 )
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.measure.device import device_name, require_accelerator
+from moe_autotune.measure.device import require_accelerator
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
-from moe_autotune.warmup import probation, tactics
+from moe_autotune.tuner import LoadedModel, Tuner
 from moe_autotune.warmup.ranks import server_ranks
-from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.tuner import Tuner
 from moe_autotune_vllm import symbols
-from moe_autotune_vllm.choice import Swapping, choose_backend
 from moe_autotune_vllm.counting import count_steps, gathered
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.discovery import find_groups
 from moe_autotune_vllm.launch import hook_triton
+from moe_autotune_vllm.swapping import Swapping, deployment_of
 
 _STATE = "_moe_autotune"
 
@@ -32,12 +30,10 @@ _STATE = "_moe_autotune"
 class _State:
     """The plugin's state in one worker."""
 
-    settings: Settings
     tuner: Tuner
     swapping: Swapping | None = None
-    tactics_entry: str = ""
-    """The crash journal's entry for the tactics that this start has restored."""
-    has_tuned: bool = False
+    model: LoadedModel | None = None
+    """It is set from the first warmup on. Captured graphs have then frozen the configs."""
 
 
 def attach(worker: Any, settings: Settings) -> None:
@@ -53,25 +49,15 @@ def attach(worker: Any, settings: Settings) -> None:
         raise UnsupportedError("elastic EP and prefill context parallelism are not supported")
     hook_triton()
     _hook_worker_class()
-    state = _State(settings, Tuner(settings))
+    state = _State(Tuner(settings))
     setattr(worker, _STATE, state)
     with keeping_the_backend():
-        state.swapping = choose_backend(worker, settings)
+        ranks = server_ranks(1, step="backend")
+        if swap := state.tuner.before_loading(deployment_of(worker), ranks):
+            state.swapping = Swapping(swap, worker.vllm_config)
 
 
-def _restore_tactics(state: _State, worker: Any) -> None:
-    if not state.has_tuned:
-        ranks, device = server_ranks(1, step="tactics"), device_name(worker.device)
-        with keeping_the_tactics():
-            find = functools.partial(find_groups, worker)
-            state.tactics_entry = tactics.restore(state.settings, "vllm", device, ranks, find)
-
-
-def _tune(state: _State, worker: Any) -> None:
-    # After the first time, captured graphs have frozen the configs.
-    if state.has_tuned:
-        return
-    state.has_tuned = True
+def _loaded_model(worker: Any) -> LoadedModel:
     layout = worker.parallel_config
     captured = worker.vllm_config.compilation_config.cudagraph_capture_sizes or ()
     server = Server(
@@ -79,66 +65,63 @@ def _tune(state: _State, worker: Any) -> None:
         capture_sizes=[gathered([size] * layout.data_parallel_size, layout) for size in captured],
         config_folders=DESCRIPTION.config_folders(),
     )
-    ranks = server_ranks(layout.local_world_size * max(1, layout.data_parallel_size_local))
-    with (
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        # Some backends need this. `set_forward_context` would start a collective under DP.
+        forward = symbols.create_forward_context(None, worker.vllm_config)
         # The KV cache is sized from the warmup's peak memory, which must not include our scratch.
-        (symbols.outside_memory_profile or contextlib.nullcontext)(worker),
-        # Some backends need a forward context. `set_forward_context` would start a collective under
-        # DP.
-        symbols.override_forward_context(symbols.create_forward_context(None, worker.vllm_config)),
-    ):
-        state.tuner.warm_up(functools.partial(find_groups, worker), server, ranks)
+        unprofiled = (symbols.outside_memory_profile or contextlib.nullcontext)(worker)
+        with unprofiled, symbols.override_forward_context(forward):
+            yield
+
+    on_host = layout.local_world_size * max(1, layout.data_parallel_size_local)
+    ranks = functools.partial(server_ranks, on_host, None)
+    return LoadedModel(functools.partial(find_groups, worker), server, ranks, context)
 
 
-def _start_counting(state: _State, worker: Any) -> None:
-    if counter := state.tuner.start_counting():
-        count_steps(worker, counter)
-    state.tuner.record_tactics()
+def _around_kernel_warmup(state: _State, worker: Any, original: Callable[[], None]) -> None:
+    """vLLM's own has collectives and runs FlashInfer's tuner. Graph capture comes after it."""
+    if state.model is None:
+        with falling_back_to_stock():
+            state.model = _loaded_model(worker)
+        if state.model:
+            return state.tuner.before_capture(state.model, original)
+    return original()
 
 
-def _end_probation(state: _State, worker: Any) -> None:
-    if state.swapping:
-        state.swapping.end()
-    probation.end(state.tactics_entry)
-    state.swapping, state.tactics_entry = None, ""
+def _around_warmup(state: _State, worker: Any, original: Callable[[], object]) -> object:
+    """Counting starts last, as the engine's warmup steps pass through the model runner too."""
+    result = original()
+    with falling_back_to_stock():
+        if state.swapping:
+            state.swapping.end()
+            state.swapping = None
+        if state.model and (counter := state.tuner.after_capture(state.model)):
+            count_steps(worker, counter)
+    return result
 
 
-def _stop(state: _State, worker: Any) -> None:
-    state.tuner.stop_counting()
+def _around_shutdown(state: _State, worker: Any, original: Callable[[], None]) -> None:
+    original()
+    with falling_back_to_stock():
+        state.tuner.stop_counting()
 
 
 @functools.cache
 def _hook_worker_class() -> None:
     module, worker = symbols.gpu_worker, symbols.gpu_worker.Worker
-    # We tune after vLLM's own kernel warmup, which has collectives and runs FlashInfer's tuner. It
-    # comes after torch.compile and before graph capture.
-    module.kernel_warmup = _with_steps(module.kernel_warmup, [_tune], first=[_restore_tactics])
-    # Counting starts last, because the engine's warmup steps pass through the model runner too, and
-    # are not traffic.
-    last = [_end_probation, _start_counting]
-    worker.compile_or_warm_up_model = _with_steps(worker.compile_or_warm_up_model, last)
-    worker.shutdown = _with_steps(worker.shutdown, [_stop])
+    _hook(module, "kernel_warmup", _around_kernel_warmup)
+    _hook(worker, "compile_or_warm_up_model", _around_warmup)
+    _hook(worker, "shutdown", _around_shutdown)
 
 
-_Step = Callable[[_State, Any], None]
-
-
-def _with_steps(
-    original: Callable[..., Any], then: Sequence[_Step], first: Sequence[_Step] = ()
-) -> Callable[..., Any]:
-    """Returns a worker method that runs our steps around `original`, each behind the catch-all."""
-
-    def run(steps: Sequence[_Step], worker: Any) -> None:
-        if state := vars(worker).get(_STATE):
-            for step in steps:
-                with falling_back_to_stock():
-                    step(state, worker)
+def _hook(owner: Any, name: str, around: Callable[[_State, Any, Callable[[], Any]], Any]) -> None:
+    original = getattr(owner, name)
 
     @functools.wraps(original)
     def hooked(worker: Any, *args: Any, **kwargs: Any) -> Any:
-        run(first, worker)
-        result = original(worker, *args, **kwargs)
-        run(then, worker)
-        return result
+        call = functools.partial(original, worker, *args, **kwargs)
+        return around(state, worker, call) if (state := vars(worker).get(_STATE)) else call()
 
-    return hooked
+    setattr(owner, name, hooked)

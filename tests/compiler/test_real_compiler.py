@@ -30,9 +30,9 @@ def gpu(tmp_path, monkeypatch):
     import torch
     import triton
 
+    from lone_layers.in_vllm import standalone_adapter
     from moe_autotune.measure.timers import ClockTimer
     from moe_autotune_vllm import symbols
-    from moe_autotune_vllm.standalone import standalone_adapter
     from tests.compiler.standin_device import Launcher
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
@@ -68,8 +68,8 @@ def build(runner, what, tokens):
 
 
 def warm_up(gpu, path, mode=Mode.USE, budget_s=PATIENT_S, **server):
+    from moe_autotune.server import Server
     from moe_autotune.warmup.ranks import Ranks
-    from moe_autotune.warmup.server import Server
     from moe_autotune.warmup.start import warm_up
 
     warm_up(lambda: [gpu.adapter], Server(**server), Settings(path, budget_s, mode), Ranks())

@@ -8,9 +8,7 @@ from moe_autotune.kernels import marlin
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.store.cache import Cache
-from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
-from moe_autotune.warmup.tuner import Tuner
+from moe_autotune.tuner import Tuner
 from tests.core import release
 from tests.core.simulated import Simulated
 
@@ -46,12 +44,12 @@ class TritonLayer(Simulated):
 def start(layer):
     """Start as a worker does, with the settings of the environment."""
     tuner = Tuner(settings.load_settings(listed=True))
-    tuner.warm_up(lambda: [layer], Server(), Ranks())
+    tuner.before_capture(layer.as_model())
     return tuner
 
 
 def report_metrics(tuner, steps, now):
-    counter = tuner.start_counting()
+    counter = tuner.after_capture(Simulated().as_model())
     tuner.stop_counting()  # The test ticks by itself, in place of the background thread.
     for tokens in steps:
         counter.count(tokens, tokens)

@@ -1,5 +1,6 @@
 """A device and a layer in arithmetic, so that whole starts take a fraction of a second."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -11,9 +12,10 @@ from moe_autotune.kernels import marlin
 from moe_autotune.kernels.base import H100
 from moe_autotune.measure import timers
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
+from moe_autotune.tuner import LoadedModel
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.samples import ENVIRONMENT
 
@@ -55,6 +57,9 @@ class Simulated:
 
     def install(self, winners):
         self.winners = winners
+
+    def as_model(self, ranks=lambda step: Ranks()):
+        return LoadedModel(lambda: [self], Server(), ranks, contextlib.nullcontext)
 
     def start(self, cache, ranks=None, budget_s=60, **settings):
         settings = Settings(cache, budget_s, **settings)

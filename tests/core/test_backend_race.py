@@ -7,24 +7,24 @@ from pathlib import Path
 import pytest
 import torch
 
+from moe_autotune.backends import trials
+from moe_autotune.backends.ahead import Job
+from moe_autotune.backends.backend_curve import why_wrong
+from moe_autotune.backends.rule import DEFAULT_UNTUNED
+from moe_autotune.backends.tactic_tuning import by_urgency
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline import trials
-from moe_autotune.offline.ahead import Job
-from moe_autotune.offline.backend_curve import why_wrong
-from moe_autotune.offline.installed import Target
+from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import Layout, fill
-from moe_autotune.offline.tactics import by_urgency
-from moe_autotune.policy.backends import DEFAULT_UNTUNED
 from moe_autotune.policy.traffic import Load
+from moe_autotune.server import unwatched
 from moe_autotune.settings import Settings
-from moe_autotune.warmup.server import unwatched
 from tests import ROOT
 from tests.samples import MIXTRAL
 
 TRIAL = f"""
 import os, pickle, subprocess, sys, time
 sys.path.insert(0, {str(ROOT)!r})
-from moe_autotune.offline.trial import OUTCOME, TASK, Outcome
+from moe_autotune.backends.trial import OUTCOME, TASK, Outcome
 from tests.samples import curve
 os.chdir(sys.argv[-1])
 job = pickle.load(open(TASK, "rb")).job

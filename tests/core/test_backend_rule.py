@@ -1,14 +1,16 @@
 """Which backend a race's curves lead to."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
 
-from moe_autotune.engine.choice import backend_races, choice_for
+from moe_autotune.backends.forecast import backend_races
+from moe_autotune.backends.rule import choose, latency_ms
 from moe_autotune.engine.description import known_engines
-from moe_autotune.policy.backends import choose, latency_ms
 from moe_autotune.records import ImportedTraffic, StepCount, Traffic, TunedTactic
 from moe_autotune.store.cache import Cache
+from tests.forecasts import choice_for
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, curve, decision
 
 DECODE, PREFILL = {16: 1000}, {16: 10, 4096: 10}
@@ -216,7 +218,7 @@ PERMITTED = [
 def swaps(engine, capability, details, default, rival):
     """Whether a rival that is ten times as fast, and has the right output, is chosen."""
     race = {"shape": replace(MIXTRAL, quantization=default[1], **details), "capability": capability}
-    known = known_engines()[engine].module("swaps").KERNELS
+    known = importlib.import_module(f"moe_autotune_{engine}.alike").KERNELS
     kernels = [known.get(name, [f"{engine}_{name}"])[0] for name, _ in (default, rival)]
     ours = curve(kernel=kernels[0], **race)
     theirs = curve(rival[0], 0.1, weights=rival[1], kernel=kernels[1], **race)

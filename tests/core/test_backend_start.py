@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import HashStore
 
-from moe_autotune.engine.checkpoint import checkpoint_of, installed_libraries
+from moe_autotune.backends import agreement
+from moe_autotune.backends.agreement import decide_together
+from moe_autotune.backends.checkpoint import checkpoint_of, installed_libraries
+from moe_autotune.backends.loading import Deployment, decide
 from moe_autotune.errors import SettingError
 from moe_autotune.settings import BackendPolicy, Mode, Settings, load_settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
-from moe_autotune.warmup import backend_ranks, probation
-from moe_autotune.warmup.backend import Deployment, decide
-from moe_autotune.warmup.backend_ranks import decide_together
 from moe_autotune.warmup.ranks import Ranks
 from tests.samples import ENVIRONMENT, NOW, curve
 
@@ -102,10 +102,10 @@ def test_a_model_without_experts_gets_no_line(best, caplog):
 
 
 def test_after_a_failed_start_the_engines_backend_is_kept_until_the_next_race(best, caplog):
-    probation.end(decide(best, SERVER).entry)
+    decide(best, SERVER).probation.end()
     running = decide(best, SERVER)
-    probation.end(decide(best, SERVER).entry)  # A replica that is still starting has not failed.
-    probation.end(running.entry, passed=False)
+    decide(best, SERVER).probation.end()  # A replica that is still starting has not failed.
+    running.probation.end(passed=False)
     assert decide(best, SERVER) is None
     assert "an earlier start on triton did not finish" in caplog.text
     race(best, at=NOW + 1)
@@ -158,7 +158,7 @@ def test_ranks_on_unequal_gpus_keep_the_engines_backend(best):
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_if_one_rank_is_late_none_swaps_and_no_failure_is_recorded(best, monkeypatch, order):
-    monkeypatch.setattr(backend_ranks, "WAIT_S", 0.01)
+    monkeypatch.setattr(agreement, "WAIT_S", 0.01)
     store = HashStore()
     assert [decide_together(best, SERVER, Ranks(store, rank, 2)) for rank in order] == [None, None]
     assert not [*Path(f"{best.cache}.journal").glob("*.json")]

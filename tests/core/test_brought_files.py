@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import moe_autotune
-from moe_autotune.commands.documents import read_document
 from moe_autotune.errors import InputError
+from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import ImportedConfig

@@ -7,8 +7,8 @@ import torch
 
 from fp8_faults import FAULTS, Call
 from fp8_layer import BLOCK, Arithmetic, Fp8Layer
+from moe_autotune.backends.backend_curve import why_wrong
 from moe_autotune.measure.check import Match, compare_outputs
-from moe_autotune.offline.backend_curve import why_wrong
 
 EXACT, SHORT = Arithmetic(), Arithmetic(short_sums=BLOCK)
 

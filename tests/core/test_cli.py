@@ -8,8 +8,8 @@ import time
 import pytest
 
 from moe_autotune.records import (
-    BANNED,
     INTERPRETER_DEVICE,
+    Ban,
     Decision,
     LayerShape,
     ModelName,
@@ -143,10 +143,10 @@ def test_prune_keeps_the_previous_version_other_devices_and_bans(run, cache):
     old, previous, latest = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in "912")
     kept = [decision(environment=e, at=NOW + i) for i, e in enumerate((previous, latest, on("B")))]
     dropped = decision(environment=old, at=NOW - 1, winner=candidate(n=32))
-    ban = Rejection(old, MIXTRAL, candidate(n=16), BANNED, NOW)
+    ban = Ban(old, MIXTRAL, candidate(n=16), NOW)
     assert "dropped 1 records" in run("cache", "prune", records=[*kept, dropped, ban]).out
     assert set(read_cache(cache).read(Decision)) == set(kept)
-    assert read_cache(cache).read(Rejection) == [ban]
+    assert read_cache(cache).read(Ban) == [ban]
     assert id_of(dropped.winner).encode() not in cache.read_bytes()
 
 
@@ -171,7 +171,7 @@ def test_reject_takes_the_id_that_show_gives(run, cache):
     assert "no winner has the id" in run("cache", "reject", "00000000").error
     assert "too short" in run("cache", "reject", "").error
     assert not run("cache", "reject", shown["winner_id"].upper()).error
-    assert [r.candidate for r in read_cache(cache).read(Rejection)] == [decision().winner]
+    assert [r.candidate for r in read_cache(cache).read(Ban)] == [decision().winner]
 
 
 def test_reject_finds_a_replaced_winner_by_its_table_and_the_ban_outlasts_a_rejection(run, cache):
@@ -182,8 +182,17 @@ def test_reject_finds_a_replaced_winner_by_its_table_and_the_ban_outlasts_a_reje
     assert "no winner has" in run("cache", "reject", short_id(stock), records=records).error
     assert not run("cache", "reject", short_id(old)).error
     later = Rejection(ENVIRONMENT, MIXTRAL, old, "it spills", time.time() + 60)
-    (kept,) = update_cache(cache, Cache([later])).read(Rejection)
-    assert (kept.candidate, kept.reason) == (old, BANNED)
+    assert [ban.candidate for ban in update_cache(cache, Cache([later])).read(Ban)] == [old]
+
+
+def test_lifting_a_ban_leaves_the_rejection_of_a_wrong_output(run, cache):
+    winner = decision().winner
+    wrong = Rejection(ENVIRONMENT, MIXTRAL, winner, "its output differs from stock's", NOW)
+    assert not run("cache", "reject", short_id(winner), records=[decision(), wrong]).error
+    assert not run("cache", "unban", short_id(winner)).error
+    assert (read_cache(cache).read(Rejection), read_cache(cache).read(Ban)) == ([wrong], [])
+    (shown,) = json.loads(run("show", "--json").out)["decisions"]
+    assert shown["served"] is False
 
 
 @pytest.mark.parametrize("command", ["show", "export -o", "cache merge x --cache", "demo --out"])

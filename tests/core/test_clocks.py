@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from moe_autotune.commands.cache import bans
-from moe_autotune.offline.next_start import last_stock
+from moe_autotune.offline.next_start import RecordedGroup
 from moe_autotune.records import DAY_S, Decision, Measurement, StepCount, StockRange, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
@@ -61,4 +61,6 @@ def test_the_last_start_says_what_stock_is_whatever_the_clock_of_an_earlier_one(
     layer.config_file = lambda: "E=16.json"
     update_cache(cache, Cache([StockRange(*scope, "E=16.json", 2, 9, STOCK, time.time() + 3600)]))
     layer.start(cache)
-    assert [each.stock for each in last_stock(read_cache(cache), *scope)] == [layer.stock(1)]
+    assert [each.stock for each in RecordedGroup(read_cache(cache), *scope).ranges] == [
+        layer.stock(1)
+    ]

@@ -70,7 +70,8 @@ PLAN = {
     "buckets": [16, 1, 2, 4, 8],
     "observed": [16, 1],
     "cached": [
-        VERSIONS | {"shape": SHAPE, "decided": [1, 16], "missing": [2, 4, 8], "latency_rows": 6}
+        # That release left out 16, which a start does race, as its routing has changed since.
+        VERSIONS | {"shape": SHAPE, "decided": [1, 16], "missing": [2, 4, 8, 16], "latency_rows": 6}
     ],
     "bundled": dict,
 }

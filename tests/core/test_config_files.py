@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from moe_autotune.commands.documents import read_document
+from moe_autotune.formats.documents import read_document
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily, as_launched
-from moe_autotune.records import BANNED, Candidate, Rejection, StockRange
+from moe_autotune.policy.seeds import Imports
+from moe_autotune.records import Ban, Candidate, StockRange
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.examples import Imports
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, candidate, config, decision
 
 NAME = "E=8,N=14336,device_name=NVIDIA_H100_80GB_HBM3.json"
@@ -30,7 +30,7 @@ def chosen(path):
 def test_every_count_gets_what_the_plugin_would_serve(run, tmp_path):
     banned = decision(4, winner=candidate(k=32))
     records = [*stock(), decision(32), banned]
-    records.append(Rejection(ENVIRONMENT, MIXTRAL, banned.winner, BANNED, NOW))
+    records.append(Ban(ENVIRONMENT, MIXTRAL, banned.winner, NOW))
     run("export", "--format", "vllm", "-o", tmp_path / "out", records=records)
     assert chosen(tmp_path / "out" / NAME) == {
         t: (STOCK if t < 23 else WINNER if t <= 40 else LARGE).up for t in range(1, 600)

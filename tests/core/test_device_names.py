@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from moe_autotune.commands.documents import read_document
-from moe_autotune.search.prior import device_distance
+from moe_autotune.devices import device_distance
+from moe_autotune.formats.documents import read_document
 from tests.core.test_config_files import stock
 from tests.samples import ENVIRONMENT, WINNER, decision
 

@@ -11,12 +11,13 @@ from torch.distributed import HashStore
 
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.records import Decision, Measurement, Start
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.budget import Budget
-from moe_autotune.warmup.ranks import Ranks, Team
-from moe_autotune.warmup.server import Server
+from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
+from moe_autotune.warmup.team import Team
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
 from tests.samples import ENVIRONMENT
 
@@ -176,8 +177,8 @@ def test_a_winner_from_unstable_timings_must_win_again_once_they_are_steady(cach
 
 def test_the_time_that_one_rank_spends_before_they_meet_is_not_in_its_budget(cache, pass_time):
     store, budget = HashStore(), Budget(60)
-    Ranks(store, 1, 2).publish("present/1", b"{}")
-    Ranks(store, 1, 2).publish("entered/1", b"1")
+    Ranks(store, 1, 2).publish("present/1", {})
+    Ranks(store, 1, 2).publish("entered/1", True)
     pass_time(9)
     Team(Ranks(store, 0, 2), budget).meet([])
     assert budget.spent_s < 1

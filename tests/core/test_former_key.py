@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 from torch.distributed import HashStore
 
-from moe_autotune.offline.next_start import served_next
 from moe_autotune.records import WITHOUT_DEEP_GEMM, Decision, Rejection
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
@@ -16,6 +15,7 @@ from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.simulated import SHAPE, Simulated
 from tests.core.test_going_back import ALSO_OLD, NEW, OLD, YESTERDAY, history, old  # noqa: F401
+from tests.forecasts import served_next
 from tests.samples import NOW
 
 FORMER = Simulated.environment

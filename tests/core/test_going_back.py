@@ -12,7 +12,8 @@ from torch.distributed import HashStore
 from moe_autotune.errors import SettingError
 from moe_autotune.kernels import marlin
 from moe_autotune.monitor.reporter import Reporter
-from moe_autotune.records import BANNED, Decision, LiftedBan, ModelName, Rejection, Table
+from moe_autotune.policy.bans import banned
+from moe_autotune.records import Ban, Decision, LiftedBan, ModelName, Rejection, Table
 from moe_autotune.settings import Mode, load_settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
@@ -144,37 +145,37 @@ def test_the_setting_takes_digests_as_people_write_them():
 
 
 def test_a_lift_survives_merging_in_any_order_and_a_later_ban_survives_it():
-    ban = Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, NOW)
+    ban = Ban(ENVIRONMENT, MIXTRAL, WINNER, NOW)
     parts = [Cache([ban]), Cache([LiftedBan(MIXTRAL, WINNER, NOW + 1)]), Cache([decision()])]
     for order in itertools.permutations(parts):
         # An earlier release reads only the rejections, so the ban itself must have gone.
         assert not tables_of(merged(*order).to_bytes())["rejections"]
         again = dataclasses.replace(ban, at=NOW + 2)
-        assert merged(Cache([again]), *order).banned(MIXTRAL) == {WINNER}
+        assert banned(merged(Cache([again]), *order), MIXTRAL) == {WINNER}
 
 
 def test_a_lifted_ban_that_an_earlier_release_merged_back_in_stays_lifted():
-    ban = Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, NOW)
+    ban = Ban(ENVIRONMENT, MIXTRAL, WINNER, NOW)
     tables = tables_of(Cache([LiftedBan(MIXTRAL, WINNER, NOW + 1)]).to_bytes())
-    assert not Cache.from_bytes(file_of(tables | tables_of(Cache([ban]).to_bytes()))).banned(
-        MIXTRAL
+    assert not banned(
+        Cache.from_bytes(file_of(tables | tables_of(Cache([ban]).to_bytes()))), MIXTRAL
     )
 
 
 def test_a_lifted_ban_does_not_hide_a_later_rejection():
-    ban = Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, NOW)
-    wrong = dataclasses.replace(ban, reason="its output differs", at=NOW + 2)
+    ban = Ban(ENVIRONMENT, MIXTRAL, WINNER, NOW)
+    wrong = Rejection(ENVIRONMENT, MIXTRAL, WINNER, "its output differs", NOW + 2)
     parts = [ban], [LiftedBan(MIXTRAL, WINNER, NOW + 1), wrong], [ban]
     assert merged(*map(Cache, parts)).read(Rejection) == [wrong]
 
 
 def test_a_ban_and_its_lift_each_win_over_a_clock_that_was_ahead(run, cache):
-    ban = Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, 2 * NOW)
+    ban = Ban(ENVIRONMENT, MIXTRAL, WINNER, 2 * NOW)
     assert short_id(WINNER) in run("show", records=[ban]).out
     assert not run("cache", "unban", short_id(WINNER), records=[decision(), ban]).error
     assert "no banned winner has the id" in run("cache", "unban", short_id(WINNER)).error
     assert not run("cache", "reject", short_id(WINNER)).error
-    assert read_cache(cache).banned(MIXTRAL) == {WINNER}
+    assert banned(read_cache(cache), MIXTRAL) == {WINNER}
 
 
 def test_a_winner_whose_ban_is_lifted_is_raced_again_once(run, cache, monkeypatch):

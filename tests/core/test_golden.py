@@ -6,21 +6,23 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.engine.choice import backend_races, choice_for
+from moe_autotune.backends.forecast import backend_races
+from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.kernels import marlin
-from moe_autotune.policy.backends import DEFAULT_UNTUNED
+from moe_autotune.policy.bans import banned
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.tables import TABLES
 from tests.core.simulated import SHAPE, Simulated, use_clock
+from tests.forecasts import choice_for
 
 GOLDEN = Path(__file__).parent / "golden/c6a55e2.msgpack"
 DIGEST = "a71ebcda39df"
 RECORDS = {
-    **{"Decision": 15, "Rejection": 3, "Measurement": 31, "Traffic": 3, "Routing": 3, "Table": 4},
+    **{"Decision": 15, "Rejection": 1, "Measurement": 31, "Traffic": 3, "Routing": 3, "Table": 4},
     **{"Start": 6, "ModelName": 2, "StockRange": 3, "ImportedConfig": 5, "ImportedTraffic": 1},
-    **{"BackendCurve": 3, "TunedTactic": 1, "LiftedBan": 1},
+    **{"BackendCurve": 3, "TunedTactic": 1, "LiftedBan": 1, "Ban": 2},
 }
 """How many records of each kind that release reads from the file."""
 
@@ -34,7 +36,7 @@ def test_every_record_is_read_and_survives_a_rewrite(caplog):
     for cache in (golden, Cache.from_bytes(golden.to_bytes())):
         assert {kind.__name__: len(cache.read(kind)) for kind in TABLES}.items() >= RECORDS.items()
     assert golden.first_problem() == caplog.text == ""
-    assert marlin.of_size(48) in golden.banned(SHAPE)
+    assert marlin.of_size(48) in banned(golden, SHAPE)
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": Mode.USE}, {"pin": (DIGEST,)}])

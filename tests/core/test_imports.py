@@ -18,8 +18,9 @@ from tests import ROOT
 HEAVY = {"torch", "triton", "vllm", "sglang"}
 ENGINE = re.compile(r"vllm|sglang|(?<![a-z])sgl(?![a-z])", re.IGNORECASE)
 ORDER = [
-    *("cli", "api", "commands", "reporting", "offline", "warmup", "monitor", "engine"),
-    *("measure", "search", "policy", "kernels", "store", "formats"),
+    *("cli", "api", "commands", "reporting", "tuner", "backends"),
+    *("offline", "warmup", "monitor", "engine"),
+    *("measure", "search", "policy", "kernels", "formats", "store"),
 ]
 """A part may import the parts after it, and the top-level modules, which come last."""
 FRONT_DOORS = {"moe_autotune", "moe_autotune.__main__"}
@@ -111,7 +112,7 @@ def test_a_disabled_plugin_imports_nothing_of_the_core(plugin):
     [
         ("search.schedule", {*HEAVY, "moe_autotune.store", "moe_autotune.deadline"}),
         ("cli", {*HEAVY, "numpy", "pyarrow", "plotly"}),
-        ("warmup.tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
+        ("tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
     ],
 )
 def test_imports_point_one_way(module, barred):
@@ -120,7 +121,7 @@ def test_imports_point_one_way(module, barred):
 
 def test_every_folder_has_its_place_in_the_order():
     parts = {path.relative_to(ROOT / "moe_autotune").parts for path in CORE.values()}
-    assert {first for first, *rest in parts if rest} == set(ORDER) - {"api"}
+    assert {first for first, *rest in parts if rest} == set(ORDER) - {"api", "tuner"}
 
 
 def test_every_import_points_down_the_order():
@@ -159,7 +160,7 @@ def test_the_core_names_no_engine_in_its_code():
 def test_a_plugins_description_imports_no_engine_and_nothing_heavy(plugin):
     barred, module = {*HEAVY, "numpy"}, f"{plugin}.description"
     # The plugin's other modules are barred too, since they reach into the engine.
-    imported = {*imports_of(module), *imports_of(f"{plugin}.swaps")}
-    imported = {name for name in imported if not name.startswith(f"{plugin}.swaps")}
+    imported = {*imports_of(module), *imports_of(f"{plugin}.alike")}
+    imported = {name for name in imported if not name.startswith(f"{plugin}.alike")}
     assert not {name.partition(".")[0] for name in imported} & {*barred, *PLUGINS}
     assert not imported_by(f"import {module}") & barred

@@ -8,13 +8,19 @@ from unittest import mock
 import pytest
 
 from moe_autotune.errors import CacheError, DeviceLostError
-from moe_autotune.store.journal import QUARANTINE_S, Journal, Suspects
+from moe_autotune.policy.suspects import QUARANTINE_S, Suspects
+from moe_autotune.store.journal import Journal
+from tests import forecasts
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, WINNER
 
 
 @pytest.fixture
 def journal(tmp_path):
     return Journal(tmp_path / "cache", ENVIRONMENT, MIXTRAL)
+
+
+def suspects(journal, now):
+    return forecasts.suspects(journal.folder.with_suffix(""), ENVIRONMENT, MIXTRAL, now)
 
 
 def die_running(journal, at):
@@ -38,41 +44,41 @@ def test_a_run_that_ends_or_raises_leaves_no_entry(journal):
 
 def test_a_candidate_that_another_replica_is_running_is_no_suspect(journal):
     with journal.on_record(WINNER):
-        assert journal.suspects(time.time()) == Suspects()
+        assert suspects(journal, time.time()) == Suspects()
 
 
 def test_one_death_bars_a_candidate_for_a_week_only(journal):
     die_running(journal, NOW)
     die_running(journal, NOW + 5)  # a replica that was killed with it
-    assert journal.suspects(NOW + QUARANTINE_S - 1) == Suspects(frozenset([WINNER]))
-    assert journal.suspects(NOW + QUARANTINE_S) == Suspects(released={WINNER: NOW + QUARANTINE_S})
+    assert suspects(journal, NOW + QUARANTINE_S - 1) == Suspects(frozenset([WINNER]))
+    assert suspects(journal, NOW + QUARANTINE_S) == Suspects(released={WINNER: NOW + QUARANTINE_S})
 
 
 def test_a_death_after_the_quarantine_bars_it_for_good(journal):
     die_running(journal, NOW)
     die_running(journal, NOW + QUARANTINE_S + 1)
-    assert journal.suspects(NOW + 100 * QUARANTINE_S).barred == {WINNER}
+    assert suspects(journal, NOW + 100 * QUARANTINE_S).barred == {WINNER}
 
 
 def test_a_device_fault_bars_it_for_good_at_once(journal):
     with pytest.raises(DeviceLostError), journal.on_record(WINNER):
         raise DeviceLostError
-    assert journal.suspects(time.time()).barred == {WINNER}
+    assert suspects(journal, time.time()).barred == {WINNER}
     journal.record_fault(WINNER)
-    assert journal.suspects(time.time() + 100 * QUARANTINE_S) == Suspects(frozenset([WINNER]))
+    assert suspects(journal, time.time() + 100 * QUARANTINE_S) == Suspects(frozenset([WINNER]))
 
 
 def test_a_death_counts_in_its_own_environment_only(journal, tmp_path):
     die_running(journal, NOW)
     other = dataclasses.replace(ENVIRONMENT, device="NVIDIA L40S")
-    assert Journal(tmp_path / "cache", other, MIXTRAL).suspects(NOW) == Suspects()
+    assert forecasts.suspects(tmp_path / "cache", other, MIXTRAL, NOW) == Suspects()
 
 
 def test_an_entry_cut_short_is_passed_over(journal):
     die_running(journal, NOW)
     (entry,) = journal.folder.iterdir()
     entry.write_text(entry.read_text()[:20])
-    assert journal.suspects(NOW) == Suspects()
+    assert suspects(journal, NOW) == Suspects()
 
 
 def test_nothing_runs_if_it_cannot_be_put_on_record(journal):

@@ -8,7 +8,7 @@ import pytest
 
 import moe_autotune
 from moe_autotune.commands.doctor import Diagnosis, Finding
-from moe_autotune.records import BANNED, Rejection
+from moe_autotune.records import Ban
 from moe_autotune_vllm.description import DESCRIPTION
 from tests.core.test_model_configs import COMPRESSED, FP8, GPTQ, QWEN
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, WINNER, decision
@@ -144,7 +144,7 @@ def test_doctor_says_why_mode_use_would_run_on_stock(run, monkeypatch):
     monkeypatch.setenv("MOE_AUTOTUNE_MODE", "use")
     assert "does not exist, and mode `use` never tunes" in run("doctor").out
     assert "holds no winner, and" in run("doctor", records=[]).out
-    banned = [decision(), Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, NOW)]
+    banned = [decision(), Ban(ENVIRONMENT, MIXTRAL, WINNER, NOW)]
     assert "only winners that are banned" in run("doctor", records=banned).out
 
 

@@ -11,14 +11,15 @@ import torch
 from moe_autotune.errors import CacheError, DeviceLostError
 from moe_autotune.kernels.base import H100
 from moe_autotune.measure.builds import Build
+from moe_autotune.policy.suspects import QUARANTINE_S
 from moe_autotune.records import Decision, Measurement, Rejection
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.store.journal import QUARANTINE_S, Journal
+from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.install import probe_counts
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.core.compiled import (
     FASTEST,
@@ -30,6 +31,7 @@ from tests.core.compiled import (
     variant,
 )
 from tests.core.simulated import SHAPE, Simulated
+from tests.forecasts import suspects
 from tests.samples import ENVIRONMENT
 
 SPILLS = Build(stack_bytes=H100.stack_bytes + 1)
@@ -135,7 +137,7 @@ def test_a_candidate_that_kills_the_process_is_skipped_by_the_next_start(cache, 
     restarted = Compiled().start(after_kill)
     assert FASTEST not in restarted.launched
     assert restarted.winners == {1: SECOND, 2: SECOND}
-    assert not Journal(cache, ENVIRONMENT, SHAPE).suspects(time.time()).barred
+    assert not suspects(cache, ENVIRONMENT, SHAPE, time.time()).barred
 
 
 def test_a_candidate_that_faults_the_device_stops_the_start_and_is_barred_for_good(cache):
@@ -143,7 +145,7 @@ def test_a_candidate_that_faults_the_device_stops_the_start_and_is_barred_for_go
     with pytest.raises(DeviceLostError, match="while running m8"):
         layer.start(cache)
     much_later = time.time() + 2 * QUARANTINE_S
-    assert Journal(cache, ENVIRONMENT, SHAPE).suspects(much_later).barred == {FASTEST}
+    assert suspects(cache, ENVIRONMENT, SHAPE, much_later).barred == {FASTEST}
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -1,7 +1,6 @@
 """One difference in the output bars a candidate for a start. Only a second is saved."""
 
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +15,7 @@ from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.compiled import FASTEST, SECOND, Compiled, cache_winners, use_device
 from tests.core.simulated import SHAPE, Simulated
+from tests.forecasts import suspects
 from tests.samples import ENVIRONMENT
 
 BOTH = {1: FASTEST, 2: FASTEST}
@@ -113,7 +113,7 @@ def test_a_kill_during_the_second_comparison_is_in_the_crash_journal(cache, tmp_
 
     cache_winners(cache, BOTH)
     Watched(copy_journal).start(cache)
-    assert after_kill.suspects(time.time()).barred == {FASTEST}
+    assert suspects(after_kill.folder.with_suffix(""), ENVIRONMENT, SHAPE).barred == {FASTEST}
 
 
 def test_a_pinned_table_comes_back_after_one_difference_and_a_ban_still_holds(run, cache):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 import moe_autotune
-from moe_autotune.commands.documents import read_document
+from moe_autotune.formats.documents import read_document
 from moe_autotune.kernels import marlin
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily, as_launched
-from moe_autotune.offline.next_start import served_next
 from moe_autotune.records import (
     BANNED,
+    Ban,
     Candidate,
     Decision,
     LayerShape,
@@ -29,6 +29,7 @@ from moe_autotune.store.codec import id_of, short_id
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.journal import Journal
 from tests.core.simulated import Simulated, use_clock
+from tests.forecasts import served_next
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, candidate, config, decision
 
 FILE = "E=8,N=14336,device_name=a_GPU.json"
@@ -185,7 +186,7 @@ def test_vllms_single_config_passes_the_same_rules(cache, exported, unsplit, exp
 def test_a_banned_single_config_is_not_exported(cache, exported):
     Case(SPLIT, changes={"unsplit": WINNER}).write(cache)
     held = read_cache(cache)
-    held.add([Rejection(ENVIRONMENT, MIXTRAL, WINNER, BANNED, NOW)])
+    held.add([Ban(ENVIRONMENT, MIXTRAL, WINNER, NOW)])
     cache.write_bytes(held.to_bytes())
     assert exported("vllm")[16] == STOCK
 

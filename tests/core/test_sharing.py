@@ -17,6 +17,7 @@ from moe_autotune.store.file import read_cache, update_cache, verify_usable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.lock import lock_of, locked
 from tests.core.simulated import Simulated, use_clock
+from tests.forecasts import suspects
 from tests.samples import ENVIRONMENT, MIXTRAL, WINNER, candidate, decision
 
 ROOT, ANN, BOB, TEAM = 0, 61001, 61002, 61000
@@ -63,7 +64,7 @@ def use(cache, tokens):
     with journal.turn(Deadline.after(0)) as has_turn, journal.on_record(WINNER):
         assert has_turn
     journal.record_fault(candidate(group=tokens))
-    assert len(journal.suspects(time.time()).barred) == tokens
+    assert len(suspects(cache, ENVIRONMENT, MIXTRAL).barred) == tokens
     update_cache(cache, Cache([decision(tokens)]))
     # NFS locks only a file that is open for writing.
     lock_of(cache).open("a").close()
@@ -150,4 +151,4 @@ def test_an_entry_that_an_earlier_release_left_beside_a_link_still_counts(cache)
     link = cache.with_name("link")
     Journal(link, ENVIRONMENT, MIXTRAL).record_fault(WINNER)
     link.symlink_to(cache)
-    assert Journal(link, ENVIRONMENT, MIXTRAL).suspects(time.time()).barred == {WINNER}
+    assert suspects(link, ENVIRONMENT, MIXTRAL, time.time()).barred == {WINNER}

@@ -16,10 +16,10 @@ from moe_autotune.records import (
     Traffic,
     TunedTactic,
 )
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store import cache as contents
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import SHAPE, Simulated, use_clock
 from tests.samples import ENVIRONMENT, KERNELS, MIXTRAL, NOW, decision, measurement
@@ -75,7 +75,7 @@ def test_show_decodes_a_record_once_and_lists_the_journal_once(run, monkeypatch)
 
     places = [dataclasses.replace(ENVIRONMENT, engine_version=str(n)) for n in range(50)]
     records = [make(environment=where) for where in places for make in (decision, measurement)]
-    decoded, listed = counted(contents, "decode"), counted(next_start, "scopes_with_entries")
+    decoded, listed = counted(contents, "decode"), counted(next_start, "Deaths")
     assert words(run, records).count("1 latency rows") == 50
     assert (len(decoded), len(listed)) == (50 + 50 + 3, 1), "decisions and their shared values"
 

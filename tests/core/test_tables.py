@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.commands.documents import read_document
 from moe_autotune.errors import InputError
 from moe_autotune.formats import latency_cells
+from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.records import LatencyRow

@@ -11,12 +11,12 @@ from torch.distributed import HashStore
 from moe_autotune.kernels.base import H100
 from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.measure.builder import Priority
-from moe_autotune.records import BANNED, Candidate, Decision, Rejection, StepCount, Table, Traffic
+from moe_autotune.policy.seeds import Inherited
+from moe_autotune.records import Ban, Candidate, Decision, StepCount, Table, Traffic
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import Journal
-from moe_autotune.warmup.inherited import Inherited
 from moe_autotune.warmup.ranks import Ranks
 from tests.core import compiled
 from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
@@ -103,7 +103,7 @@ def test_an_old_winner_that_is_now_wrong_is_not_served(cache):
 @pytest.mark.parametrize("why", ["banned", "crashed"])
 def test_an_old_winner_that_is_barred_is_never_launched(cache, caplog, why):
     if why == "banned":
-        update_cache(cache, Cache([Rejection(OLD, SHAPE, WINNERS[2], BANNED, NOW)]))
+        update_cache(cache, Cache([Ban(OLD, SHAPE, WINNERS[2], NOW)]))
     else:
         Journal(cache, ENVIRONMENT, SHAPE).begin(WINNERS[2]).close()  # as a killed start leaves it
     layer = Upgraded().start(cache)

@@ -12,10 +12,10 @@ from moe_autotune.kernels.untuned import AS_IT_IS
 from moe_autotune.offline.random_weights import fill
 from moe_autotune.policy.buckets import TOKEN_GRID, plan_ahead, plan_buckets
 from moe_autotune.records import Decision, Measurement, ModelName, Start, StepCount, Traffic
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import Simulated, use_clock
 from tests.samples import MIXTRAL, decision, measurement
@@ -70,7 +70,7 @@ def test_plan_says_what_the_cache_covers_and_puts_traffic_first(run, model):
     planned = json.loads(run("plan", model(), "--max-tokens", 8, "--json", records=records).out)
     assert (planned["buckets"], planned["observed"]) == ([7, 1, 2, 4, 8], [7])
     (held,) = planned["cached"]
-    assert (held["decided"], held["missing"], held["latency_rows"]) == ([1, 2], [4, 7, 8], 1)
+    assert (held["decided"], held["missing"], held["latency_rows"]) == ([1, 2, 4], [4, 7, 8], 1)
 
 
 def test_plan_finds_a_layer_that_the_engine_runs_as_another_kind(run, model):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from moe_autotune.commands.documents import read_document
+from moe_autotune.formats.documents import read_document
 from moe_autotune.records import Decision, ImportedTraffic, LayerShape, StepCount, Traffic
 from moe_autotune.store.file import read_cache
 from tests import SAMPLES

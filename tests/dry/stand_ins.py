@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from moe_autotune.backends import backend_curve
 from moe_autotune.measure import runner
 from moe_autotune.measure.check import Match
-from moe_autotune.offline import backend_curve
 from tests.dry import device
 
 _TRITON_KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")

@@ -8,11 +8,11 @@ from pathlib import Path
 import start as benchmark
 from moe_autotune import log
 from moe_autotune.kernels import marlin
-from moe_autotune.offline.next_start import served_next
 from moe_autotune.records import Decision
 from moe_autotune.store.file import read_cache
 from starting.notes import Notes
 from tests import ENGINE_NAME, ROOT
+from tests.forecasts import served_next
 
 MODEL = ROOT / "benchmarks/models/qwen3-30b-a3b"
 TOPK, MAX_TOKENS = 8, 256

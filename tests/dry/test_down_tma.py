@@ -19,9 +19,9 @@ UP, DOWN = config(m=64), config(m=64, n=128, USE_TMA=True)
 def test_the_search_stock_and_an_exported_folder_all_reach_the_path(tmp_path, monkeypatch):
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
+    from lone_layers.in_vllm import standalone_adapter
     from moe_autotune_vllm import symbols
     from moe_autotune_vllm.description import DESCRIPTION
-    from moe_autotune_vllm.standalone import standalone_adapter
 
     # vLLM takes the path only where DeepGEMM can be built, and the dry device has no nvcc.
     monkeypatch.setattr(symbols.triton_moe, "is_deep_gemm_e8m0_used", lambda: True)

@@ -12,8 +12,8 @@ SHAPE = LayerShape(8, 2, 256, 256, "bfloat16", quantization="fp8_block", quant_b
 def test_a_host_without_nvcc_has_a_key_of_its_own_and_knows_its_former_one(monkeypatch):
     from vllm.utils import deep_gemm
 
+    from lone_layers.in_vllm import standalone_adapter
     from moe_autotune_vllm import symbols
-    from moe_autotune_vllm.standalone import standalone_adapter
 
     def environment():
         return standalone_adapter(SHAPE, torch.device("cuda"), 16).environment

@@ -91,7 +91,7 @@ def test_fp8_takes_productions_kernels_without_deep_gemm_unless_told_not_to(is_o
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and (stock := vars(module).get("is_deep_gemm_e8m0_used")):
             monkeypatch.setattr(module, "is_deep_gemm_e8m0_used", stock)
-    monkeypatch.setattr(symbols.deep_gemm, "is_deep_gemm_supported", lambda: False)
+    monkeypatch.setattr("vllm.utils.deep_gemm.is_deep_gemm_supported", lambda: False)
     os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = str(int(is_on))
     powers_of_two, launches = set(), []
     monkeypatch.setattr(

@@ -17,9 +17,9 @@ from moe_autotune.engine.description import known_engines
 from moe_autotune.kernels import triton_knobs
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests import ENGINE_NAME
 from tests.dry.stand_ins import pass_the_output_check
@@ -59,7 +59,7 @@ def layer(tmp_path, monkeypatch, caplog):
     """A function that builds a layer whose stock is given by token count."""
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
-    from moe_autotune_vllm.standalone import standalone_adapter
+    from lone_layers.in_vllm import standalone_adapter
 
     def build(rows):
         name = standalone_adapter(SHAPE, torch.device("cuda"), TOKENS).config_file()

@@ -14,16 +14,17 @@ from flashinfer.fused_moe.utils import get_hybrid_num_tokens_buckets, map_to_hyb
 from torch.distributed import HashStore
 
 import moe_autotune
+from moe_autotune.backends import tactics
+from moe_autotune.backends.tactic_tuning import tune_tactics
 from moe_autotune.kernels import untuned
-from moe_autotune.offline.tactics import tune_tactics
 from moe_autotune.records import TunedTactic
+from moe_autotune.server import unwatched
 from moe_autotune.settings import BackendPolicy, Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.writer import CacheWriter
-from moe_autotune.warmup import probation, tactics
+from moe_autotune.tuner import Tuner
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import unwatched
 from tests.core.simulated import Simulated
 from tests.dry import device
 from tests.samples import ENVIRONMENT, MIXTRAL
@@ -81,8 +82,7 @@ def record(settings):
 
 def restore(settings, ranks=None, groups=()):
     restart()
-    place = ENVIRONMENT.engine, ENVIRONMENT.device
-    return tactics.restore(settings, *place, ranks or Ranks(), lambda: groups)
+    return tactics.restore(settings, ranks or Ranks(), lambda: groups or [OnFlashInfer()])
 
 
 def tune_as_the_engine(settings, tokens=64):
@@ -111,9 +111,13 @@ class OnFlashInfer(Simulated):
         self.ran.append(len(hidden))
         return SmallRunner().forward([hidden], tactic_at(len(hidden)))
 
-    def serve(self, settings, ranks=None):
+    def serve(self, settings, ranks=lambda step: Ranks(), engines_tuning=lambda: None):
         """Mode `use` measures no latency rows, which would run some of the tactics too."""
-        return self.start(settings.cache, ranks, mode=Mode.USE, backend=settings.backend)
+        tuner, model = Tuner(replace(settings, mode=Mode.USE)), self.as_model(ranks)
+        tuner.before_capture(model, engines_tuning)
+        tuner.after_capture(model)
+        tuner.stop_counting()
+        return self
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -124,7 +128,7 @@ def test_what_one_start_has_tuned_spares_the_next_host_its_tuning(best, tmp_path
     with tuning("first"):
         tactic_at(64)
     assert len(record(best)) == 7 and record(best) == []
-    probation.end(restore(best))
+    restore(best).probation.end()
     with tuning("second"):
         tactic_at(64)
     assert SmallRunner.launches == 0
@@ -137,11 +141,14 @@ BUCKETS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
 
 def test_each_restored_tactic_has_run_before_the_first_request(best):
     tune_as_the_engine(best, LARGEST)
-    restore(best)
-    with autotune(True):
-        tactic_at(LARGEST)
-    assert not SmallRunner.compiled, "the engine's own tuning launches nothing"
-    assert OnFlashInfer(300).serve(best).ran == [*BUCKETS[:-1], 300]
+    restart()
+
+    def engines_tuning():
+        with autotune(True):
+            tactic_at(LARGEST)
+        assert not SmallRunner.compiled, "the engine's own tuning launches nothing"
+
+    assert OnFlashInfer(300).serve(best, engines_tuning=engines_tuning).ran == [*BUCKETS[:-1], 300]
     assert SmallRunner.compiled == {tactic_at(tokens) for tokens in range(1, 301)} == {1, 2}
     assert device.take_broken_rules() == []
 
@@ -152,29 +159,31 @@ def test_every_rank_runs_the_restored_tactics_even_one_without_a_cache(best, tmp
         [best, replace(best, cache=tmp_path / "other")],
         [OnFlashInfer(), OnFlashInfer()],
     )
-    store = HashStore()
-    for rank in (0, 1):
-        restore(hosts[rank], Ranks(store, rank, 2))
+    stores = {"tactics": HashStore(), "": HashStore()}
+    restart()
+
+    def serve(rank):
+        layers[rank].serve(hosts[rank], lambda step: Ranks(stores[step], rank, 2))
+
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda r: layers[r].serve(hosts[r], Ranks(store, r, 2)), (0, 1)))
+        list(pool.map(serve, (0, 1)))
     assert [layer.ran for layer in layers] == [BUCKETS, BUCKETS]
 
 
 def test_nothing_is_run_on_another_backend_or_without_restored_tactics(best):
     tune_as_the_engine(best)
-    restore(best)
+    restart()
     other = OnFlashInfer()
     other.kernel_source = "vllm_deep_gemm_experts"
     assert other.serve(best).ran == []
-    restore(keep := replace(best, backend=BackendPolicy.KEEP))
-    assert OnFlashInfer().serve(keep).ran == []
+    assert OnFlashInfer().serve(replace(best, backend=BackendPolicy.KEEP)).ran == []
 
 
 def test_layers_that_cannot_run_alone_are_left_to_the_engines_own_tuning(best, caplog):
     tune_as_the_engine(best)
     layer = OnFlashInfer()
     layer.runs_alone = False
-    assert restore(best, groups=[layer]) == "" and tactic_at(3) == UNTUNED
+    assert restore(best, groups=[layer]) is None and tactic_at(3) == UNTUNED
     assert layer.serve(best).ran == [] and "cannot be run before the first request" in caplog.text
 
 
@@ -182,27 +191,25 @@ def test_a_restored_tactic_that_does_not_compile_reaches_no_request_and_no_later
     best, caplog
 ):
     tune_as_the_engine(best, LARGEST)
-    entry = restore(best)
+    restart()
     SmallRunner.broken = {2}
     OnFlashInfer().serve(best)
     assert tactic_at(300) == UNTUNED in SmallRunner.compiled and "ninja failed" in caplog.text
-    probation.end(entry)
-    assert restore(best) == "" and tactic_at(3) == UNTUNED
+    assert restore(best) is None and tactic_at(3) == UNTUNED
 
 
 def test_the_tactics_stay_if_the_layer_does_not_run_without_them_either(best, caplog):
     tune_as_the_engine(best, LARGEST)
-    entry = restore(best)
+    restart()
     SmallRunner.broken = {UNTUNED, 1, 2}
     OnFlashInfer().serve(best)
     assert tactic_at(300) == 2 and "a request may have to compile" in caplog.text
-    probation.end(entry)
-    assert restore(best) == "", "the next start leaves them to the engine"
+    assert restore(best) is None, "the next start leaves them to the engine"
 
 
 def test_keep_restores_nothing(best):
     tune_as_the_engine(best)
-    assert restore(replace(best, backend=BackendPolicy.KEEP)) == ""
+    assert restore(replace(best, backend=BackendPolicy.KEEP)) is None
     assert tactic_at(3) == UNTUNED
 
 
@@ -220,15 +227,23 @@ def test_tactics_of_other_library_versions_are_not_restored(best, tmp_path, capl
     older = json.dumps(json.loads(stored[0].libraries) | {"flashinfer_version": "0.0.1"})
     other = replace(best, cache=tmp_path / "other")
     update_cache(other.cache, Cache(replace(tactic, libraries=older) for tactic in stored))
-    assert restore(other) == "" and tactic_at(3) == UNTUNED
+    assert restore(other) is None and tactic_at(3) == UNTUNED
     assert caplog.text.count("tuned with other library versions") == 1
 
 
 def test_after_a_start_has_failed_with_them_the_tactics_are_left_out(best, caplog):
     tune_as_the_engine(best)
-    probation.end(restore(best), passed=False)
-    assert restore(best) == "" and tactic_at(3) == UNTUNED
+    restore(best).probation.end(passed=False)
+    assert restore(best) is None and tactic_at(3) == UNTUNED
     assert "an earlier start with them did not finish" in caplog.text
+
+
+def test_one_models_failed_start_leaves_another_models_tactics_alone(best):
+    tune_as_the_engine(best)
+    restore(best).probation.end(passed=False)
+    other = OnFlashInfer()
+    other.shape = replace(other.shape, num_experts=128)
+    assert restore(best, groups=[other]) and tactic_at(3) == 1
 
 
 def test_tune_adds_the_counts_that_the_engine_left_out_and_export_gives_them_all(best, tmp_path):

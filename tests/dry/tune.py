@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from moe_autotune import cli
-from moe_autotune.offline import trial, trials
+from moe_autotune.backends import trial, trials
 from tests import ENGINE_NAME
 
 if sys.argv[1] == "trial":

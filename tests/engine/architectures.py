@@ -6,6 +6,7 @@ class along has none here, so its config is `COMMON` and the names that the engi
 
 import contextlib
 import functools
+import importlib
 import inspect
 import json
 import re
@@ -16,7 +17,8 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.offline.installed import Target, building
+from moe_autotune.offline.installed import building
+from moe_autotune.offline.plugin import Target
 from tests.engine.architecture_settings import (
     BESIDES,
     COMMON,
@@ -31,7 +33,10 @@ from tests.engine.architecture_settings import (
 from tests.engine.engine import NAME
 
 ENGINE = known_engines()[NAME]
-offline, symbols = ENGINE.module("offline"), ENGINE.module("symbols")
+offline, symbols = (
+    importlib.import_module(f"moe_autotune_{ENGINE.name}.offline"),
+    importlib.import_module(f"moe_autotune_{ENGINE.name}.symbols"),
+)
 
 _NOT_TARGETS = r"NextN|MTP|Eagle|Draft|DFlash|DSpark|Assistant|^Transformers|^QuantMixtral"
 """Draft models, which `plan` does not read, and classes that no checkpoint names."""
@@ -233,7 +238,11 @@ def first_layers(folder, plain, count=2):
             try:
                 finish(config)
             finally:
-                note(ENGINE.module("layer").shape_of(config, None))
+                note(
+                    importlib.import_module(f"moe_autotune_{ENGINE.name}.layer").shape_of(
+                        config, None
+                    )
+                )
 
         FusedMoEConfig.__post_init__ = finish_and_note
     else:
@@ -242,7 +251,11 @@ def first_layers(folder, plain, count=2):
         @functools.wraps(construct)
         def construct_and_note(layer, *args, **kwargs):
             construct(layer, *args, **kwargs)
-            note(ENGINE.module("discovery").shape_of(layer, None, 0))
+            note(
+                importlib.import_module(f"moe_autotune_{ENGINE.name}.discovery").shape_of(
+                    layer, None, 0
+                )
+            )
 
         symbols.FusedMoE.__init__ = construct_and_note
         build, path = offline._hollow_model, str(folder)

@@ -14,3 +14,7 @@ PLAIN_VARIABLES = dict(os.environ)
 emulation = importlib.import_module(f"moe_autotune_{NAME}.emulation")
 emulation.enter()
 driver = importlib.import_module(f"tests.engine.in_{NAME}")
+
+
+def plugin_module(name):
+    return importlib.import_module(f"moe_autotune_{NAME}.{name}")

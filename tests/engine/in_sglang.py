@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 
-import sglang.srt.models.deepseek_v2
 import sglang.srt.models.mixtral  # noqa: F401 - imported ahead, for every fork
 import torch
 import triton

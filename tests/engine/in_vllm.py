@@ -5,10 +5,6 @@ import json
 import os
 import uuid
 
-import vllm.entrypoints.common.cli_args
-import vllm.model_executor.models.deepseek_v2
-import vllm.model_executor.models.mixtral
-import vllm.v1.engine.llm_engine
 import vllm.v1.worker.gpu.model_runner  # noqa: F401 - imported ahead, for every fork
 from vllm import LLM, AsyncEngineArgs, SamplingParams
 from vllm.model_executor.layers.fused_moe import fused_moe

@@ -9,13 +9,12 @@ from dataclasses import replace
 import pytest
 
 from moe_autotune import log
-from moe_autotune.engine.checkpoint import installed_libraries
-from moe_autotune.offline import trials
+from moe_autotune.backends import agreement, loading, tactics, trials
+from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.loading import Swap
 from moe_autotune.records import BackendCurve, Environment, LayerShape, TunedTactic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.warmup import backend, backend_ranks, tactics
-from moe_autotune.warmup.backend import Swap
 from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
 from tests.engine.forks import forked
 from tests.engine.harness import ON, SAVED_S, start
@@ -143,7 +142,7 @@ def test_two_ranks_start_on_the_winner(int4, tmp_path):
 
 def store_a_race_won_by(backend):
     """Under emulation vLLM has only Triton, so these curves are made up for the starting server."""
-    decide = backend_ranks.decide
+    decide = agreement.decide
 
     def with_race(settings, server):
         race = {
@@ -160,7 +159,7 @@ def store_a_race_won_by(backend):
         )
         return decide(settings, server)
 
-    backend_ranks.decide = with_race
+    agreement.decide = with_race
 
 
 def test_the_choice_is_made_for_the_servers_own_largest_batch(mixtral, tmp_path):
@@ -168,7 +167,7 @@ def test_the_choice_is_made_for_the_servers_own_largest_batch(mixtral, tmp_path)
         def decide(settings, server):
             log.info(f"choosing for {server.largest_batch} tokens")
 
-        backend.decide = backend_ranks.decide = decide
+        loading.decide = agreement.decide = decide
 
     started = start(mixtral, tmp_path, BEST, before=before, **SMALL)
     assert started.lines_with("choosing for 2 tokens")
@@ -200,7 +199,7 @@ def test_both_of_vllms_ranks_take_the_first_ranks_choice(mixtral, tmp_path):
 def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with_it(tmp_path):
     from vllm.config import get_current_vllm_config
 
-    from moe_autotune_vllm.choice import Swapping
+    from moe_autotune_vllm.swapping import Swapping
 
     model, shape = Model(tmp_path, "auto"), LayerShape(4, 2, 128, 128, "float16")
     config, race = get_current_vllm_config(), {"shape": shape, "implementation": ON_TRITON}
@@ -237,7 +236,6 @@ def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(m
     def restore(*call):
         (group,) = call[-1]()
         log.info(f"restoring for {group.num_layers} layers")
-        return ""
 
     def before():
         tactics.restore = restore

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.commands.documents import read_document
 from moe_autotune.commands.import_files import import_files
+from moe_autotune.formats.documents import read_document
 from moe_autotune.records import ImportedConfig
 from moe_autotune.store.file import read_cache
 from tests.engine.engine import NAME

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe_autotune.offline.installed import Target
+from moe_autotune.offline.plugin import Target
 from tests.engine.forks import forked
 
 VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
@@ -15,7 +15,7 @@ VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 @SGLANG_ONLY
 @forked
 def test_sglangs_backend_is_not_chosen_under_these_options():
-    from moe_autotune_sglang import choice, symbols
+    from moe_autotune_sglang import resolution, symbols
 
     for options, reason in (
         ({}, ""),
@@ -38,7 +38,7 @@ def test_sglangs_backend_is_not_chosen_under_these_options():
         ({"checkpoint_engine_wait_weights_before_ready": True}, "after the warmup"),
     ):
         arguments = symbols.ServerArgs(**{"model_path": "a model"} | options)
-        why = choice.why_fixed(symbols.resolving_view(arguments))
+        why = resolution.why_fixed(symbols.resolving_view(arguments))
         assert reason in why and bool(why) == bool(reason), options
 
 
@@ -49,7 +49,7 @@ def test_vllms_backend_is_not_chosen_under_these_options():
     from vllm.config.model_share import ModelShareConfig
     from vllm.config.quantization import QuantizationConfigArgs
 
-    from moe_autotune_vllm.choice import why_fixed
+    from moe_autotune_vllm.swapping import why_fixed
 
     for options, reason in (
         ({}, ""),

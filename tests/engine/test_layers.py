@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from moe_autotune.commands.export import export
-from moe_autotune.commands.export_filters import Filters
+from moe_autotune.commands.export.filters import Filters
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.kernels import marlin
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
 from moe_autotune.records import Candidate, Config, Decision, Measurement
+from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.file import read_cache
 from moe_autotune.warmup.ranks import Ranks
-from moe_autotune.warmup.server import Server
 from moe_autotune.warmup.start import warm_up
 from tests.engine import watch
 from tests.engine.checkpoints import CONFIGS

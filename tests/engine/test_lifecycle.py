@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_autotune.commands.export import export
-from moe_autotune.commands.export_filters import Filters
+from moe_autotune.commands.export.filters import Filters
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Traffic
 from moe_autotune.store.cache import Cache

@@ -1,9 +1,11 @@
 """Our lists of an engine's hook points, loaders and kernels, against the engine's own."""
 
+import hashlib
 import importlib
 
 import pytest
 
+from moe_autotune.engine.description import known_engines
 from tests.engine.engine import NAME
 from tests.engine.forks import forked
 
@@ -22,7 +24,7 @@ def test_every_hook_point_is_there():
 def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
     from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
 
-    from moe_autotune_vllm.choice import PLAIN_LOADERS
+    from moe_autotune_vllm.swapping import PLAIN_LOADERS
 
     known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
     assert {loaders[name].__name__ for name in PLAIN_LOADERS} == known
@@ -34,7 +36,7 @@ def test_sglangs_plain_load_formats_have_loaders_that_read_a_checkpoint():
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader.loader import get_model_loader
 
-    from moe_autotune_sglang.choice import PLAIN_LOADERS
+    from moe_autotune_sglang.resolution import PLAIN_LOADERS
 
     loaders = {type(get_model_loader(LoadConfig(load_format=name))) for name in PLAIN_LOADERS}
     known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
@@ -44,8 +46,8 @@ def test_sglangs_plain_load_formats_have_loaders_that_read_a_checkpoint():
 @VLLM_ONLY
 @forked
 def test_each_kernel_that_may_be_swapped_is_one_that_vllm_runs_for_that_flag():
+    from moe_autotune_vllm.alike import KERNELS
     from moe_autotune_vllm.discovery import source_of
-    from moe_autotune_vllm.swaps import KERNELS
 
     def kernels_for(flag):
         for module in ("unquantized", "fp8", "int_wna16", "mxfp4", "nvfp4"):
@@ -67,7 +69,19 @@ def test_each_kernel_that_may_be_swapped_is_one_that_vllm_runs_for_that_flag():
 def test_each_kernel_that_may_be_swapped_is_one_of_sglangs_backends():
     from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
+    from moe_autotune_sglang.alike import KERNELS
     from moe_autotune_sglang.backends import source_of
-    from moe_autotune_sglang.swaps import KERNELS
 
     assert {flag: (source_of(MoeRunnerBackend(flag).value),) for flag in KERNELS} == KERNELS
+
+
+@SGLANG_ONLY
+def test_the_source_from_which_sglangs_defaults_were_read_has_not_changed():
+    """If it has, read these files again, correct `default_backends.csv`, and then this digest."""
+    source = known_engines()["sglang"].installed_at() / "srt"
+    overrides = (source / "arg_groups").rglob("*.py")
+    files = [file for file in overrides if "moe_runner_backend" in file.read_text()]
+    files += [source / f"layers/quantization/{name}.py" for name in ("unquant", "fp8", "mxfp4")]
+    files.append(source / "layers/quantization/compressed_tensors/compressed_tensors.py")
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files)))
+    assert digest.hexdigest()[:16] == "eb0011d061bce8b3"

@@ -10,11 +10,11 @@ import re
 import pytest
 
 import moe_autotune
-from moe_autotune.engine.defaults import GPUS
+from moe_autotune.devices import GPUS
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.policy.buckets import plan_buckets
 from moe_autotune.quantization import is_tunable
-from tests.engine.engine import NAME
+from tests.engine.engine import NAME, plugin_module
 from tests.engine.forks import forked, in_fork
 from tests.engine.quantizations import QUANTIZATIONS
 
@@ -81,7 +81,7 @@ def differing_sizes(configs, root):
     from tests.engine import architectures as engine
 
     plain, differing = engine.write(engine.SMALL, root / "plain"), {}
-    has_own_code = engine.ENGINE.module("defaults").DEFAULTS.has_own_code
+    has_own_code = plugin_module("defaults").DEFAULTS.has_own_code
     for name, config in configs.items():
         folder = engine.write(config, root / name)
 
@@ -156,7 +156,7 @@ def test_every_quantization_gives_the_weights_that_plan_gives(tmp_path):
         return {(s.quantization, is_tunable(s.quantization) and s.quant_block) for s in shapes}
 
     engine.load(engine.SMALL["architectures"][0])
-    flags = engine.ENGINE.module("defaults").DEFAULTS.on_loading
+    flags = plugin_module("defaults").DEFAULTS.on_loading
     cases = {name: (config, "") for name, config in QUANTIZATIONS.items()}
     cases |= {f"--quantization {flag}": (None, flag) for flag in flags}
     differing = {}
@@ -187,7 +187,7 @@ def test_the_buckets_are_those_of_the_engines_own_stock(tmp_path, quantization, 
     folder = engine.write(engine.SMALL | {"num_experts": 36} | changes, tmp_path / "model")
     engine.load(engine.SMALL["architectures"][0])
     (group,) = engine.built_groups(read_model(str(folder)), max_tokens=max_tokens)
-    graphs = engine.ENGINE.module("defaults").DEFAULTS.limits(GPUS["L40S"], 1).graph_sizes
+    graphs = plugin_module("defaults").DEFAULTS.limits(GPUS["L40S"], 1).graph_sizes
     theirs = plan_buckets(group.shape, {}, graphs, max_tokens, group.stock)
     made = moe_autotune.plan(folder, device="L40S", max_tokens=max_tokens, cache=folder / "none")
     assert (made.outlook.backend, made.outlook.bundled) == ("triton", [])

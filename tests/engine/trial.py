@@ -7,7 +7,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from moe_autotune.offline import trial
+from moe_autotune.backends import trial
 from tests.engine import engine, watch  # noqa: F401 - enters emulation
 
 fastest, wrong = sys.argv.pop(1), sys.argv.pop(1)
@@ -15,7 +15,7 @@ backend = pickle.loads(Path(sys.argv[1], trial.TASK).read_bytes()).job.target.mo
 clock = watch.use_virtual_clock()
 watch.watch_kernels(lambda launch: None)
 
-from moe_autotune.offline import backend_curve  # noqa: E402 - it imports Triton
+from moe_autotune.backends import backend_curve  # noqa: E402 - it imports Triton
 
 run_in_turn, outputs_of = backend_curve._run_in_turn, backend_curve.outputs_of
 

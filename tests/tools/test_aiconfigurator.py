@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from moe_autotune.commands.documents import read_document
+from moe_autotune.formats.documents import read_document
 from moe_autotune.measure.routing import POWER_LAWS
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape, ModelName

@@ -8,13 +8,12 @@ import pytest
 
 from moe_autotune.policy.traffic import step_cost
 from moe_autotune.records import (
-    BANNED,
     DAY_S,
     INTERPRETER_DEVICE,
     BackendCurve,
+    Ban,
     LayerShape,
     ModelName,
-    Rejection,
     Routing,
     StepCount,
     Traffic,
@@ -70,7 +69,7 @@ def records():
     yield decision(512, shape=QWEN, winner=banned, at=NOW)
     yield measurement(512, shape=QWEN, candidate=banned, at=NOW)
     yield measurement(16, shape=QWEN, at=NOW)
-    yield Rejection(ENVIRONMENT, QWEN, banned, BANNED, NOW)
+    yield Ban(ENVIRONMENT, QWEN, banned, NOW)
 
     yield decision(16, shape=OLD, at=NOW - 50 * DAY_S)
     yield from (traffic(OLD, {16: 5}, 40), traffic(OLD, {16: 5}, 29))

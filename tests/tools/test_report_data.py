@@ -3,7 +3,6 @@
 import json
 import re
 import time
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,6 @@ from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.kernels import Features, family_of
 from moe_autotune.kernels.base import H100
 from moe_autotune.measure.routing import draw_routing
-from moe_autotune.offline.next_start import served_next
 from moe_autotune.policy.served import Rules, what_is_served
 from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import (
@@ -34,12 +32,10 @@ from moe_autotune.reporting.active_experts import active_experts
 from moe_autotune.reporting.models import KNOWN_MODELS
 from moe_autotune.reporting.ranges import ranges_of
 from moe_autotune.store.cache import Cache
-from tests import SAMPLES
+from tests.forecasts import served_next
 from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, candidate, decision, measurement
 from tests.tools.installed import MODEL_CONFIGS
 from tests.tools.report_page import on, write_cache
-
-NVIDIAS_TABLES = MODEL_CONFIGS.parent / "systems" / "data"
 
 
 @pytest.fixture
@@ -50,10 +46,6 @@ def data(tmp_path):
         return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page)[1])
 
     return data
-
-
-def causes_in(data):
-    return Counter(cause for curve in data["curves"] for cause in curve["below"].values())
 
 
 @given(
@@ -132,47 +124,20 @@ def test_the_active_experts_are_those_of_the_routing_that_is_timed(experts, topk
     shape, rng = LayerShape(experts, topk, 1, 1, "", ep_size=ep), np.random.default_rng(1)
     draws = (np.unique(draw_routing(shape, tokens, "power_law_1.2", rng)) for _ in range(200))
     mean = np.mean([(ids < shape.local_experts).sum() for ids in draws])
-    assert active_experts(experts, topk, ep, tokens, "power_law_1.2").mean == pytest.approx(
+    assert active_experts(experts, topk, ep, tokens, "power_law_1.2") == pytest.approx(
         mean, rel=0.05
     )
 
 
-@pytest.mark.parametrize(
-    ("sizes", "tokens", "routing", "experts_read", "cause"),
-    [
-        ((8, 2, 4096, 14336), 64, "balanced", 8.01, None),
-        ((8, 2, 4096, 14336), 64, "balanced", 7.9, "L2"),
-        ((8, 2, 4096, 14336), 64, "balanced", 6, "UNKNOWN"),
-        ((8, 2, 4096, 14336), 2, "power_law_1.2", 2.5, "DRAWS"),
-        ((128, 8, 4096, 1536), 2, "power_law_1.2", 13, "EARLIER_ROUTING"),
-        ((512, 10, 4096, 1024), 48, "balanced", 400, "ROUNDED_IDS"),
-        ((512, 10, 4096, 1024), 64, "balanced", 400, "UNKNOWN"),
-        ((256, 8, 7168, 2048), 64, "balanced", 140, "GROUPS"),
-        ((128, 6, 2688, 1856), 64, "balanced", 90, None),
-        ((128, 6, 2688, 1920), 64, "balanced", 90, "UNGATED"),
-    ],
-)
-def test_each_cause_is_given_only_where_it_fits(
-    data, tmp_path, sizes, tokens, routing, experts_read, cause
+@pytest.mark.parametrize(("inter", "matrices"), [(1856, 2), (1920, 3)])
+def test_a_tables_roofline_has_no_gate_for_a_well_known_model_without_one(
+    data, tmp_path, inter, matrices
 ):
-    experts, topk, hidden, inter = sizes
-    ms = experts_read * 3 * hidden * inter * 2 / 3.35e9
-    layer = "float16", tokens, hidden, inter, topk, experts, 1, 1
-    row = LatencyRow("VLLM", "1", ENVIRONMENT.device, "moe", "", *layer, routing, ms)
+    layer = "float16", 64, 2688, inter, 6, 128, 1, 1
+    row = LatencyRow("VLLM", "1", ENVIRONMENT.device, "moe", "", *layer, "balanced", 1.0)
     (tmp_path / "table").write_bytes(csv_bytes(LatencyTable([row])))
-    assert list(causes_in(data(tmp_path / "table"))) == ([cause] if cause else [])
-
-
-def test_no_point_of_the_sample_tables_is_below_the_roofline_without_a_reason(data):
-    if not (tables := sorted(SAMPLES.glob("perf-tables/*.txt"))):
-        pytest.skip("the shared sample tables are absent")
-    assert causes_in(data(*tables)).keys() == {"L2", "DRAWS", "EARLIER_ROUTING"}
-
-
-@pytest.mark.full
-def test_no_point_of_nvidias_hopper_tables_is_below_the_roofline_without_a_reason(data):
-    causes = causes_in(data(*NVIDIAS_TABLES.glob("h[12]00_sxm/moe/vllm/0.24.0/*.parquet")))
-    assert "UNKNOWN" not in causes and causes.keys() >= {"GROUPS", "ROUNDED_IDS"}
+    (curve,) = data(tmp_path / "table")["curves"]
+    assert curve["roofline_ms"] == pytest.approx([128 * matrices * 2688 * inter * 2 / 3.35e9], 1e-4)
 
 
 def test_the_well_known_shapes_are_those_of_the_published_configs(run):

@@ -126,16 +126,12 @@ def test_the_baseline_and_the_hidden_sources_are_in_the_link(report):
     assert list(report.settle().drawn("latency")) == [B] and page.is_checked("#baseline-1")
 
 
-def test_a_point_below_the_roofline_stays_as_measured_and_gets_its_reason(report):
+def test_a_point_below_the_roofline_stays_as_measured_and_is_ringed(report):
     latency = report.show("compare", layout="TP32 EP1").drawn("latency")
     assert latency["Below the roofline"] == {1: 0.011, 4: 0.05, 4096: 0.01}
     assert latency[A] == latency["Below the roofline"] | {8: 0.2}
-    causes = report.text("causes")
-    assert "L2 cache: 2 points" in causes and "no flush" in causes
-    assert "unexplained: 1 point" in causes.lower()
-    report.page.press("#below-roofline summary", "Enter")
-    assert report.cells("below")[1] == [A, "4", "0.05000", f"{8 * EXPERT_MS / 32:.4f}", "L2 cache"]
-    assert not report.show("compare").text("below-roofline")
+    assert "A ringed point" in report.text("roofline-note")
+    assert "ringed" not in report.show("compare").text("roofline-note")
 
 
 @pytest.mark.parametrize("plot", ["latency", "ratio"])

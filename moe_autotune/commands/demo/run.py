@@ -8,14 +8,16 @@ from pathlib import Path
 
 from moe_autotune.commands.demo import checkpoint
 from moe_autotune.commands.demo.model import MAX_TOKENS, write_model
-from moe_autotune.commands.demo.server import Launch, Setup, serving
+from moe_autotune.commands.demo.server import serving
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, InputError, UnsupportedError
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.formats.model_config import Model, read_model
-from moe_autotune.records import Measurement, Traffic
+from moe_autotune.offline.plugin import Launch, Setup, plugin_of
+from moe_autotune.policy.bans import measurements
+from moe_autotune.records import Traffic
 from moe_autotune.store.file import read_cache
 
 Echo = Callable[[str], None]
@@ -63,7 +65,7 @@ def run_demo(
     if emulated:
         echo("   There is no GPU, so the real engine and kernel run on Triton's CPU interpreter.")
         variables["MOE_AUTOTUNE_BUDGET"] = _EMULATED_BUDGET_S
-    launch = functools.partial(engine.module("demo").demo_launch, setup, variables)
+    launch = functools.partial(plugin_of(engine).demo_launch, setup, variables)
 
     echo(f"2. Starting {engine.name} with the plugin on")
     first = _serve(launch(), prompts, cache, out / "first-start.log", echo)
@@ -71,7 +73,7 @@ def run_demo(
     second = _serve(launch(), prompts, cache, out / "second-start.log", echo)
     echo(f"   The answers are {'the same' if first == second else 'not the same'} as before.")
 
-    rows = latency_rows(read_cache(cache).read(Measurement))
+    rows = latency_rows(measurements(read_cache(cache)))
     (out / "moe_perf.csv").write_bytes(csv_bytes(LatencyTable(rows)))
     echo(f"4. Exported {len(rows)} latency rows to {out / 'moe_perf.csv'}. The cache is {cache}")
 

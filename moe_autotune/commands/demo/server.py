@@ -10,7 +10,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -19,37 +19,12 @@ from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError
 from moe_autotune.monitor.metrics import PREFIX
+from moe_autotune.offline.plugin import Launch
 
 _TIMEOUT_S = 3600
 """The limit for a start and for a request. A checkpoint on a CPU needs many minutes for each."""
 _STOP_TIMEOUT_S = 20
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the demo's server is to serve, in terms that hold for every engine."""
-
-    model: Path
-    backend: str
-    max_tokens: int
-    """The largest batch."""
-    context: int
-    """The most tokens that a request may have, with its answer."""
-    emulated: bool
-    is_tiny: bool
-
-    @property
-    def max_requests(self) -> int:
-        return min(4, self.max_tokens)
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How to start an engine. `--host` and `--port` are added to the command."""
-
-    command: Sequence[str]
-    environment: Mapping[str, str]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ function showComparison(address, news) {
 }
 
 function latencySeries(curve) {
-  const notes = Object.entries(curve.below).map(([tokens, cause]) => [tokens, `below the roofline: ${causeName(cause)}`]);
+  const notes = pointsBelow([curve]).map(({ tokens }) => [tokens, "below the roofline"]);
   return { name: curve.name, x: curve.tokens, y: curve.ms, mark: lineMark(curve.look), notes: Object.fromEntries(notes) };
 }
 

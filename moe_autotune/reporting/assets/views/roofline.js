@@ -1,14 +1,8 @@
-// The rooflines under the latency curves, and the reason for each point that lies below its own.
-
-const causeName = (cause) => data.causes[cause][0];
+// The rooflines under the latency curves, and the points that lie below their own.
 
 function pointsBelow(curves) {
-  return curves.flatMap((curve) =>
-    curve.tokens.flatMap((tokens, i) => {
-      const cause = curve.below[tokens];
-      return cause ? [{ source: curve.name, tokens, ms: curve.ms[i], roofline_ms: curve.roofline_ms[i], cause }] : [];
-    }),
-  );
+  const points = curves.flatMap((curve) => curve.tokens.map((tokens, i) => ({ tokens, ms: curve.ms[i], least: curve.roofline_ms?.[i] })));
+  return points.filter(({ ms, least }) => ms < least);
 }
 
 /** Returns one roofline for the curves of each device, and a ring for each point below one. */
@@ -37,23 +31,8 @@ function explainRoofline(curves) {
   const sentences = [
     curves.some((curve) => curve.roofline_ms) && "The roofline is the least time that the device can take.",
     without.length && `No roofline is known for ${unique(column(without, "device")).join(" or ")} with these weights and this routing.`,
+    pointsBelow(curves).length &&
+      "A ringed point lies below it, as when the weights stayed in the L2 cache or fewer experts were read, so a server may be slower.",
   ];
   say("roofline-note", sentences.filter(Boolean).join(" "));
-
-  const below = pointsBelow(curves);
-  byId("below-roofline").hidden = !below.length;
-  byId("causes").replaceChildren(
-    ...[...groupBy(below, "cause")].flatMap(([cause, points]) => [
-      element("dt", {}, `${causeName(cause)}: ${plural(points.length, "point")}`),
-      element("dd", {}, data.causes[cause][1]),
-    ]),
-  );
-  const columns = [
-    textColumn("Source", "source"),
-    numberColumn("Tokens", "tokens", whole),
-    numberColumn("Measured ms", "ms", fourDigits),
-    numberColumn("Roofline ms", "roofline_ms", fourDigits),
-    { title: "Cause", value: (point) => causeName(point.cause) },
-  ];
-  showTable("below", "Points below the roofline", columns, below);
 }

@@ -1,0 +1,1 @@
+"""Races backends, chooses one for a server, and shares FlashInfer's tactics."""

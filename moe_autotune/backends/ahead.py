@@ -1,0 +1,100 @@
+"""Builds a model in this process and tunes its layers on one backend, ahead of a server."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from moe_autotune import log
+from moe_autotune.engine.description import EngineDescription, known_engines
+from moe_autotune.errors import AutotuneError, UnsupportedError
+from moe_autotune.formats.model_config import read_model
+from moe_autotune.offline import installed
+from moe_autotune.offline.plugin import Target
+from moe_autotune.policy.buckets import TOKEN_GRID
+from moe_autotune.records import ModelName
+from moe_autotune.server import Progress, Server
+from moe_autotune.settings import Settings
+from moe_autotune.store.writer import CacheWriter
+
+if TYPE_CHECKING:
+    from moe_autotune.engine.group import LayerGroup
+    from moe_autotune.offline.first_rank import Built
+
+_SAVE_TIMEOUT_S = 60
+_EMULATED_TOKENS = 32
+"""The largest batch on the interpreter, unless another is given. The demo's server has it too."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `tune` was asked to do."""
+
+    engine_name: str
+    target: Target
+    settings: Settings
+    tokens: Sequence[int]
+    max_tokens: int | None
+
+    @property
+    def engine(self) -> EngineDescription:
+        return known_engines()[self.engine_name]
+
+
+class Left(NamedTuple):
+    """What tuning has left to do for one layer group."""
+
+    unfinished: int
+    """The number of buckets and latency rows."""
+    is_tuned: bool
+    """Whether the layers now run as fast as tuning makes them. Latency rows may still be left."""
+
+
+@contextlib.contextmanager
+def building(job: Job) -> Iterator["Built"]:
+    found, device = read_model(job.target.model), installed.find_device()
+    if not installed.can_run(found.sharded(job.target.tp, job.target.ep), device):
+        raise UnsupportedError("torch finds no GPU here; tune on the kind that will serve")
+    if emulated := device.type == "cpu":
+        log.warn_once("there is no GPU, so this runs on Triton's interpreter, and serves no GPU")
+    installed.prepare(job.engine, device)
+    largest = job.max_tokens or max([_EMULATED_TOKENS if emulated else TOKEN_GRID[-1], *job.tokens])
+    with installed.building(job.engine, found, job.target, device, largest) as built:
+        yield built
+
+
+def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGroup", Left]:
+    """Returns how much is left to do, for each group that this process has led.
+
+    Other backends than ours and FlashInfer are left out. They may tune themselves in a server, so
+    a latency from here would be too high.
+    """
+    from moe_autotune.backends.tactic_tuning import tune_tactics
+    from moe_autotune.measure.device import without_gradients
+    from moe_autotune.warmup.ranks import torchrun_ranks
+    from moe_autotune.warmup.start import warm_up
+
+    settings, ranks, writer = job.settings, torchrun_ranks(), CacheWriter(job.settings.cache)
+    ours = {(g.environment, g.shape): g for g in built.groups if not g.why_untuned}
+    server = Server(
+        job.target.model,
+        built.capture_sizes,
+        job.engine.config_folders(),
+        sorted(set(job.tokens)),
+        built.inference_mode,
+        ahead=True,
+        progress=progress,
+    )
+    summaries = warm_up(lambda: [*ours.values()], server, settings, ranks, writer) if ours else []
+    left = {ours[s.environment, s.shape]: Left(s.unfinished, s.is_tuned) for s in summaries}
+    with without_gradients(inference_mode=built.inference_mode):
+        for group in (group for group in built.groups if group.why_untuned):
+            if (count := tune_tactics(group, settings, writer, job.tokens, progress)) is not None:
+                writer.add([ModelName(group.shape, job.target.model, time.time())])
+                left[group] = Left(count, is_tuned=not count)
+    if not writer.flush(_SAVE_TIMEOUT_S):
+        raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
+    if failure := next((summary.failure for summary in summaries if summary.failure), ""):
+        raise UnsupportedError(f"not everything was tuned: {failure}")
+    return left

@@ -1,0 +1,157 @@
+"""One backend's trial in a backend race: it is built, checked, tuned and timed.
+
+A trial is a process of its own, since an engine is configured once per process, and since a backend
+may crash or hang. `trials.py` starts it as `python -m moe_autotune.backends.trial FOLDER`.
+"""
+
+import dataclasses
+import logging
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from moe_autotune import log
+from moe_autotune.backends import ahead
+from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.errors import AutotuneError, UnsupportedError, describe
+from moe_autotune.policy.buckets import TOKEN_GRID
+from moe_autotune.policy.observed import Observed
+from moe_autotune.records import BackendCurve, Routing
+from moe_autotune.server import unwatched
+from moe_autotune.store.file import read_cache
+
+if TYPE_CHECKING:
+    from moe_autotune.engine.group import LayerGroup
+    from moe_autotune.offline.first_rank import Built
+
+TASK, OUTCOME, _OUTPUTS = "task.pickle", "outcome.pickle", "default-outputs.pt"
+_OVERTIME_S = 30
+
+
+class Task(NamedTuple):
+    """What a trial is to do. The backend is the one in the job's target."""
+
+    job: ahead.Job
+    earlier: Sequence[BackendCurve]
+    """The curves of this race so far, with the default's first. The default's trial has none."""
+    limit_s: float
+
+
+class Outcome(NamedTuple):
+    """What a trial has found."""
+
+    curve: BackendCurve
+    unfinished: int = 0
+    """How many buckets and latency rows the backend's own tuning has left."""
+    rivals: Sequence[str] = ()
+    """The other backends to try. Only the default's trial names them."""
+    same_as: str = ""
+    """The earlier backend whose kernel the engine ran for this name, if there is one."""
+    is_tuned: bool = True
+    """Whether the backend was timed on all that its own tuning can find."""
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    task: Task = pickle.loads((folder / TASK).read_bytes())
+    # The parent ends this process at its limit, unless the parent itself has been killed.
+    signal.alarm(round(task.limit_s) + _OVERTIME_S)
+    log.logger.addHandler(logging.StreamHandler())
+    log.logger.setLevel(logging.INFO)
+    log.logger.propagate = False
+    result: Outcome | str
+    try:
+        with ahead.building(task.job) as built:
+            result = _try_backend(task, built, folder / _OUTPUTS)
+    except Exception as error:  # noqa: BLE001 - a backend can fail in any way
+        # An engine's refusal says more than our advice on how to build the model.
+        is_refusal = task.earlier and isinstance(error, AutotuneError) and error.__cause__
+        result = describe(error.__cause__ or error) if is_refusal else describe(error)
+    (folder / OUTCOME).write_bytes(pickle.dumps(result))
+
+
+def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
+    import torch
+
+    from moe_autotune.backends import backend_curve
+    from moe_autotune.measure.device import without_gradients
+
+    job, group, contestant = task.job, _only_group(built), built.contestant()
+    own = BackendCurve(
+        group.environment,
+        group.shape,
+        contestant.checkpoint,
+        installed_libraries(),
+        job.target.moe_backend,
+        time.time(),
+        kernel=group.kernel_source,
+        implementation=contestant.implementation,
+        backend_shape=group.shape,
+        device_mib=backend_curve.device_mib(group.device),
+        capability=0 if group.environment.interpreted else group.limits.capability,
+    )
+    default = task.earlier[0] if task.earlier else own
+    curve = dataclasses.replace(
+        own,
+        environment=default.environment,
+        shape=default.shape,
+        checkpoint=default.checkpoint,
+        at=default.at,
+    )
+    for other in task.earlier:
+        if (other.kernel, other.backend_shape) == (own.kernel, own.shape):
+            return Outcome(curve, same_as=other.backend)
+    if own.shape.fused_shared != default.shape.fused_shared:
+        raise UnsupportedError("it runs the shared experts apart, so its times are not comparable")
+
+    with without_gradients(inference_mode=built.inference_mode):
+        memory = backend_curve.memory_bytes(group, contestant)
+    left = ahead.tune_groups(job, built, unwatched).get(group, ahead.Left(0, is_tuned=True))
+    counts = sorted(set(job.tokens)) or [t for t in TOKEN_GRID if t <= group.largest_batch]
+    with without_gradients(inference_mode=built.inference_mode):
+        outputs, problem = backend_curve.outputs_of(group, contestant), ""
+        if task.earlier:
+            expected = torch.load(default_outputs)
+            problem = backend_curve.why_wrong(outputs, expected, default.shape.quantization)
+            problem = problem or contestant.why_unfit
+        else:
+            torch.save(outputs, default_outputs)
+        observed = _observed(job, default)
+        times = tuple(backend_curve.time_layer(group, contestant, counts, observed))
+    curve = dataclasses.replace(
+        curve,
+        problem=problem,
+        tokens=tuple(counts),
+        nanoseconds=times,
+        memory_mib=memory[group.largest_batch] / backend_curve.MIB,
+        memory_tokens=tuple(memory),
+        memory_kib=tuple(size >> 10 for size in memory.values()),
+    )
+    rivals = () if task.earlier else contestant.rivals()
+    return Outcome(curve, left.unfinished, rivals, is_tuned=left.is_tuned)
+
+
+def _only_group(built: "Built") -> "LayerGroup":
+    group, *others = built.groups
+    if others:
+        raise UnsupportedError("the model has several kinds of MoE layers, and a race takes one")
+    if not group.runs_alone:
+        raise UnsupportedError(group.why_untuned)
+    return group
+
+
+def _observed(job: ahead.Job, default: BackendCurve) -> Observed:
+    stored = read_cache(job.settings.cache).read(Routing, shape=default.shape)
+    routing = [each for each in stored if each.name == job.settings.workload]
+    return Observed(default.shape, routing, default.at)
+
+
+if __name__ == "__main__":
+    # The classes must be pickled under this module's name, and not under `__main__`.
+    from moe_autotune.backends import trial
+
+    trial.main()

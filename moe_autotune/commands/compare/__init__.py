@@ -1,0 +1,156 @@
+"""The `compare` command: joins two files of one kind by shape, token count and distribution."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.commands.compare import points
+from moe_autotune.commands.compare.points import Key, Point
+from moe_autotune.errors import InputError
+from moe_autotune.formats.documents import KINDS, Document, read_document
+from moe_autotune.formats.engine_config import ConfigFile
+from moe_autotune.formats.latency import LatencyTable
+from moe_autotune.formats.shape_log import ShapeLog
+from moe_autotune.formats.tactics import TacticCache
+from moe_autotune.policy.bans import measurements
+from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
+from moe_autotune.store.cache import Cache
+
+_UNITS = {ShapeLog: "calls", TacticCache: "tactic", ConfigFile: "config"}
+
+
+class Pair(NamedTuple):
+    """What the two files say at one shape, token count and distribution."""
+
+    shape: str
+    tokens: int
+    distribution: str
+    a: float | str | None
+    b: float | str | None
+    """`a` and `b` are latencies in milliseconds, counts of calls, tactics or configs."""
+    ratio: float | None
+    """B's latency or count over A's."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The rows that two files share, the keys that only one has, and notes for the reader."""
+
+    rows: list[Pair]
+    only_a: list[Key]
+    only_b: list[Key]
+    notes: list[str]
+    unit: str = ""
+    """What `a` and `b` of the rows are: `ms`, `calls`, `tactic` or `config`."""
+
+    @property
+    def geometric_mean(self) -> float | None:
+        """The geometric mean of B over A, or None if no row has a ratio."""
+        ratios = [row.ratio for row in self.rows if row.ratio]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    @property
+    def differing(self) -> int:
+        return sum(row.a != row.b for row in self.rows)
+
+    def slower(self, limit: float) -> list[Pair]:
+        """Returns the rows in which B over A is above `limit`, the slowest first."""
+        above = [row for row in self.rows if row.ratio and row.ratio > limit]
+        return sorted(above, key=lambda row: -(row.ratio or 0))
+
+    def worst(self, count: int = 10) -> list[Pair]:
+        """Returns the rows whose ratio is furthest from 1, either way."""
+        rated = [row for row in self.rows if row.ratio and row.ratio != 1]
+        return sorted(rated, key=lambda row: -abs(math.log(row.ratio or 1)))[:count]
+
+
+def compare_within(path: Path, only_a: str, only_b: str) -> Comparison:
+    """Compare two parts of one file: those that the words choose, or else stock and tuned."""
+    if only_a and only_b and only_a != only_b:
+        return compare(path, path, only_a, only_b)
+    if not isinstance(cache := read_document(path), Cache):
+        raise InputError(
+            f"{path} is {KINDS[type(cache)]}, which does not tell stock from tuned; "
+            "give a second file, or --only-a and --only-b"
+        )
+    kinds = {m.tuned for m in measurements(cache) if m.latency_ms is not None}
+    if False not in kinds:
+        raise InputError(
+            f"{path} has no stock latency rows; start the server once with "
+            "MOE_AUTOTUNE_MODE=observe, which measures them"
+        )
+    if True not in kinds:
+        raise InputError(f"{path} has no tuned latency rows; run `tune`, or start a server")
+    words = only_a or only_b
+    return _compare(path, path, cache, cache, f"stock {words}", f"tuned {words}")
+
+
+def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
+    first = read_document(a)
+    return _compare(a, b, first, first if a == b else read_document(b), only_a, only_b)
+
+
+def _compare(
+    a: Path, b: Path, first: Document, second: Document, only_a: str, only_b: str
+) -> Comparison:
+    notes: list[str] = []
+    has_latencies = all(isinstance(each, Cache | LatencyTable) for each in (first, second))
+    if not has_latencies and type(first) is not type(second):
+        raise InputError(f"{a} is {KINDS[type(first)]}, and {b} is {KINDS[type(second)]}")
+    if not has_latencies and (only_a or only_b):
+        raise InputError("--only-a and --only-b choose among the rows of tables and caches")
+    left = _index(a, "--only-a", _points(first, second, only_a), notes)
+    right = _index(b, "--only-b", _points(second, first, only_b), notes)
+    matched = [(left[key], right[key]) for key in sorted(left.keys() & right.keys())]
+    interpreted = {tuple(p.source.endswith(INTERPRETER_DEVICE) for p in pair) for pair in matched}
+    if any(one != other for one, other in interpreted):
+        raise InputError("one side was timed on the Triton interpreter, and compares with no GPU")
+    if (True, True) in interpreted:
+        notes.append(f"no ratio is a speed-up: both were {INTERPRETER_NOTE}")
+    if unequal := sum(one.with_shared != other.with_shared for one, other in matched):
+        notes.append(f"in {unequal} rows only one side includes the fused shared experts")
+    if isinstance(first, TacticCache) and isinstance(second, TacticCache):
+        notes.append("equal tactics are one kernel only on the same build and GPU")
+    only = sorted(left.keys() - right.keys()), sorted(right.keys() - left.keys())
+    return Comparison(
+        [_pair(*pair) for pair in matched], *only, notes, _UNITS.get(type(first), "ms")
+    )
+
+
+def _points(document: Document, other: Document, only: str) -> Iterable[Point]:
+    if isinstance(document, Cache):
+        return points.of_cache(document, only)
+    if isinstance(document, LatencyTable):
+        return points.of_rows(document.rows, only)
+    if isinstance(document, ShapeLog):
+        return points.of_log(document)
+    if isinstance(document, TacticCache):
+        alike = isinstance(other, TacticCache) and other.dialect is document.dialect
+        return points.of_tactics(document, with_variants=alike)
+    assert isinstance(other, ConfigFile)
+    return points.of_configs(document, {*document.configs, *other.configs})
+
+
+def _index(path: Path, flag: str, found: Iterable[Point], notes: list[str]) -> dict[Key, Point]:
+    index, repeats = dict[Key, Point](), 0
+    for point in found:
+        held = index.setdefault(point.key, point)
+        repeats += held is not point
+        if held.source != point.source:
+            raise InputError(
+                f"{path} has one shape from {held.source} and from {point.source}; "
+                f"choose with {flag} and a word of its name"
+            )
+    if not index:
+        raise InputError(f"{path} has no rows to compare; check {flag}, or `show` it")
+    if repeats:
+        notes.append(f"{path} repeats {repeats} rows; the first stands, as in AIConfigurator")
+    return index
+
+
+def _pair(a: Point, b: Point) -> Pair:
+    ratio = b.number / a.number if a.number and b.number else None
+    return Pair(*a.key, a.choice or a.number, b.choice or b.number, ratio)

@@ -1,0 +1,217 @@
+"""Why a server that started here, with this environment, would or would not be tuned."""
+
+import dataclasses
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from moe_autotune.commands.doctor.finding import Finding
+from moe_autotune.commands.doctor.winners import Versions, cache_finding, winners_finding
+from moe_autotune.engine.description import EngineDescription
+from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
+from moe_autotune.formats.model_config import read_model
+from moe_autotune.offline import installed
+from moe_autotune.offline.next_start import NextStart
+from moe_autotune.offline.plugin import Target, plugin_of
+from moe_autotune.records import UNTUNED, Measurement
+from moe_autotune.settings import (
+    SWITCH,
+    Mode,
+    Settings,
+    default_cache,
+    is_switched_off,
+    load_settings,
+)
+from moe_autotune.store.cache import Scope
+from moe_autotune.store.file import read_cache
+
+if TYPE_CHECKING:
+    import torch
+
+_PLUGIN = "moe_autotune"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """All the findings of `doctor`."""
+
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status != "fail" for finding in self.findings)
+
+
+def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
+    settings, findings = _settings()
+    try:
+        path = cache or default_cache()
+    except SettingError:
+        # `_settings` has already made a finding of this error.
+        path = None
+    findings += [cache_finding(path, settings)] if path else []
+    try:
+        engine = installed.choose_engine(asked)
+    except AutotuneError as error:
+        return Diagnosis([_failure("engine", error), *findings])
+    version = importlib.metadata.version(engine.name)
+    findings.insert(0, Finding("engine", "ok", f"{engine.name} {version}"))
+    findings += _switching_on(engine)
+    findings += _start_timeout(engine, settings)
+    device = installed.find_device()
+    findings.append(_device(device))
+    installed.prepare(engine, device)
+    findings += (hooks := list(_hooks(engine)))
+    scopes: list[Scope] = []
+    if not target.model:
+        findings.append(_usual_backend(engine, path))
+    elif Diagnosis(hooks).ok:
+        try:
+            about_layers, scopes = _layers(engine, device, target)
+            findings += about_layers
+        except AutotuneError as error:
+            findings.append(_failure("model", error))
+    is_sound = Diagnosis([*hooks, *(f for f in findings if f.topic == "cache")]).ok
+    if path and settings and settings.mode is Mode.USE and is_sound:
+        start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path))
+        findings.append(winners_finding(start, _versions(engine, device), scopes))
+    return Diagnosis(findings)
+
+
+def _failure(topic: str, error: AutotuneError) -> Finding:
+    return Finding(topic, "fail", error.cause.partition("\n")[0], error.fix)
+
+
+def _settings() -> tuple[Settings | None, list[Finding]]:
+    """Returns the settings, or None if a server would not tune or serve by them."""
+
+    def finding(status: Literal["ok", "note", "fail"], text: str, fix: str = "") -> list[Finding]:
+        return [Finding("settings", status, text, fix)]
+
+    try:
+        settings = load_settings(listed=True)
+    except SettingError as error:
+        return None, finding("fail", f"the server would not start: {error}", "correct it")
+    if is_switched_off():
+        return None, finding("fail", f"{SWITCH} switches the plugin off", f"set {SWITCH}=1")
+    if settings is None or settings.mode is Mode.OBSERVE:
+        text = f"mode {settings.mode if settings else Mode.OFF} tunes nothing"
+        return None, finding("fail", text, f"unset {SWITCH}_MODE")
+    text = f"mode {settings.mode}, budget {settings.budget_s:g} s, workload {settings.workload}"
+    return settings, finding("ok", text)
+
+
+def _start_timeout(engine: EngineDescription, settings: Settings | None) -> Iterator[Finding]:
+    timeout = plugin_of(engine).DEFAULTS.start_timeout
+    if timeout is None or settings is None:
+        return
+    variable, default_s = timeout
+    given = os.environ.get(variable, "").strip()
+    limit_s = int(given) if given.isdecimal() else default_s
+    if settings.budget_s >= limit_s:
+        text = (
+            f"the budget, {settings.budget_s:g} s, is not below the {limit_s} s that "
+            f"{engine.title} allows a whole start, so a start that spends it would be stopped"
+        )
+        fix = f"lower {SWITCH}_BUDGET, raise {variable}, or run `tune` ahead of the server"
+        yield Finding("budget", "note", text, fix)
+
+
+def _versions(engine: EngineDescription, device: "torch.device") -> Versions:
+    import torch
+    import triton
+
+    name = "" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    return Versions(engine.name, plugin_of(engine).POINTS.get("version"), triton.__version__, name)
+
+
+def _switching_on(engine: EngineDescription) -> Iterator[Finding]:
+    variable = engine.plugins_variable
+    allowed = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+    is_limited = allowed or (variable in os.environ and engine.empty_list_hides_plugins)
+    if not importlib.metadata.entry_points(group=engine.entry_point_group, name=_PLUGIN):
+        yield Finding(
+            "plugin", "fail", f"{engine.name} cannot find it", "install it with pip, here"
+        )
+    elif is_limited and _PLUGIN not in allowed:
+        fix = f"unset it, or set {variable}={','.join([*allowed, _PLUGIN])}"
+        yield Finding("plugin", "fail", f"{variable} hides it", fix)
+    elif _PLUGIN in allowed or os.environ.get(SWITCH, "").strip():
+        yield Finding("plugin", "ok", f"{engine.name} will load it")
+    else:
+        fix = f"set {SWITCH}=1, unless the server's command line has the flag"
+        yield Finding("plugin", "note", "no variable switches it on", fix)
+    if os.environ.get(name := engine.deterministic_variable, "").lower() in ("1", "true"):
+        yield Finding("plugin", "fail", f"{name} needs one config for all token counts", "unset it")
+
+
+def _device(device: "torch.device") -> Finding:
+    import torch
+
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        text = f"{module.device_count()} x {module.get_device_name(device)}"
+        return Finding("device", "ok", f"{text}, torch {torch.__version__}")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return Finding("device", "note", "Triton's interpreter, whose winners serve no GPU")
+    fix = "run this where the server runs, and check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+    return Finding("device", "fail", f"torch {torch.__version__} finds no GPU", fix)
+
+
+def _hooks(engine: EngineDescription) -> Iterator[Finding]:
+    points = plugin_of(engine).POINTS
+    fix = f"upgrade {engine.name} if it is old, and moe-autotune if {engine.name} is new"
+    try:
+        points.verify([])
+    except AutotuneError as error:
+        yield Finding("hook", "fail", describe(error), f"upgrade {engine.name}")
+        return
+    for loss, names in points.by_loss.items():
+        for name, entry in names.items():
+            try:
+                points.verify([name])
+            except Exception as error:  # noqa: BLE001 - importing an engine can fail in any way
+                text = f"{loss}: {describe(error)}".removeprefix(": ")
+                yield Finding("hook", "note" if loss else "fail", text, fix)
+            else:
+                yield Finding("hook", "ok", entry.path)
+
+
+def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
+    try:
+        rows = read_cache(path).read(Measurement) if path else []
+    except CacheError:
+        rows = []
+    rows = [row for row in rows if row.environment.engine == engine.name]
+    last = max(rows, key=lambda row: row.at, default=None)
+    if last and last.candidate.family == UNTUNED:
+        text = f"the last start ran [{last.shape}] on {last.kernel_source}, which is not tuned"
+        return Finding("backend", "note", text, engine.advice(last.shape, last.kernel_source))
+    text = "it depends on the model, and only Triton and Marlin are tuned"
+    return Finding("backend", "note", text, "give MODEL and the server's options, to check it")
+
+
+def _layers(
+    engine: EngineDescription, device: "torch.device", target: Target
+) -> tuple[list[Finding], list[Scope]]:
+    model = read_model(target.model)
+    if not installed.can_run(model.sharded(target.tp, target.ep), device):
+        text = f"{engine.name} chooses it by the GPU, and there is none"
+        return [Finding("backend", "note", text, "`plan --device` tells it without one")], []
+    with installed.building(engine, model, target, device, max_tokens=1) as built:
+        groups = built.groups
+    untuned: Literal["note", "fail"] = "fail" if all(g.why_untuned for g in groups) else "note"
+    return [
+        Finding(
+            "backend",
+            untuned,
+            f"[{group.shape}]: {group.backend.why_untuned}",
+            group.backend.advice,
+        )
+        if group.why_untuned
+        else Finding("backend", "ok", f"[{group.shape}] runs on {group.kernel_source}")
+        for group in groups
+    ], [(group.environment, group.shape) for group in groups if not group.why_untuned]

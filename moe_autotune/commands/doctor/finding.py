@@ -1,0 +1,15 @@
+"""What each of `doctor`'s checks returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check, with the way to fix it if it needs one."""
+
+    topic: str
+    status: Literal["ok", "note", "fail"]
+    """One `fail` means that nothing would be tuned, or in mode `use` that nothing is served."""
+    text: str
+    fix: str = ""

@@ -1,0 +1,124 @@
+"""`doctor`'s checks of the cache: can a server use it, and would it find winners there?"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.commands.doctor.finding import Finding
+from moe_autotune.errors import CacheError, describe
+from moe_autotune.offline.next_start import NextStart
+from moe_autotune.records import BackendCurve, Decision, Environment, Table
+from moe_autotune.settings import SWITCH, Mode, Settings
+from moe_autotune.store.cache import Scope
+from moe_autotune.store.file import read_cache, verify_usable
+
+_MOST_NAMED = 3
+_FILL = "fill it with `tune`"
+
+
+class Versions(NamedTuple):
+    """The parts of an environment that are known before any layer is built."""
+
+    engine: str
+    engine_version: str
+    triton_version: str
+    device: str
+    """It is empty if there is no GPU here, and then fits any."""
+
+    @classmethod
+    def of(cls, where: Environment) -> "Versions":
+        return cls(where.engine, where.engine_version, where.triton_version, where.device)
+
+    def fit(self, where: Environment) -> bool:
+        return self._replace(device=self.device or where.device) == self.of(where)
+
+    def __str__(self) -> str:
+        on = f" on {self.device}" if self.device else ""
+        return f"{self.engine} {self.engine_version} with Triton {self.triton_version}{on}"
+
+
+def cache_finding(path: Path, settings: Settings | None) -> Finding:
+    mode = settings.mode if settings else Mode.TUNE
+    elsewhere = f"set {SWITCH}_CACHE to a file on a volume that the server's user can write"
+    try:
+        cache = read_cache(path)
+        known = cache.read(Decision)
+    except CacheError as error:
+        if type(error) is CacheError or mode is Mode.USE:
+            return Finding("cache", "fail", describe(error), elsewhere)
+        return Finding("cache", "note", describe(error), "restore it, or a start sets it aside")
+    decisions = len(known)
+    start = NextStart(cache, dataclasses.replace(settings or Settings(path), cache=path))
+    if mode is Mode.USE and not (start.settings.pin or _usable(start) or _backend_curves(start)):
+        why = (
+            "holds only winners that are banned, rejected or invalid"
+            if known
+            else "holds no winner"
+        )
+        text = f"{path} {why if path.exists() else 'does not exist'}, and mode `use` never tunes"
+        return Finding("cache", "fail", f"{text}, so the server would run on stock", _FILL)
+    try:
+        if mode is not Mode.USE:
+            verify_usable(path)
+    except CacheError as error:
+        text = f"{describe(error)}, so only its {decisions} decisions can be served"
+        return Finding("cache", "note" if decisions else "fail", text, elsewhere)
+    holds = f"holds {decisions} decisions" if path.exists() else "will be created"
+    return Finding("cache", "ok", f"{path} {holds}")
+
+
+def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) -> Finding:
+    """Check the cache against the installed versions, and against a model's layers if built."""
+    if start.settings.pin:
+        return _pins(start, here, built)
+    usable = _usable(start, built)
+    fitting = [scope for scope in usable if here.fit(scope[0])]
+    ours = [scope for scope in fitting if scope in built or not built]
+    if winners := sum(not d.stock_won for scope in ours for d in usable[scope]):
+        return Finding("winners", "ok", f"the cache has {winners} for {here}")
+    if ours:
+        return Finding("winners", "note", f"stock won every race for {here}, so stock is served")
+    if any(here.fit(curve.environment) for curve in _backend_curves(start)):
+        return Finding("winners", "note", f"the cache has none for {here}, only timed backends")
+    text = (
+        f"the cache's winners for {here} are for other layers or kernel options than this model's"
+        if fitting
+        else f"the cache has no winner for {here}, only for {_versions_of(usable) or 'others'}"
+    )
+    return Finding("winners", "fail", f"{text}, and mode `use` never tunes", f"{_FILL}, run here")
+
+
+def _pins(start: NextStart, here: Versions, built: Sequence[Scope]) -> Finding:
+    """Without a model, the layer groups to check are those here that the pin has a table of."""
+    pinned = [table for table in start.cache.read(Table) if table.digest in start.settings.pin]
+    scopes = built or [(t.environment, t.shape) for t in pinned if here.fit(t.environment)]
+    if not scopes:
+        digests = ", ".join(start.settings.pin)
+        text = f"the cache has no table {digests} for {here}, so stock would be served"
+        return Finding("winners", "fail", text, "pin a table that `cache tables` lists for them")
+    for scope in scopes:
+        if problem := start.forecast(start.group(*scope)).pin_problem:
+            text = f"[{scope[1]}] would be served on stock, as {problem.cause}"
+            return Finding("winners", "fail", text, problem.fix)
+    if unknown := sorted({*start.settings.pin} - {table.digest for table in pinned}):
+        text = f"the pin is served, but the cache has no table {', '.join(unknown)}"
+        return Finding("winners", "note", text, "check that every layer group has a pinned table")
+    return Finding("winners", "ok", f"the cache has every pinned table for {here}")
+
+
+def _usable(start: NextStart, built: Sequence[Scope] = ()) -> dict[Scope, list[Decision]]:
+    """Returns the decisions that a server would follow, for each layer group that has any."""
+    served = {scope: start.served(*scope) for scope in (*start.cache.scopes(Decision), *built)}
+    return {scope: [*each.decisions.values()] for scope, each in served.items() if each.decisions}
+
+
+def _backend_curves(start: NextStart) -> list[BackendCurve]:
+    """Returns the backends' timings that the server would go by."""
+    return start.cache.read(BackendCurve) if start.settings.takes_best else []
+
+
+def _versions_of(scopes: Collection[Scope]) -> str:
+    names = sorted({str(Versions.of(where)) for where, _ in scopes})
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

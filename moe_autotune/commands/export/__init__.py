@@ -1,0 +1,98 @@
+"""The `export` command: writes what a cache holds in other tools' formats."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from moe_autotune.commands.export.filters import Filters, Selection
+from moe_autotune.commands.export.tactics import export_tactics
+from moe_autotune.engine.description import known_engines
+from moe_autotune.errors import AutotuneError
+from moe_autotune.formats.documents import table_bytes, write_file
+from moe_autotune.formats.latency import LatencyTable, latency_rows
+from moe_autotune.formats.shape_log import MOE_LEGEND, Call, ShapeLog
+from moe_autotune.policy import bans
+from moe_autotune.policy.traffic import fade
+from moe_autotune.records import Decision, Measurement, Traffic
+from moe_autotune.store.cache import Cache
+
+_OPS = {
+    False: "flag_gems.ops.fused_moe.fused_moe",
+    True: "flag_gems.ops.fused_marlin_moe.fused_marlin_moe",
+}
+"""FlagGems' name for the op, by whether the layer runs on Marlin."""
+
+
+def export_formats() -> list[str]:
+    """Returns the formats' names. An engine's name stands for its own config files."""
+    return ["csv", "parquet", "aiconfigurator", *known_engines(), "shapes", "flashinfer"]
+
+
+def export(
+    path: Path,
+    cache: Cache,
+    form: str,
+    output: Path | None,
+    filters: Filters,
+    aiconfigurator: Path | None = None,
+    system: str = "",
+) -> list[str]:
+    """Without `output`, text goes to standard output. Returns what to tell the user."""
+    selection = Selection(cache, filters)
+    if not form:
+        form = "parquet" if output and output.suffix.lower() == ".parquet" else "csv"
+    if filters.stock and form in (*known_engines(), "shapes", "flashinfer"):
+        raise AutotuneError(f"--stock chooses latency rows, and --format {form} has none")
+    if output and output.exists() and output.samefile(path):
+        raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
+    if form == "shapes":
+        log = _shape_log(path, selection)
+        write_file(output, log.to_bytes())
+        return [f"wrote {len(log.counts)} shapes to {output}"] if output else []
+    if form == "flashinfer":
+        return export_tactics(selection, path, output)
+    if form == "csv" or (form == "parquet" and output):
+        rows = latency_rows(_measurements(path, selection))
+        write_file(output, table_bytes(LatencyTable(rows), parquet=form == "parquet"))
+        return [f"wrote {len(rows)} rows to {output}"] if output else []
+    if output is None:
+        place = "FILE" if form == "parquet" else "FOLDER"
+        raise AutotuneError(f"--format {form} needs -o {place}")
+    if form == "aiconfigurator":
+        from moe_autotune.commands.export.aiconfigurator import export_root
+
+        measurements = _measurements(path, selection)
+        return export_root(selection, measurements, output, aiconfigurator, system)
+    from moe_autotune.commands.export.configs import export_configs
+
+    return export_configs(selection, path, known_engines()[form], output)
+
+
+def _measurements(path: Path, selection: Selection) -> list[Measurement]:
+    if measurements := selection.measurements():
+        return measurements
+    has_others = latency_rows(bans.measurements(selection.cache))
+    problem = "that match these filters" if has_others else "yet"
+    raise AutotuneError(f"{path} has no latency rows {problem}; `show` lists what it holds")
+
+
+def _shape_log(path: Path, selection: Selection) -> ShapeLog:
+    cache, filters, now = selection.cache, selection.filters, time.time()
+    # Traffic has no environment, so an environment's filters choose the shapes that were timed in
+    # it.
+    timed = [(m.environment, m.shape, m.kernel_source) for m in cache.read(Measurement)]
+    timed += [(d.environment, d.shape, d.winner.family) for d in cache.read(Decision)]
+    kernels = {shape: kernel for where, shape, kernel in timed if selection.has(where, shape)}
+    by_environment = filters.engine or filters.version or filters.device
+    counts = Counter[Call]()
+    for traffic in cache.read(Traffic):
+        shape = traffic.shape
+        chosen = shape in kernels if by_environment else selection.has_shape(shape)
+        if chosen and filters.workload in ("", traffic.name) and fade(traffic.at, now):
+            op = _OPS["marlin" in kernels.get(shape, "")]
+            sizes = shape.local_experts, shape.hidden_size, shape.sharded_intermediate, shape.topk
+            for count in traffic.counts:
+                counts[Call(op, (count.padded_tokens, *sizes), MOE_LEGEND)] += count.steps
+    if not counts:
+        raise AutotuneError(f"{path} has no traffic that matches; `show` lists what it holds")
+    return ShapeLog(counts)

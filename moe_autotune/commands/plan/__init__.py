@@ -1,0 +1,148 @@
+"""What the plugin would do for a model, told with no GPU and no engine."""
+
+import dataclasses
+import importlib.metadata
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.commands.plan.outlook import (
+    Outlook,
+    ServerOptions,
+    as_loaded,
+    bundled_files,
+    check_layout,
+    engine_for,
+    outlook_of,
+)
+from moe_autotune.engine.defaults import Limits
+from moe_autotune.errors import InputError
+from moe_autotune.formats.model_config import read_model
+from moe_autotune.kernels.untuned import AS_IT_IS
+from moe_autotune.offline.installed import installed_engines
+from moe_autotune.offline.next_start import NextStart, RecordedGroup
+from moe_autotune.policy.bans import measurements
+from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID, plan_buckets
+from moe_autotune.policy.traffic import traffic_of
+from moe_autotune.quantization import is_tunable
+from moe_autotune.records import (
+    Decision,
+    LayerShape,
+    ModelName,
+    Traffic,
+)
+from moe_autotune.server import Server
+from moe_autotune.settings import Settings
+from moe_autotune.store.cache import Scope
+from moe_autotune.store.file import read_cache
+
+_ANY_SERVER = Limits(TOKEN_GRID[-1], (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)))
+"""The limits where the engine and the GPU are not known. They are usual ones for a large GPU."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the cache holds for the model's layer group in one environment."""
+
+    engine: str
+    engine_version: str
+    triton_version: str
+    device: str
+    shape: LayerShape
+    """The shape as the engine built it."""
+    decided: list[int]
+    missing: list[int]
+    """The buckets that a start in this environment would race."""
+    latency_rows: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What would be tuned for a model, and what the cache and the engines already have for it."""
+
+    model: str
+    shape: LayerShape
+    tunable: bool
+    """Whether weights of this kind can run on a kernel that is tuned."""
+    buckets: list[int]
+    """The buckets' token counts, in the order in which they would be raced."""
+    observed: list[int]
+    """The buckets that observed traffic calls for."""
+    cached: list[Coverage]
+    bundled: dict[str, list[Path]]
+    """Each installed engine's own config files for this shape, on any device."""
+    other_shapes: list[LayerShape] = dataclasses.field(default_factory=list)
+    """The model's further kinds of MoE layer. All other fields are about `shape`."""
+    outlook: Outlook | None = None
+    """What the engine would do on the GPU, if a GPU was named."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What is not known, or holds only for some engines."""
+
+
+def plan(
+    model: str, tp: int, ep: int, max_tokens: int | None, settings: Settings, options: ServerOptions
+) -> Plan:
+    found, engine = read_model(model), engine_for(options)
+    if engine:
+        found = as_loaded(found, engine, options.quantization)
+    shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
+    outlook, limits, stock = None, None, None
+    if engine:
+        check_layout(engine, shape)
+        if options.device:
+            outlook, limits, stock = outlook_of(engine, found, shape, options)
+    elif shape.num_experts % ep:
+        notes.append("the ranks hold unequal numbers of experts, which not every engine allows")
+    batch, graph_sizes = limits or _ANY_SERVER
+    largest = batch if max_tokens is None else max_tokens
+    if not 0 < largest <= MOST_TOKENS:
+        raise InputError(f"--max-tokens must be from 1 to {MOST_TOKENS}")
+    served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
+
+    def is_alike(live: LayerShape) -> bool:
+        """Whether the shapes are equal, apart from what only an engine's own layer can tell."""
+        details = ["dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared"]
+        # A flag may quantize it, and a GPU without fp4 arithmetic runs fp4 weights on Marlin.
+        if live in served_as or _fallback(shape.quantization) == live.quantization:
+            details.append("quantization")
+        return dataclasses.replace(live, **{n: getattr(shape, n) for n in details}) == shape
+
+    workload = settings.workload
+    counted = [t for t in cache.read(Traffic) if is_alike(t.shape) and t.name == workload]
+    seen = max(counted, key=lambda t: t.at).shape if counted else shape
+    traffic = traffic_of(cache, seen, workload, time.time())
+    first = plan_buckets(shape, traffic, graph_sizes, largest, stock or (lambda _: AS_IT_IS), [])
+    start, server = NextStart(cache, settings), Server(capture_sizes=graph_sizes)
+    scopes = sorted((scope for scope in cache.scopes(Decision) if is_alike(scope[1])), key=str)
+    return Plan(
+        model,
+        shape,
+        is_tunable(_fallback(shape.quantization)),
+        [bucket.tokens for bucket in first],
+        [bucket.tokens for bucket in first if traffic and bucket.share],
+        [_coverage(start, scope, server, largest) for scope in scopes],
+        {
+            f"{e.name} {importlib.metadata.version(e.name)}": list(bundled_files(e, shape))
+            for e in installed_engines()
+        },
+        [dataclasses.replace(other, tp_size=tp, ep_size=ep) for other in found.shapes[1:]],
+        outlook,
+        notes,
+    )
+
+
+def _fallback(kind: str) -> str:
+    """Returns the kind that fp4 weights have with 16-bit activations. Other kinds are unchanged."""
+    return next((f"w4a16_{fp4}" for fp4 in ("nvfp4", "mxfp4") if fp4 in kind), kind)
+
+
+def _coverage(start: NextStart, scope: Scope, server: Server, largest: int) -> Coverage:
+    group, where = RecordedGroup(start.cache, *scope), scope[0]
+    group.max_tokens = largest
+    made = start.forecast(group, server=server)
+    return Coverage(
+        *(where.engine, where.engine_version, where.triton_version, where.device, group.shape),
+        sorted(bucket.tokens for bucket in made.planned if bucket.tokens in made.decisions),
+        sorted(bucket.tokens for bucket in made.to_race),
+        sum(row.latency_ms is not None for row in measurements(start.cache, *scope)),
+    )

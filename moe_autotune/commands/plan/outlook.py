@@ -1,0 +1,229 @@
+"""The part of `plan` that depends on the engine and the GPU, and says what to run next."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.devices import GPUS, find_gpu
+from moe_autotune.engine.defaults import (
+    OWN_CODE,
+    Case,
+    DefaultBackend,
+    Defaults,
+    Limits,
+)
+from moe_autotune.engine.description import EngineDescription, known_engines
+from moe_autotune.errors import InputError
+from moe_autotune.formats.engine_config import NAME, layer_of, read_config_file
+from moe_autotune.formats.model_config import Model
+from moe_autotune.kernels import marlin
+from moe_autotune.offline.installed import installed_engines
+from moe_autotune.offline.plugin import plugin_of
+from moe_autotune.policy.buckets import Stock
+from moe_autotune.policy.roofline import roofline_of
+from moe_autotune.records import Candidate, Config, LayerShape
+
+_ROOFLINE_TOKENS = (1, 16, 128, 1024, 8192)
+
+
+class ServerOptions(NamedTuple):
+    """The server that `plan` is asked about. Each field may be empty."""
+
+    engine: str = ""
+    engine_version: str = ""
+    device: str = ""
+    quantization: str = ""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What one engine would do with the layer on one GPU. None stands for unknown."""
+
+    engine: str
+    engine_version: str
+    table_version: str
+    """The nearest release on which the table of defaults was checked."""
+    device: str
+    backend: str | None
+    tuned: bool | None
+    """Whether the plugin tunes the default backend."""
+    note: str
+    """Why the backend is not known, or what may change it."""
+    bundled: list[Path] | None
+    """The engine's own config files for this layer and GPU, if the engine is installed."""
+    roofline_ms: dict[int, float]
+    """By token count, the least time of one layer under uniform routing. It is empty if unknown."""
+    next_command: str
+    next_why: str
+
+
+def engine_for(options: ServerOptions) -> EngineDescription | None:
+    """Returns the engine that is named, or else the installed one if an option needs an engine."""
+    known, name = known_engines(), options.engine.strip().lower()
+    if name and name not in known:
+        raise InputError(f"{name!r} is no engine; use {' or '.join(known)}")
+    if name or not any(options):
+        return known.get(name)
+    if len(installed := installed_engines()) != 1:
+        raise InputError(f"the answer depends on the engine; add --engine {' or '.join(known)}")
+    return installed[0]
+
+
+def as_loaded(model: Model, engine: EngineDescription, flag: str) -> Model:
+    """Returns the model with the weights that the engine's `--quantization` gives it."""
+    on_loading = plugin_of(engine).DEFAULTS.on_loading
+    if not flag or model.weights.kind:
+        return model
+    if flag not in on_loading:
+        raise InputError(
+            f"what {engine.title} makes of 16-bit experts under --quantization {flag} "
+            "is not known; "
+            f"use {', '.join(on_loading)}, or give the config of a quantized checkpoint"
+        )
+    weights = on_loading[flag]._replace(method=flag)
+    shapes = tuple(
+        dataclasses.replace(shape, quantization=weights.kind, quant_block=weights.block)
+        for shape in model.shapes
+    )
+    return dataclasses.replace(model, shapes=shapes, weights=weights)
+
+
+def check_layout(engine: EngineDescription, shape: LayerShape) -> None:
+    defaults, ranks = plugin_of(engine).DEFAULTS, shape.tp_size * shape.ep_size
+    if shape.num_experts % shape.ep_size and not defaults.splits_unevenly:
+        raise InputError(
+            f"--ep {shape.ep_size} does not divide the number of experts, {shape.num_experts}, "
+            f"as {engine.title} needs it to"
+        )
+    if min(shape.tp_size, shape.ep_size) > 1 and not defaults.mixes_tp_and_ep:
+        raise InputError(
+            f"{engine.title} splits either each expert or the set of them; "
+            f"use --tp {ranks}, or --ep {ranks} alone"
+        )
+
+
+def bundled_files(engine: EngineDescription, shape: LayerShape) -> Iterator[Path]:
+    """Yields the installed engine's own config files for this shape, on any device."""
+    wanted = [(shape.quantization, *sizes) for sizes in engine.files.sizes_in_name(shape)]
+    for folder in engine.config_folders():
+        for path in sorted(folder.glob("E=*.json")):
+            name = NAME.fullmatch(path.name)
+            if name and not name["down"] and layer_of(name)[1:] in wanted:
+                yield path
+
+
+def outlook_of(
+    engine: EngineDescription, model: Model, shape: LayerShape, options: ServerOptions
+) -> tuple[Outlook, Limits | None, Stock | None]:
+    """Returns the outlook, and what decides such a server's buckets as far as that is known."""
+    defaults, gpu = plugin_of(engine).DEFAULTS, find_gpu(options.device)
+    installed = importlib.metadata.version(engine.name) if engine.installed_at() else ""
+    version = options.engine_version.strip().lstrip("v") or installed or defaults.versions[-1]
+    device = gpu.name if gpu else options.device.strip()
+    checked = _nearest(version, defaults.versions)
+
+    chosen, limits, flag = None, None, options.quantization
+    if gpu is None or not gpu.has_known_defaults:
+        known = (name for name, each in GPUS.items() if each.has_known_defaults)
+        note = f"the table of defaults covers only {', '.join(known)}"
+    else:
+        limits = defaults.limits(gpu, shape.tp_size * shape.ep_size)
+        if defaults.has_own_code(model):
+            chosen, note = OWN_CODE, ""
+        elif flag and not (model.weights.method and flag.startswith(model.weights.method)):
+            note = f"--quantization {flag} may change it"
+        else:
+            chosen = defaults.backend(Case(shape, model.weights, model.model_type, gpu))
+            note = chosen.note if chosen else "the table of defaults has no entry for this layer"
+    if chosen and _release(version) != _release(checked):
+        doubt = f"this is unconfirmed for {version}, on which the table was not checked"
+        note = "; ".join(filter(None, [doubt, note]))
+
+    files = None
+    if installed and _release(installed) == _release(version):
+        part = re.sub(r"[ /]", "_", f",device_name={defaults.device_in_name(device)}")
+        pattern = re.compile(rf"{re.escape(part)}(,|\.json$)")
+        files = [path for path in bundled_files(engine, shape) if pattern.search(path.name)]
+    roofline = roofline_of(device, shape)
+    least = (
+        {t: roofline.ms(t, shape.active_experts(t)) for t in _ROOFLINE_TOKENS} if roofline else {}
+    )
+    about = engine.name, version, checked, device
+    backend, tuned = (chosen.backend, chosen.is_tuned) if chosen else (None, None)
+    command, why = _next_step(engine, model, shape, options, chosen)
+    outlook = Outlook(*about, backend, tuned, note, files, least, command, why)
+    return outlook, limits, _stock(defaults, shape, chosen, files)
+
+
+def _release(version: str) -> list[int]:
+    """Returns a version's numbers, such that 0.35 and 0.35.0+cu130 are equal."""
+    return [*map(int, re.findall(r"\d{1,9}", version.partition("+")[0])), 0, 0][:3]
+
+
+def _nearest(version: str, checked: Sequence[str]) -> str:
+    """Returns the latest checked release that is not newer than `version`, or else the oldest."""
+    older = [each for each in checked if _release(each) <= _release(version)]
+    return older[-1] if older else checked[0]
+
+
+def _next_step(
+    engine: EngineDescription,
+    model: Model,
+    shape: LayerShape,
+    options: ServerOptions,
+    chosen: DefaultBackend | None,
+) -> tuple[str, str]:
+    """Returns a command, and what it is for."""
+    flags = {
+        "--engine": engine.name,
+        "--tp": shape.tp_size,
+        "--ep": shape.ep_size,
+        "--quantization": options.quantization,
+    }
+    given = [str(word) for pair in flags.items() if pair[1] not in ("", 1) for word in pair]
+    arguments = shlex.join([model.name, *given])
+    if chosen is None:
+        return (
+            f"moe-autotune doctor {arguments}",
+            "on that GPU, it shows the backend that the engine takes",
+        )
+    if chosen.is_fixed:
+        return "", "serve the model without the plugin, which would do nothing for it"
+    if chosen.is_tuned:
+        why = (
+            "or start the server with MOE_AUTOTUNE=1, which tunes for a minute of its first starts"
+        )
+        return f"moe-autotune tune {arguments}", why
+    return f"moe-autotune tune {arguments} --moe-backend best", (
+        "it times every backend that the engine accepts, "
+        "and a server with MOE_AUTOTUNE_BACKEND=best then "
+        "takes the fastest"
+    )
+
+
+def _stock(
+    defaults: Defaults, shape: LayerShape, chosen: DefaultBackend | None, files: list[Path] | None
+) -> Stock | None:
+    """Returns a stand-in for stock that changes where stock does, as buckets do not span that."""
+    if chosen is None or not chosen.is_tuned:
+        return None
+    if chosen.backend == marlin.NAME:
+        share = shape.local_experts / shape.num_experts
+        return lambda t: marlin.usual(math.ceil(t * share) * shape.topk / shape.local_experts)
+    file = read_config_file(files[-1]) if files else None
+
+    @functools.cache
+    def stock(tokens: int) -> Candidate:
+        config = Config(
+            file.at(tokens) if file else {"default": repr(defaults.triton_config(shape, tokens))}
+        )
+        return Candidate(chosen.backend, config, config)
+
+    return stock

@@ -1,0 +1,101 @@
+"""What a cache holds, as `show` gives it."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from moe_autotune.backends.forecast import BackendRace, backend_races, choice_for
+from moe_autotune.policy.bans import count_latencies
+from moe_autotune.policy.traffic import summarize
+from moe_autotune.records import (
+    BANNED,
+    Ban,
+    Decision,
+    Environment,
+    ImportedConfig,
+    ImportedTraffic,
+    LayerShape,
+    Rejection,
+    Traffic,
+    TunedTactic,
+)
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.codec import short_id
+
+if TYPE_CHECKING:
+    from moe_autotune.offline.next_start import NextStart
+
+
+def as_json(start: "NextStart") -> dict[str, Any]:
+    cache = start.cache
+    decisions = [each for scope in cache.scopes(Decision) for each in decisions_of(start, *scope)]
+    bans = (Rejection(b.environment, b.shape, b.candidate, BANNED, b.at) for b in cache.read(Ban))
+    return {
+        "decisions": [
+            dataclasses.asdict(d)
+            | {
+                "winner_id": short_id(d.winner),
+                "stock_won": d.stock_won,
+                "gain": None if d.environment.interpreted else d.gain,
+                "served": is_served,
+            }
+            for d, is_served in sorted(decisions, key=lambda d: (str(d[0].shape), d[0].tokens))
+        ],
+        "rejections": [dataclasses.asdict(r) for r in (*bans, *cache.read(Rejection))],
+        "traffic": [
+            {
+                "shape": dataclasses.asdict(shape),
+                "workload": name,
+                "counts": [
+                    {"tokens": tokens, **dataclasses.asdict(load)}
+                    for tokens, load in summarize(records, time.time()).items()
+                ],
+            }
+            for (shape, name), records in traffic(cache).items()
+        ],
+        "imported_traffic": [dataclasses.asdict(t) for t in cache.read(ImportedTraffic)],
+        "imported_candidates": len(cache.read(ImportedConfig)),
+        "latency_rows": sum(count_latencies(cache).values()),
+        "backend_races": [_race_as_json(start, race) for race in backend_races(cache)],
+        "tactics": len(cache.read(TunedTactic)),
+    }
+
+
+def _race_as_json(start: "NextStart", race: BackendRace) -> dict[str, Any]:
+    first, choice = race[0], choice_for(start, race)
+    return {
+        "environment": dataclasses.asdict(first.environment),
+        "shape": dataclasses.asdict(first.shape),
+        "at": first.at,
+        "chosen": choice.chosen.curve.backend,
+        "backends": [
+            {
+                "backend": each.curve.backend,
+                "gain": None if first.environment.interpreted else each.gain,
+                "extra_mib": each.growth_mib,
+                "objection": each.objection,
+            }
+            for each in choice.standings
+        ],
+    }
+
+
+def date_of(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
+
+
+def decisions_of(
+    start: "NextStart", environment: Environment, shape: LayerShape
+) -> list[tuple[Decision, bool]]:
+    """Returns a group's decisions, each with whether its workload's next start would use it."""
+    known = start.group(environment, shape).decisions
+    served = {w: start.served(environment, shape, w) for w in {d.workload for d in known}}
+    return [(d, served[d.workload].uses(d)) for d in known]
+
+
+def traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Traffic]]:
+    by_workload = defaultdict(list)
+    for record in cache.read(Traffic):
+        by_workload[record.shape, record.name].append(record)
+    return by_workload

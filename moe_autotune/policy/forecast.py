@@ -1,0 +1,167 @@
+"""The one answer to "what will the next start do with this layer group?".
+
+A server's leading rank carries the forecast out, and every command only renders it. The backend is
+chosen before there is a layer group, so it has a forecast of its own in `backends/forecast.py`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+from moe_autotune.errors import CacheError
+from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.policy.bans import ruled_out
+from moe_autotune.policy.buckets import plan_ahead, plan_buckets
+from moe_autotune.policy.observed import Observed
+from moe_autotune.policy.pins import Pin, pin_of
+from moe_autotune.policy.seeds import Imports, Inherited
+from moe_autotune.policy.served import Rules, Served, what_is_served
+from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, outdated_counts
+from moe_autotune.policy.suspects import Suspects
+from moe_autotune.policy.traffic import traffic_of
+from moe_autotune.records import (
+    Bucket,
+    Candidate,
+    Decision,
+    Environment,
+    LayerShape,
+    LiftedBan,
+    Routing,
+    Start,
+)
+from moe_autotune.server import Server
+from moe_autotune.settings import Mode, Settings
+from moe_autotune.store.cache import Cache
+
+
+class Group(Protocol):
+    """What a forecast needs to know of a layer group. A live one's `Adapter` has it all."""
+
+    environment: Environment
+    shape: LayerShape
+    family: KernelFamily
+    max_tokens: int
+    skips_padding: bool
+
+    def stock(self, tokens: int) -> Candidate: ...
+
+
+@dataclass(frozen=True)
+class Leads:
+    """What a race begins from, besides the decisions."""
+
+    observed: Observed
+    imports: Imports
+    inherited: Inherited
+    released: Mapping[Candidate, float]
+    """The candidates that were barred and no longer are, with the time at which that ended."""
+
+    @property
+    def untried(self) -> dict[Candidate, float]:
+        """The candidates that a race should try, each with the time since which it may run."""
+        return {**self.released, **self.imports.latest}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a start does with one layer group. With the defaults, it serves stock."""
+
+    barred: frozenset[Candidate] = frozenset()
+    """The candidates that were rejected or banned, or that the crash journal has set aside."""
+    decisions: Mapping[int, Decision] = field(default_factory=dict)
+    """The decisions that hold, by bucket."""
+    taken_over: Sequence[Decision] = ()
+    """The decisions from the environment's former key, which the start saves under its own."""
+    has_invalid_winner: bool = False
+    pin: Pin | None = None
+    pin_problem: CacheError | None = None
+    """Why a pinned server has no table for this group. It then serves stock, never the winners."""
+    leads: Leads | None = None
+    """This and the fields below are filled in only where the server is known."""
+    planned: Sequence[Bucket] = ()
+    to_race: Sequence[Bucket] = ()
+    """Both lists have the most urgent bucket first."""
+    settled: bool = False
+
+    def served(self, group: Group) -> Served:
+        rules = Rules(group.stock, group.family, set(self.barred))
+        return Served(dict(self.decisions), rules, self.pin.ranges if self.pin else ())
+
+
+def forecast(
+    cache: Cache,
+    suspects: Suspects,
+    settings: Settings,
+    group: Group,
+    server: Server | None,
+    now: float,
+) -> Forecast:
+    scope = group.environment, group.shape
+    barred = ruled_out(cache, *scope) | suspects.candidates
+    leads = _leads(cache, suspects, settings.workload, group, now) if server else None
+    on_stock = Forecast(frozenset(barred), leads=leads)
+    if settings.mode is Mode.OBSERVE:
+        return on_stock
+    if settings.pin:
+        try:
+            return replace(on_stock, pin=pin_of(cache, scope, settings.pin))
+        except CacheError as error:
+            return replace(on_stock, pin_problem=error)
+
+    own = cache.read(Decision, *scope)
+    taken_over = [] if own else _under_former_key(cache, *scope)
+    known = [d for d in own or taken_over if d.low <= group.max_tokens]
+    usable = what_is_served(known, Rules(group.stock, group.family, barred), settings.workload)
+    unused = (d for d in known if usable.decisions.get(d.tokens) is not d and not d.stock_won)
+    invalid = any(not group.family.is_valid(d.winner) for d in unused)
+    served = replace(
+        on_stock, decisions=usable.decisions, taken_over=taken_over, has_invalid_winner=invalid
+    )
+    if server is None or leads is None:
+        return served
+
+    starts = 0 if server.ahead else len(cache.read(Start, *scope))
+    settled, decided = starts >= SETTLED_AFTER_STARTS, {d.tokens for d in known}
+    planned = _buckets(cache, settings.workload, group, server, decided, settled, now)
+    to_race = []
+    if settings.mode is Mode.TUNE:
+        outdated = outdated_counts(known, usable.decisions, leads.untried)
+        to_race = buckets_to_race(planned, usable.decisions, outdated, starts, leads.observed)
+    return replace(served, planned=planned, to_race=to_race, settled=settled)
+
+
+def _leads(cache: Cache, suspects: Suspects, workload: str, group: Group, now: float) -> Leads:
+    shape, scope = group.shape, (group.environment, group.shape)
+    routing = [each for each in cache.read(Routing, shape=shape) if each.name == workload]
+    lifted = {lift.candidate: lift.at for lift in cache.read(LiftedBan, shape=shape)}
+    seeds = Imports(cache, *scope), Inherited(cache, *scope)
+    return Leads(Observed(shape, routing, now), *seeds, suspects.released | lifted)
+
+
+def _under_former_key(cache: Cache, environment: Environment, shape: LayerShape) -> list[Decision]:
+    """These may come from a host with other kernels around the same GEMMs.
+
+    So they are not final: they are served, and a start that tunes races them again.
+    """
+    found = (d for key in environment.with_former[1:] for d in cache.read(Decision, key, shape))
+    return [replace(decision, environment=environment, final=False) for decision in found]
+
+
+def _buckets(
+    cache: Cache,
+    workload: str,
+    group: Group,
+    server: Server,
+    decided: Collection[int],
+    settled: bool,
+    now: float,
+) -> list[Bucket]:
+    choose = plan_ahead if server.ahead else partial(plan_buckets, settled=settled)
+    given = [Bucket(tokens, tokens, 1 / len(server.token_counts)) for tokens in server.token_counts]
+    traffic = traffic_of(cache, group.shape, workload, now)
+    limits = server.capture_sizes, group.max_tokens
+    buckets = given or choose(group.shape, traffic, *limits, group.stock, decided)
+    if group.skips_padding:
+        return buckets
+    return [Bucket(bucket.tokens, bucket.tokens, bucket.share) for bucket in buckets]

@@ -1,0 +1,46 @@
+"""What the commands ask of SGLang, as `offline.plugin.Plugin` describes it."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from moe_autotune.offline.plugin import Launch, Setup, Target
+from moe_autotune_sglang import FLAG, emulation
+from moe_autotune_sglang.defaults import DEFAULTS as DEFAULTS
+from moe_autotune_sglang.symbols import POINTS as POINTS
+
+if TYPE_CHECKING:
+    import torch
+
+    from moe_autotune.offline.first_rank import Built
+
+emulate = emulation.enter
+
+
+def build(target: Target, device: "torch.device", tokens: int) -> AbstractContextManager["Built"]:
+    from moe_autotune_sglang import offline
+
+    return offline.build(target, device, tokens)
+
+
+def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(setup.model), FLAG]
+    command += ["--moe-runner-backend", setup.backend]
+    command += ["--max-running-requests", str(setup.max_requests)]
+    command += ["--context-length", str(setup.context)]
+    command += ["--chunked-prefill-size", str(setup.max_tokens), "--disable-radix-cache"]
+    command += ["--enable-metrics"]
+    if setup.emulated:
+        command += emulation.flags()
+        variables = emulation.environment(variables)
+        if not setup.is_tiny:
+            # A step takes so long here that SGLang would give up on its own requests, or take the
+            # scheduler for stuck.
+            command += ["--skip-server-warmup", "--watchdog-timeout", "86400"]
+            variables["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        return Launch(command, variables)
+    if setup.is_tiny:
+        # The tiny DeepSeek's latent size is not one that the other attention kernels support.
+        command += ["--attention-backend", "triton", "--mem-fraction-static", "0.2"]
+    return Launch(command, {**variables, **emulation.loopback()})
