@@ -72,7 +72,8 @@ test-vllm test-sglang: test-%: .venv-%
 	$(if $(filter not,$(MARKED)),TEST_ENGINE=$* $</bin/pytest tests/compiler)
 
 stress: .venv
-	STRESS=1 $(CORE)/pytest tests/core/test_stress.py
+	STRESS=1 $(CORE)/pytest tests/core/test_stress.py tests/core/test_spool.py
+	$(CORE)/python benchmarks/fleet.py
 	$(CORE)/python benchmarks/cache_size.py
 	$(CORE)/python benchmarks/stall.py
 	$(CORE)/python benchmarks/show.py

@@ -24,7 +24,8 @@ from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch, Timer
 from moe_autotune.policy.suspects import suspects_of
 from moe_autotune.records import Candidate
-from moe_autotune.store.journal import Deaths, Journal
+from moe_autotune.store.deaths import Deaths
+from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.install import wait_until_built
 
 K = TypeVar("K")

@@ -31,7 +31,8 @@ from moe_autotune.records import (
     Traffic,
 )
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.journal import Journal, scope_name
+from moe_autotune.store.deaths import scope_name
+from moe_autotune.store.journal import Journal
 
 SHAPES, VERSIONS, DEVICES = 100, 5, ("NVIDIA H100", "NVIDIA H200", "NVIDIA A100", "NVIDIA L40S")
 TARGET_S = 2.0

@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+Pace = Callable[[Iterable[Any]], Iterable[Any]]
+"""A function that passes items on. In a live server it pauses between them, to stall no step."""
 
 _SPELL_S, _PAUSE_S = 0.0001, 0.001
 

@@ -40,6 +40,10 @@ class DeviceLostError(AutotuneError):
     """The device faulted or hangs. This stops the start, as the process can no longer serve."""
 
 
+class CandidateFaultError(DeviceLostError):
+    """A candidate has cost the device. The crash journal has it, and nothing else is to blame."""
+
+
 def describe(error: BaseException) -> str:
     """Returns the cause of an error, on one line."""
     first_line = str(error).strip().partition("\n")[0]

@@ -423,6 +423,13 @@ class BackendCurve:
     """Some batch sizes, up to the race's largest. Earlier releases recorded none."""
     memory_kib: tuple[int, ...] = ()
     """What `memory_mib` would be if each of `memory_tokens` were the largest batch."""
+    served_checkpoint: str = ""
+    """As `checkpoint`, without the options of training. Earlier releases recorded none."""
+
+
+@dataclass(frozen=True)
+class PendingCurve(BackendCurve):
+    """A rival's curve from a race that is not over. No server goes by it, but `tune` resumes."""
 
 
 @dataclass(frozen=True)

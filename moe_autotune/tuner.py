@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from moe_autotune.backends import tactics
 from moe_autotune.backends.agreement import decide_together
 from moe_autotune.backends.loading import Deployment, Swap
+from moe_autotune.backends.probation import Probation, blaming
 from moe_autotune.engine.boundary import (
     NOT_RESTORING,
     falling_back_to_stock,
@@ -105,9 +106,8 @@ class Tuner:
         if self._unmeasured is not None:
             self._warm_up(model, self._unmeasured.copy, 1)
         with falling_back_to_stock():
-            for change in (self.swap, self._restored):
-                if change:
-                    change.probation.end()
+            for probation in self._probations():
+                probation.succeed()
             self.swap = self._restored = None
         if self._first_led:
             with logging_errors("not recording FlashInfer's tactics"):
@@ -117,6 +117,14 @@ class Tuner:
         self._counter = self._reporter.start()
         atexit.register(self.stop_counting)
         return self._counter
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Enter this around the engine's loading and warmup, whose exceptions count as failures."""
+        return blaming(self._probations)
+
+    def _probations(self) -> list[Probation]:
+        changes: list[Swap | tactics.Restored | None] = [self.swap, self._restored]
+        return [change.probation for change in changes if change]
 
     def stop_counting(self) -> None:
         if self._counter:

@@ -4,10 +4,11 @@ import time
 from pathlib import Path
 
 from moe_autotune.backends import forecast
+from moe_autotune.backends.probation import _held
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.suspects import suspects_of
 from moe_autotune.settings import Settings
-from moe_autotune.store.journal import Deaths
+from moe_autotune.store.deaths import Deaths
 
 
 def served_next(cache, path, environment, shape, workload):
@@ -20,3 +21,8 @@ def choice_for(cache, race, workload):
 
 def suspects(path, environment, shape, now=None):
     return suspects_of(Deaths(path).of(environment, shape), now or time.time())
+
+
+def die_during(probation):
+    """Leave its entry as a killed process does."""
+    _held.pop(probation.entry)[0].close()

@@ -1,7 +1,5 @@
 """How the ranks of one server come to take the same backend."""
 
-import dataclasses
-
 from moe_autotune import log
 from moe_autotune.backends.checkpoint import installed_libraries
 from moe_autotune.backends.loading import Deployment, Swap, decide
@@ -28,7 +26,7 @@ def decide_together(settings: Settings, deployment: Deployment, ranks: Ranks) ->
             return None
         return swap._replace(
             announcement=f"taking the backend {swap.chosen.backend}, as rank 0 does",
-            probation=dataclasses.replace(swap.probation, cache=settings.cache, entry=""),
+            probation=swap.probation.on_another_rank(settings.cache),
         )
 
     deadline = Deadline.after(WAIT_S)
@@ -42,7 +40,7 @@ def decide_together(settings: Settings, deployment: Deployment, ranks: Ranks) ->
     finally:
         agreed = ranks.agree(_TOPIC, swap)
     if swap and not agreed:
-        swap.probation.end()
+        swap.probation.withdraw()
         log.warn_once(f"{KEEPING}, because another rank has stopped waiting for this one's choice")
         return None
     return swap

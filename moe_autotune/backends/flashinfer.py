@@ -1,12 +1,14 @@
 """Drives FlashInfer's own tuner, which chooses a tactic for each op and bucket of token counts."""
 
-import importlib
+import importlib.util
 import json
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from moe_autotune import log
 
 _TUNER = "flashinfer.autotuner"
 
@@ -19,6 +21,14 @@ def is_in_use() -> bool:
 def is_backend(kernel_source: str) -> bool:
     """Whether this is the name of one of FlashInfer's backends, in either engine."""
     return any(word in kernel_source.replace("_", "") for word in ("flashinfer", "trtllm"))
+
+
+def warn_of_long_build() -> None:
+    if not importlib.util.find_spec("flashinfer_jit_cache"):
+        log.warn_once(
+            "FlashInfer builds its kernels on first use, and those of CUTLASS can take over an "
+            "hour; the package flashinfer-jit-cache has them ready"
+        )
 
 
 def buckets_up_to(tokens: int) -> Sequence[int]:

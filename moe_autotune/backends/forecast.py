@@ -1,6 +1,5 @@
 """Reads the backend races in a cache, and says which backend each leads to for a workload."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -9,17 +8,14 @@ from moe_autotune.backends.rule import Choice, against_untuned_default, choose, 
 from moe_autotune.engine.description import known_engines
 from moe_autotune.formats.tactics import tokens_of
 from moe_autotune.formats.tuned_tactics import is_moe
-from moe_autotune.policy.traffic import Load, summarize
 from moe_autotune.records import (
     DEFAULT_BACKEND,
     BackendCurve,
     Decision,
-    ImportedTraffic,
-    Traffic,
     TunedTactic,
 )
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.journal import BACKEND, Change
+from moe_autotune.store.deaths import BACKEND, Change
 
 if TYPE_CHECKING:
     from moe_autotune.offline.next_start import NextStart
@@ -45,15 +41,19 @@ def choice_for(
 ) -> Choice:
     """Returns what a start under `best` does. `largest_batch` is 0 for that of the race."""
     cache, workload = start.cache, workload or start.settings.workload
-    steps = {tokens: load.steps for tokens, load in _traffic(cache, race, workload).items()}
+    steps = _steps(start, race, workload)
     # The releases that recorded no `memory_tokens` did not say either whether tuning was cut short.
     if not race[0].memory_tokens and _is_partly_tuned(cache, race[0]):
         race = [against_untuned_default(curve) for curve in race]
     why_never = known_engines()[race[0].environment.engine].why_never
     choice = choose(race, steps, why_never, largest_batch)
-    if change_to(choice.chosen.curve) in start.suspects(race[0].environment, race[0].shape).barred:
-        return choice.without_chosen("an earlier start on it did not finish")
-    return choice
+    barred = start.suspects(race[0].environment, race[0].shape).barred
+    aside = barred.get(change_to(choice.chosen.curve))
+    if aside is None:
+        return choice
+    return choice.without_chosen(
+        f"an earlier start on {choice.chosen.curve.backend} {aside.outcome}"
+    )
 
 
 def change_to(curve: BackendCurve) -> Change:
@@ -72,11 +72,11 @@ def _is_partly_tuned(cache: Cache, curve: BackendCurve) -> bool:
     return bool(tuned and buckets - tuned)
 
 
-def _traffic(cache: Cache, race: Sequence[BackendCurve], workload: str) -> dict[int, Load]:
+def _steps(start: "NextStart", race: Sequence[BackendCurve], workload: str) -> dict[int, float]:
     """Traffic is counted by shape, and the model may have been served on any of the backends."""
-    shapes = {curve.backend_shape or curve.shape for curve in race}
-    records: list[Traffic | ImportedTraffic] = [
-        *(each for shape in shapes for each in cache.read(Traffic, shape=shape)),
-        *(each for each in cache.read(ImportedTraffic) if each.fits(race[0].shape)),
-    ]
-    return summarize((each for each in records if each.name == workload), time.time())
+    steps: dict[int, float] = defaultdict(float)
+    for shape in {curve.backend_shape or curve.shape for curve in race} | {race[0].shape}:
+        loads = start.traffic(shape, workload, with_imported=shape == race[0].shape)
+        for tokens, load in loads.items():
+            steps[tokens] += load.steps
+    return steps

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_autotune import log
-from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.checkpoint import Checkpoint, installed_libraries
 from moe_autotune.backends.forecast import backend_races, change_to, choice_for
 from moe_autotune.backends.probation import Probation
 from moe_autotune.backends.rule import Choice
@@ -19,6 +19,7 @@ from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import INTERPRETER_NOTE, BackendCurve
 from moe_autotune.settings import BackendPolicy, Mode, Settings
 from moe_autotune.store.file import read_in_time
+from moe_autotune.store.launcher import this_launch
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Deployment:
     engine: str
     version: str
     device: str
-    checkpoint: str
-    """It is empty for a model without MoE layers."""
+    checkpoint: Checkpoint | None
+    """It is None for a model without MoE layers."""
     model: str
     tp: int = 1
     ep: int = 1
@@ -62,7 +63,8 @@ def decide(settings: Settings, deployment: Deployment) -> Swap | None:
             say(f"{KEEPING}, because {deployment.why_fixed or 'mode observe changes nothing'}")
         return None
     try:
-        choice = stored_choice(settings, deployment)
+        start = NextStart(read_in_time(settings.cache), settings, this_launch().flags)
+        choice = stored_choice(start, deployment)
     except (CacheError, TimeoutError) as error:
         # The start itself reports a cache that it cannot read.
         if is_asked:
@@ -71,29 +73,25 @@ def decide(settings: Settings, deployment: Deployment) -> Swap | None:
     if isinstance(choice, str):
         say(f"{KEEPING}; {choice}. To find the fastest, run: {_command(settings, deployment)}")
     elif aside := choice.set_aside:
-        say(
-            f"{KEEPING}, because an earlier start on {aside.curve.backend} did not finish; "
-            "race the backends again to give it another try"
-        )
+        say(f"{KEEPING}, because {aside.objection}")
     elif choice.keeps_default:
         log.info(f"{KEEPING}, {choice.default.curve.kernel}, {_why_default(choice)}")
     elif not is_asked:
         log.info(f"{KEEPING}; MOE_AUTOTUNE_BACKEND=best would take {describe_swap(choice)}")
     else:
-        return _on_probation(settings, choice)
+        return _on_probation(start, choice)
     return None
 
 
-def stored_choice(settings: Settings, deployment: Deployment) -> Choice | str:
+def stored_choice(start: NextStart, deployment: Deployment) -> Choice | str:
     """Returns the choice for this server, or why the cache has none."""
-    cache = read_in_time(settings.cache)
-    races = [race for race in backend_races(cache) if _is_of(race, deployment)]
+    races = [race for race in backend_races(start.cache) if _is_of(race, deployment)]
     if not races:
         return "the cache has no backend race for this model on this GPU"
     installed = deployment.version, installed_libraries()
     for race in races:
         if (race[0].environment.engine_version, race[0].libraries) == installed:
-            return choice_for(NextStart(cache, settings), race, "", deployment.largest_batch)
+            return choice_for(start, race, "", deployment.largest_batch)
     then = _versions(
         deployment.engine, races[0][0].environment.engine_version, races[0][0].libraries
     )
@@ -124,9 +122,10 @@ def _why_default(choice: Choice) -> str:
     return f"as the fastest rival, {fastest.curve.backend}, is ruled out: {fastest.objection}"
 
 
-def _on_probation(settings: Settings, choice: Choice) -> Swap | None:
+def _on_probation(start: NextStart, choice: Choice) -> Swap | None:
     default, chosen = choice.default.curve, choice.chosen.curve
-    probation = Probation(settings.cache, chosen.environment, chosen.shape, change_to(chosen))
+    scope = chosen.environment, chosen.shape
+    probation = Probation(start.settings.cache, *scope, change_to(chosen), start.deaths.of(*scope))
     try:
         probation.begin()
     except CacheError as error:
@@ -136,8 +135,13 @@ def _on_probation(settings: Settings, choice: Choice) -> Swap | None:
 
 
 def _is_of(race: Sequence[BackendCurve], deployment: Deployment) -> bool:
-    place, wanted = race[0].environment, (deployment.engine, deployment.device)
-    return race[0].checkpoint == deployment.checkpoint and (place.engine, place.device) == wanted
+    first, checkpoint = race[0], deployment.checkpoint
+    if (first.environment.engine, first.environment.device) != (
+        deployment.engine,
+        deployment.device,
+    ):
+        return False
+    return bool(checkpoint and {*checkpoint} & {first.checkpoint, first.served_checkpoint})
 
 
 def _versions(engine: str, version: str, libraries: str) -> set[str]:

@@ -1,23 +1,27 @@
 """Keeps a change that breaks a server's start from breaking the next start too.
 
-A backend or a set of tactics acts while the engine loads and warms up, where we cannot catch a
-failure. So it has an entry in the crash journal until the start is over.
+A backend or a set of tactics acts while the engine loads and warms up, where we cannot undo it. So
+it has an entry in the crash journal until the start is over.
 """
 
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from moe_autotune.deadline import call_within
+from moe_autotune.errors import CacheError, CandidateFaultError, DeviceLostError
 from moe_autotune.records import Environment, LayerShape
-from moe_autotune.store.journal import Change, Journal
+from moe_autotune.store.deaths import BEAT_S, Change, Death, Ending, in_time
+from moe_autotune.store.journal import Journal
 
-_TIMEOUT_S = 5.0
-_held: dict[str, TextIO] = {}
+_held: dict[str, tuple[TextIO, threading.Event]] = {}
 """The entries that this process has written. While one is open, replicas see that we are alive."""
 
 
-@dataclass
+@dataclasses.dataclass
 class Probation:
     """One change to a start. Any process of the server may be given this object, and end it."""
 
@@ -25,17 +29,66 @@ class Probation:
     environment: Environment
     shape: LayerShape
     change: Change
+    earlier: Sequence[Death] = ()
     entry: str = ""
+    """The entry's path. Only one rank has it, and only until the probation has ended."""
+    is_over: bool = False
 
     def begin(self) -> None:
         """Raises CacheError if the entry cannot be written."""
-        file = Journal(self.cache, self.environment, self.shape).begin(self.change)
+        file = self._journal.begin(self.change)
         self.entry = str(file.name)
-        _held[self.entry] = file
+        _held[self.entry] = file, threading.Event()
+        threading.Thread(target=_beat, args=_held[self.entry], daemon=True).start()
 
-    def end(self, *, passed: bool = True) -> None:
-        entry, self.entry = self.entry, ""
-        if passed and entry:
-            call_within(_TIMEOUT_S, lambda: Path(entry).unlink(missing_ok=True))
-        if file := _held.pop(entry, None):
-            call_within(_TIMEOUT_S, file.close)
+    def on_another_rank(self, cache: Path) -> "Probation":
+        return dataclasses.replace(self, cache=cache, earlier=(), entry="")
+
+    def succeed(self) -> None:
+        if self.entry:
+            self._journal.record_success([self.change], self.earlier)
+        self.withdraw()
+
+    def fail(self, ending: Ending = Ending.RAISED) -> None:
+        if not self.is_over:
+            self._journal.record_failure(self.change, ending)
+        self.withdraw()
+
+    def withdraw(self) -> None:
+        """End the probation of a change that this start has not put to the test."""
+        entry, self.entry, self.is_over = self.entry, "", True
+        if entry:
+            in_time(self.cache, lambda: Path(entry).unlink(missing_ok=True))
+        if entry in _held:
+            file, ended = _held.pop(entry)
+            ended.set()
+            in_time(self.cache, file.close)
+
+    @property
+    def _journal(self) -> Journal:
+        return Journal(self.cache, self.environment, self.shape)
+
+
+@contextlib.contextmanager
+def blaming(probations: Callable[[], Iterable[Probation]]) -> Iterator[None]:
+    """Hold an exception of the engine's start against these changes, and let it go on."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ending = Ending.DEVICE_FAULT if isinstance(error, DeviceLostError) else Ending.RAISED
+        for probation in probations():
+            with contextlib.suppress(CacheError):
+                if isinstance(error, CandidateFaultError):
+                    probation.withdraw()
+                # A collective fails when another rank has died, for a reason unknown to this one.
+                elif "/torch/distributed/" not in frames[-1].filename:
+                    probation.fail(ending)
+        raise
+
+
+def _beat(file: TextIO, ended: threading.Event) -> None:
+    # Another process of the server may have deleted the entry.
+    with contextlib.suppress(OSError, ValueError):
+        while not ended.wait(BEAT_S) and Path(file.name).exists():
+            print(file=file, flush=True)

@@ -33,6 +33,7 @@ def tune_tactics(
     if not (group.runs_alone and flashinfer.is_backend(group.kernel_source)):
         return None
     # The first call builds the kernels, which a server would do too.
+    flashinfer.warn_of_long_build()
     tactics.run_layer(group, 1)
     if not flashinfer.is_in_use():
         return None

@@ -23,8 +23,9 @@ from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment, LayerShape, TunedTactic
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.deaths import TACTICS, Change
 from moe_autotune.store.file import read_in_time
-from moe_autotune.store.journal import TACTICS, Change
+from moe_autotune.store.launcher import this_launch
 from moe_autotune.warmup.ranks import Ranks
 
 _TOPIC = "tactics"
@@ -46,7 +47,7 @@ def restore(
     found: Restored | None = None
     if ranks.rank:
         if found := ranks.await_agreement(_TOPIC, found, Deadline.after(WAIT_S)):
-            found.probation.cache, found.probation.entry = settings.cache, ""
+            found = found._replace(probation=found.probation.on_another_rank(settings.cache))
     else:
         try:
             found = _to_restore(settings, find)
@@ -55,7 +56,7 @@ def restore(
         finally:
             is_agreed = ranks.agree(_TOPIC, found)
     if found and not ((ranks.rank or is_agreed) and flashinfer.load(found.file)):
-        found.probation.end()
+        found.probation.withdraw()
         return None
     if found and not ranks.rank:
         count = len(json.loads(found.file)) - 1
@@ -79,7 +80,8 @@ def run_restored(restored: Restored, groups: Sequence[Adapter]) -> None:
         log.warn_once(f"a request may have to compile a restored tactic, as {failure}")
     else:
         log.warn_once(f"serving without FlashInfer's restored tactics, as {failure}")
-    restored.probation.end(passed=False)
+    with contextlib.suppress(CacheError):
+        restored.probation.fail()
 
 
 def run_layer(group: Adapter, tokens: int) -> None:
@@ -129,7 +131,7 @@ def tuned_by_engine(
 
 def _to_restore(settings: Settings, find: Callable[[], Sequence[Adapter]]) -> Restored | None:
     """The probation is that of this model's first layer group, and so bars no other model's."""
-    start = NextStart(read_in_time(settings.cache), settings)
+    start = NextStart(read_in_time(settings.cache), settings, this_launch().flags)
     if not (start.cache.scopes(TunedTactic) and (groups := find())):
         return None
     environment, shape = groups[0].environment, groups[0].shape
@@ -142,10 +144,12 @@ def _to_restore(settings: Settings, find: Callable[[], Sequence[Adapter]]) -> Re
         )
         return None
     change = Change(TACTICS, tactics[0].libraries)
-    if change in start.suspects(environment, shape).barred:
-        log.warn_once(f"{NOT_RESTORING}, because an earlier start with them did not finish")
+    if aside := start.suspects(environment, shape).barred.get(change):
+        log.warn_once(f"{NOT_RESTORING}, because an earlier start with them {aside.outcome}")
         return None
-    probation = Probation(settings.cache, environment, shape, change)
+    probation = Probation(
+        settings.cache, environment, shape, change, start.deaths.of(environment, shape)
+    )
     probation.begin()
     return Restored(as_file(tactics), probation)
 

@@ -7,7 +7,6 @@ may crash or hang. `trials.py` starts it as `python -m moe_autotune.backends.tri
 import dataclasses
 import logging
 import pickle
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from moe_autotune.offline.first_rank import Built
 
 TASK, OUTCOME, _OUTPUTS = "task.pickle", "outcome.pickle", "default-outputs.pt"
-_OVERTIME_S = 30
 
 
 class Task(NamedTuple):
@@ -38,7 +36,6 @@ class Task(NamedTuple):
     job: ahead.Job
     earlier: Sequence[BackendCurve]
     """The curves of this race so far, with the default's first. The default's trial has none."""
-    limit_s: float
 
 
 class Outcome(NamedTuple):
@@ -58,8 +55,6 @@ class Outcome(NamedTuple):
 def main() -> None:
     folder = Path(sys.argv[1])
     task: Task = pickle.loads((folder / TASK).read_bytes())
-    # The parent ends this process at its limit, unless the parent itself has been killed.
-    signal.alarm(round(task.limit_s) + _OVERTIME_S)
     log.logger.addHandler(logging.StreamHandler())
     log.logger.setLevel(logging.INFO)
     log.logger.propagate = False
@@ -81,14 +76,16 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
     from moe_autotune.measure.device import without_gradients
 
     job, group, contestant = task.job, _only_group(built), built.contestant()
+    checkpoint, served_checkpoint = contestant.checkpoint or ("", "")
     own = BackendCurve(
         group.environment,
         group.shape,
-        contestant.checkpoint,
+        checkpoint,
         installed_libraries(),
         job.target.moe_backend,
         time.time(),
         kernel=group.kernel_source,
+        served_checkpoint=served_checkpoint,
         implementation=contestant.implementation,
         backend_shape=group.shape,
         device_mib=backend_curve.device_mib(group.device),
@@ -100,6 +97,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
         environment=default.environment,
         shape=default.shape,
         checkpoint=default.checkpoint,
+        served_checkpoint=default.served_checkpoint,
         at=default.at,
     )
     for other in task.earlier:

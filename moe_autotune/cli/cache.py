@@ -11,12 +11,12 @@ from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import say, say_json
 from moe_autotune.commands import cache as command
 from moe_autotune.commands.paths import cache_path, existing_cache
-from moe_autotune.commands.show import date_of
+from moe_autotune.commands.show import date_of, subject_name
 from moe_autotune.commands.show.text import heading, layer_name
 from moe_autotune.errors import CacheError
 from moe_autotune.kernels import label
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import changing, update_cache
+from moe_autotune.store.file import PATIENT, changing, update_cache
 
 app = typer.Typer(
     help="Merge, prune or verify a cache, list the tables that were served, or ban a winner.",
@@ -79,7 +79,7 @@ def reject(
     """Ban a winner on the layers where it has won. It takes effect at the next start."""
     path, contents = existing_cache(cache)
     bans = command.bans(contents, winner)
-    update_cache(path, Cache(bans))
+    update_cache(path, Cache(bans), PATIENT)
     typer.echo(
         f"banned {label(bans[0].candidate)!a} on {len({b.shape for b in bans})} layer shapes"
     )
@@ -93,8 +93,18 @@ def unban(
     """Lift a winner's ban, here and in every cache that this one is merged with."""
     path, contents = existing_cache(cache)
     lifts = command.lifts(contents, winner)
-    update_cache(path, Cache(lifts))
+    update_cache(path, Cache(lifts), PATIENT)
     typer.echo(f"lifted the ban of {label(lifts[0].candidate)!a} on {len(lifts)} layer shapes")
+
+
+@app.command()
+def retry(
+    name: Annotated[str, typer.Argument(help="As `show` gives it. Default: all.")] = "",
+    cache: CacheOption = None,
+) -> None:
+    """Let what the crash journal has set aside run again, from the next start on."""
+    cleared = sorted(map(subject_name, command.retry(cache_path(cache), name)))
+    say(f"cleared {', '.join(cleared)}" if cleared else "nothing is set aside")
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -65,3 +66,10 @@ def engine_output_aside() -> Iterator[None]:
     """Send an engine's log to standard error, and hide its warnings about unused imports."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         yield
+
+
+def stop_as_on_ctrl_c() -> None:
+    """A job is stopped with SIGTERM, and a closed terminal sends SIGHUP, unless under `nohup`."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import signal
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -38,8 +37,7 @@ def tune(
 ) -> None:
     """Fill the cache ahead of a server, on random weights and one GPU, or many under torchrun."""
     path, counts = cache_path(cache), options.token_counts(tokens or [])
-    # A build job is stopped with SIGTERM, which should end it as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options.stop_as_on_ctrl_c()
     try:
         with options.engine_output_aside(), _progress_bar() as progress:
             tuned = api.tune(
@@ -65,7 +63,7 @@ def tune(
             say_backends(group)
     if left := sum(group.unfinished for group in tuned):
         raise AutotuneError(
-            f"{left} token counts and latency rows are left; see any warning above, "
+            f"{left} token counts, latency rows or backends are left; see any warning above, "
             "and run the same command to resume"
         )
     if tuned:

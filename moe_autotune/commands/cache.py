@@ -4,14 +4,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from moe_autotune.commands.names import named
+from moe_autotune.commands.show import subject_name
 from moe_autotune.errors import AutotuneError, CacheError, describe
 from moe_autotune.policy.bans import banned
 from moe_autotune.policy.tables import ranges_of, winner_ids
 from moe_autotune.policy.traffic import fade
 from moe_autotune.records import (
+    DAY_S,
     BackendCurve,
     Ban,
     Candidate,
@@ -28,9 +31,12 @@ from moe_autotune.records import (
 )
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.codec import Plain, id_of, short_id
+from moe_autotune.store.deaths import Deaths, Subject
 from moe_autotune.store.tables import is_ban
 
 _SHORTEST_ID = 4
+_EARLIEST = 1.7e9
+"""No cache is older than this Unix time, in late 2023."""
 _Measured = Decision | Measurement | Table | BackendCurve | TunedTactic
 
 
@@ -89,14 +95,19 @@ def prune(cache: Cache, versions: int) -> Pruned:
 
 
 def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
-    """Returns the environments of the `versions` last used versions of each engine and device."""
+    """Returns the environments of the `versions` last used versions of each engine and device.
+
+    A date that cannot be right is passed over. A version with no other stays, and takes no place.
+    """
     used: dict[Environment, float] = defaultdict(float)
+    tomorrow = time.time() + DAY_S
     for record in records:
-        used[record.environment] = max(used[record.environment], record.at)
+        at = record.at if _EARLIEST < record.at < tomorrow else 0
+        used[record.environment] = max(used[record.environment], at)
     recent: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for environment in sorted(used, key=used.__getitem__, reverse=True):
+    for environment in sorted(filter(used.get, used), key=used.__getitem__, reverse=True):
         recent[environment.engine, environment.device][environment.engine_version] = None
-    return {e for e in used if e.engine_version in list(recent[e.engine, e.device])[:versions]}
+    return {e for e in used if e.engine_version not in list(recent[e.engine, e.device])[versions:]}
 
 
 def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
@@ -141,6 +152,17 @@ def lifts(cache: Cache, winner_id: str) -> list[LiftedBan]:
     _verify_one({ban.candidate for ban in found}, winner_id, "banned winner")
     at = after(time.time(), (ban.at for ban in found))
     return list(dict.fromkeys(LiftedBan(ban.shape, ban.candidate, at) for ban in found))
+
+
+def retry(path: Path, name: str) -> set[Subject]:
+    """Clear the deaths of the subjects whose name begins with `name`, and return those subjects."""
+    deaths = [death for each in Deaths(path).by_scope.values() for death in each]
+    chosen = [d for d in deaths if subject_name(d.subject).startswith(name.strip().lower())]
+    if name and not chosen:
+        raise AutotuneError(f"nothing is set aside under {name!r}; `show` lists what is")
+    for death in chosen:
+        death.entry.unlink(missing_ok=True)
+    return {death.subject for death in chosen}
 
 
 def _has_id(candidate: Candidate, prefix: str) -> bool:

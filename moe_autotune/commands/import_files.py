@@ -1,5 +1,6 @@
 """The `import` command: logs and tactic caches become traffic, and config files candidates."""
 
+import dataclasses
 import hashlib
 import math
 import time
@@ -49,20 +50,22 @@ def import_files(
 ) -> Imported:
     """Without `skip_bad`, one bad file leaves the cache as it was."""
     changes, imported, now = Cache(), Imported([], []), time.time()
+    # A server would set a damaged cache aside. Reading it first makes that an error here.
+    known = {dataclasses.replace(each, at=0) for each in read_cache(cache).read(ImportedConfig)}
     for path in with_folders_opened(paths, (ConfigFile, ShapeLog, TacticCache)):
         try:
             records, what = _records(path, model, workload, now)
         except AutotuneError as error:
             imported.refused.append(describe(error))
         else:
-            changes.add(records)
+            # A new date on candidates that are already known would have them all raced again.
+            if not all(dataclasses.replace(record, at=0) in known for record in records):
+                changes.add(records)
             imported.taken.append(f"{path}: {what}")
     if imported.refused and not (skip_bad and imported.taken):
         others = f" (and {len(imported.refused) - 1} more)" if len(imported.refused) > 1 else ""
         hint = "; nothing was imported, and --skip-bad takes the rest" if imported.taken else ""
         raise InputError(imported.refused[0] + others + hint)
-    # A server would set a damaged cache aside. Reading it first makes that an error here.
-    read_cache(cache)
     update_cache(cache, changes)
     return imported
 

@@ -22,8 +22,7 @@ from moe_autotune.policy.buckets import MOST_TOKENS
 from moe_autotune.records import LayerShape
 from moe_autotune.server import Progress
 from moe_autotune.settings import MAX_BUDGET_S, BackendPolicy, Settings
-from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import update_cache, verify_usable
+from moe_autotune.store.file import read_cache, verify_usable
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,9 @@ def tune(
 def _tune_each_backend(job: ahead.Job, progress: Progress) -> Tuned:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("backends are raced on one GPU; run --moe-backend best without torchrun")
-    outcomes = race_backends(job, progress)
-    curves = [outcome.curve for outcome in outcomes]
-    cache = update_cache(job.settings.cache, Cache(curves))
-    choice = choice_for(NextStart(cache, job.settings), curves)
+    curves, unfinished = race_backends(job, progress)
+    choice = choice_for(NextStart(read_cache(job.settings.cache), job.settings), curves)
     rows = [_row(job.engine, choice, standing) for standing in choice.standings]
-    unfinished = sum(outcome.unfinished for outcome in outcomes)
     return Tuned(curves[0].shape, curves[0].environment.device, unfinished, rows)
 
 

@@ -16,6 +16,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import (
     AutotuneError,
     CacheError,
+    CandidateFaultError,
     DeviceLostError,
     UnsupportedError,
     describe,
@@ -32,6 +33,7 @@ from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.served import Rules
 from moe_autotune.records import Candidate, Record, Rejection
 from moe_autotune.search.bench import State
+from moe_autotune.store.deaths import Ending
 from moe_autotune.store.journal import Journal
 
 T = TypeVar("T")
@@ -120,9 +122,10 @@ class Runner:
         except DeviceLostError as error:
             if journal:
                 with contextlib.suppress(CacheError):
-                    journal.record_fault(candidate)
+                    journal.record_failure(candidate, Ending.DEVICE_FAULT)
             running = f"{label(candidate)} at {tokens} tokens"
-            raise DeviceLostError(f"{error}, while running {running}") from error
+            kind = CandidateFaultError if journal else DeviceLostError
+            raise kind(f"{error}, while running {running}") from error
 
     def check(self, candidate: Candidate, tokens: int, real_tokens: int) -> bool:
         """Whether the candidate's output matches stock's. Both must have been built.
@@ -214,7 +217,9 @@ class Runner:
         except AutotuneError:
             raise
         except torch.OutOfMemoryError:
-            log.warn_once(f"out of memory at {tokens} tokens, which therefore stay on stock")
+            log.warn_once(
+                f"out of memory at {tokens} tokens, so some candidates are left out there"
+            )
         except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
             self.timer.synchronize()  # This raises if the device itself has faulted.
             if self.rules.is_stock(candidate, tokens) or slow.passed:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from moe_autotune import log
-from moe_autotune.deadline import paced
-from moe_autotune.policy.traffic import Pace, compact
+from moe_autotune.deadline import Pace, paced
 from moe_autotune.records import DAY_S, LayerShape, Traffic
+from moe_autotune.store.spool import compact
 
 T = TypeVar("T")
 TokensOf = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[int, int]]

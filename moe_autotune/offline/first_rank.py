@@ -28,7 +28,7 @@ WholeLayer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 class Contestant(NamedTuple):
     """What a backend race needs to know about a model that an engine has built on one backend."""
 
-    checkpoint: str
+    checkpoint: tuple[str, str] | None
     implementation: str
     """This and `checkpoint` are as in `BackendCurve`."""
     layer_count: int

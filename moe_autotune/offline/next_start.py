@@ -12,12 +12,14 @@ from moe_autotune.kernels.base import H100, DeviceLimits
 from moe_autotune.policy.buckets import MOST_TOKENS, distance
 from moe_autotune.policy.forecast import Forecast, forecast
 from moe_autotune.policy.served import Served
-from moe_autotune.policy.suspects import Suspects, suspects_of
+from moe_autotune.policy.suspects import SetAside, Suspects, suspects_of
+from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.records import Candidate, Decision, Environment, LayerShape, StockRange
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.journal import Deaths
+from moe_autotune.store.codec import ID_LENGTH, id_of
+from moe_autotune.store.deaths import Deaths, of_changes
 
 _MARLIN_PADDING = 256
 
@@ -55,13 +57,27 @@ class RecordedGroup:
 class NextStart:
     """The next start of a server with these settings, on the cache that `settings` names."""
 
-    def __init__(self, cache: Cache, settings: Settings) -> None:
+    def __init__(self, cache: Cache, settings: Settings, flags: str = "") -> None:
+        """`flags` are the digest of the server's command line, which a command does not know."""
+        self._flags = flags
         self.cache, self.settings, self.now = cache, settings, time.time()
         self.deaths = Deaths(settings.cache)
         self.group = functools.cache(functools.partial(RecordedGroup, cache))
+        self.traffic = functools.cache(functools.partial(traffic_of, cache, now=self.now))
 
     def suspects(self, environment: Environment, shape: LayerShape) -> Suspects:
-        return suspects_of(self.deaths.of(environment, shape), self.now)
+        return suspects_of(self.deaths.of(environment, shape), self.now, self._flags)
+
+    def set_aside(self) -> list[tuple[Environment | None, LayerShape | None, SetAside]]:
+        """Returns all that is set aside. The cache may not know a group whose first start died."""
+        known = self.cache.shared(Environment)
+        environments = {id_of(key): e for e in known for key in (of_changes(e), e)}
+        shapes = {id_of(shape): shape for shape in self.cache.shared(LayerShape)}
+        return [
+            (environments.get(scope[:ID_LENGTH]), shapes.get(scope[-ID_LENGTH:]), each)
+            for scope, deaths in sorted(self.deaths.by_scope.items())
+            for each in suspects_of(deaths, self.now, self._flags).set_aside
+        ]
 
     def forecast(
         self, group: RecordedGroup, workload: str = "", server: Server | None = None

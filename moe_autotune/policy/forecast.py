@@ -73,6 +73,8 @@ class Forecast:
     """The decisions that hold, by bucket."""
     taken_over: Sequence[Decision] = ()
     """The decisions from the environment's former key, which the start saves under its own."""
+    paused: frozenset[int] = frozenset()
+    """The buckets whose proven winner is set aside for a while. They wait for it, on stock."""
     has_invalid_winner: bool = False
     pin: Pin | None = None
     pin_problem: CacheError | None = None
@@ -115,8 +117,14 @@ def forecast(
     usable = what_is_served(known, Rules(group.stock, group.family, barred), settings.workload)
     unused = (d for d in known if usable.decisions.get(d.tokens) is not d and not d.stock_won)
     invalid = any(not group.family.is_valid(d.winner) for d in unused)
+    waiting = suspects.paused - ruled_out(cache, *scope)
+    paused = frozenset(d.tokens for d in known if d.winner in waiting)
     served = replace(
-        on_stock, decisions=usable.decisions, taken_over=taken_over, has_invalid_winner=invalid
+        on_stock,
+        decisions=usable.decisions,
+        paused=paused,
+        taken_over=taken_over,
+        has_invalid_winner=invalid,
     )
     if server is None or leads is None:
         return served
@@ -127,7 +135,8 @@ def forecast(
     to_race = []
     if settings.mode is Mode.TUNE:
         outdated = outdated_counts(known, usable.decisions, leads.untried)
-        to_race = buckets_to_race(planned, usable.decisions, outdated, starts, leads.observed)
+        unpaused = [bucket for bucket in planned if bucket.tokens not in paused]
+        to_race = buckets_to_race(unpaused, usable.decisions, outdated, starts, leads.observed)
     return replace(served, planned=planned, to_race=to_race, settled=settled)
 
 

@@ -1,37 +1,103 @@
-"""What the deaths in the crash journal mean for the next start."""
+"""What the deaths in the crash journal mean for the next start.
 
+A subject is a candidate, a backend or a set of tactics. It is proven once it has come through a
+start. A death is then most likely the fault of something else, and counts for far less.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from moe_autotune.records import DAY_S, Candidate
-from moe_autotune.store.journal import Death, Subject
+from moe_autotune.store.deaths import Death, Ending, Subject
 
 QUARANTINE_S = 7 * DAY_S
+FIRST_PAUSE_S = 3600
+_LAST_DATE = 2.0**37
+
+
+class SetAside(NamedTuple):
+    """A subject that may not run for now."""
+
+    subject: Subject
+    ending: Ending
+    until: float
+    """It is infinite if the subject stays so until an operator clears it."""
+    flags: str
+    """The digest of the command line of the servers for which this holds, or "" for all."""
+    is_proven: bool
+
+    @property
+    def outcome(self) -> str:
+        """The words that complete "an earlier start with it"."""
+        end = "`moe-autotune cache retry`"
+        if 0 < self.until < _LAST_DATE:
+            end = f"{datetime.fromtimestamp(self.until, UTC):%Y-%m-%d %H:%M} UTC, or {end}"
+        servers = f", for servers with the flags {self.flags}," if self.flags else ""
+        return f"{self.ending}; it is set aside{servers} until {end}"
 
 
 @dataclass(frozen=True)
 class Suspects:
     """What was being tried when a process died, by whether it may run again."""
 
-    barred: frozenset[Subject] = frozenset()
+    set_aside: Sequence[SetAside] = ()
     released: dict[Candidate, float] = field(default_factory=dict)
-    """The candidates whose quarantine is over, each with the time at which it ended."""
+    """The unproven candidates whose quarantine is over, each with the time at which it ended."""
+
+    @property
+    def barred(self) -> dict[Subject, SetAside]:
+        return {each.subject: each for each in self.set_aside}
 
     @property
     def candidates(self) -> set[Candidate]:
         return {subject for subject in self.barred if isinstance(subject, Candidate)}
 
+    @property
+    def paused(self) -> set[Subject]:
+        """The proven subjects that will be back by themselves, so that none needs replacing."""
+        lasting = {each.subject for each in self.set_aside if each.until == math.inf}
+        return {each.subject for each in self.set_aside if each.is_proven} - lasting
 
-def suspects_of(deaths: Iterable[Death], now: float) -> Suspects:
-    """A death may have been a kill from outside, so only one after a week bars for good."""
-    by_subject, barred, released = defaultdict(list), set(), {}
-    for death in deaths:
+
+def suspects_of(deaths: Iterable[Death], now: float, flags: str = "") -> Suspects:
+    """`flags` are this server's. Without them, what holds for any server is taken to hold."""
+    by_subject, set_aside, released = defaultdict(list), [], {}
+    for death in sorted(deaths, key=lambda death: death.began):
         by_subject[death.subject].append(death)
     for subject, own in by_subject.items():
-        ends = min(death.at for death in own) + QUARANTINE_S
-        if now < ends or any(death.device_fault or death.at >= ends for death in own):
-            barred.add(subject)
+        if any(death.is_proven for death in own):
+            set_aside += [each for each in _of_proven(own, flags) if now < each.until]
+        elif now < (quarantine := _of_unproven(own)).until:
+            set_aside.append(quarantine)
         elif isinstance(subject, Candidate):
-            released[subject] = ends
-    return Suspects(frozenset(barred), released)
+            released[subject] = quarantine.until
+    return Suspects(tuple(set_aside), released)
+
+
+def _of_unproven(deaths: Sequence[Death]) -> SetAside:
+    """A death may have been a kill from outside, so only one after a week bars for good."""
+    ends = deaths[0].began + QUARANTINE_S
+    for death in deaths:
+        if death.ending is Ending.DEVICE_FAULT or death.began >= ends:
+            return SetAside(death.subject, death.ending, math.inf, "", is_proven=False)
+    return SetAside(deaths[0].subject, deaths[-1].ending, ends, "", is_proven=False)
+
+
+def _of_proven(deaths: Sequence[Death], only_flags: str) -> Iterator[SetAside]:
+    """Each command line has a count of its own, so a bad one neither hides nor harms others."""
+    failures = [death for death in deaths if death.ending is not Ending.STOPPED]
+    for flags in [only_flags] if only_flags else sorted({death.flags for death in failures}):
+        until, pause_s, last = -math.inf, FIRST_PAUSE_S / 2, None
+        for death in (death for death in failures if death.flags in ("", flags)):
+            # A start that began before the last pause was over did not know of the last death.
+            if death.began >= until:
+                pause_s *= 2
+            is_sure = death.ending is not Ending.UNEXPLAINED
+            if (ends := math.inf if is_sure else death.ended + pause_s) > until:
+                until, last = ends, death
+        if last:
+            yield SetAside(last.subject, last.ending, until, last.flags, is_proven=True)

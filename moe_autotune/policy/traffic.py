@@ -1,10 +1,9 @@
 """Saved step counts, summed over writers and faded by age."""
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from moe_autotune.records import (
     DAY_S,
@@ -12,21 +11,17 @@ from moe_autotune.records import (
     Decision,
     ImportedTraffic,
     LayerShape,
-    StepCount,
     Traffic,
 )
 
 if TYPE_CHECKING:
+    from moe_autotune.deadline import Pace
     from moe_autotune.policy.served import Source
     from moe_autotune.store.cache import Cache
 
 HALF_LIFE_S = 7 * DAY_S
-EXACT_COUNTS = 256
 _ROWS_PER_WEIGHT_READ = 256
 """About the rows that an expert multiplies in the time its weights take to read (A100 to H100)."""
-
-Pace = Callable[[Iterable[Any]], Iterable[Any]]
-"""A function that passes items on. In a live server it pauses between them, to stall no step."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +44,19 @@ def summarize(records: Iterable[Traffic | ImportedTraffic], now: float) -> dict[
     real: dict[int, float] = defaultdict(float)
     for traffic in records:
         if weight := fade(traffic.at, now):
-            for count in traffic.counts:
-                steps[count.padded_tokens] += weight * count.steps
-                real[count.padded_tokens] += weight * count.steps * count.real_tokens
+            for real_tokens, tokens, count in traffic.counts:
+                steps[tokens] += weight * count
+                real[tokens] += weight * count * real_tokens
     return {tokens: Load(steps[tokens], real[tokens] / steps[tokens]) for tokens in sorted(steps)}
 
 
-def traffic_of(cache: "Cache", shape: LayerShape, workload: str, now: float) -> dict[int, Load]:
+def traffic_of(
+    cache: "Cache", shape: LayerShape, workload: str, now: float, *, with_imported: bool = True
+) -> dict[int, Load]:
     """Returns, by token count, the traffic that was counted or imported for this workload."""
     imported = [t for t in cache.read(ImportedTraffic) if t.name == workload and t.fits(shape)]
     counted = [t for t in cache.read(Traffic, shape=shape) if t.name == workload]
-    return summarize([*counted, *imported], now)
+    return summarize([*counted, *imported] if with_imported else counted, now)
 
 
 def step_cost(shape: LayerShape, tokens: int) -> float:
@@ -78,7 +75,7 @@ def weighted_gain(
     shape: LayerShape,
     steps: Mapping[int, float],
     winners: Mapping[int, "Source"],
-    pace: Pace = iter,
+    pace: "Pace" = iter,
 ) -> float:
     """Returns stock's MoE time over ours, across these steps.
 
@@ -92,23 +89,3 @@ def weighted_gain(
         source = winners.get(tokens)
         ours += cost / source.gain if isinstance(source, Decision) else cost
     return stock / ours
-
-
-def compact(steps: Mapping[tuple[int, int], int], pace: Pace = iter) -> tuple[StepCount, ...]:
-    """Keep the most frequent (real, padded) pairs exact, and round the rest down by under 1/8.
-
-    Prefill produces thousands of distinct counts, and a whole fleet writes to one file.
-    """
-    exact = set(heapq.nlargest(EXACT_COUNTS, pace(steps), key=steps.__getitem__))
-    kept: Counter[tuple[int, int]] = Counter()
-    for (real, padded), count in pace(steps.items()):
-        if (real, padded) not in exact:
-            padded = _round_down(padded) if real == padded else padded
-            real = _round_down(real)
-        kept[real, padded] += count
-    return tuple(StepCount(real, padded, kept[real, padded]) for real, padded in pace(sorted(kept)))
-
-
-def _round_down(tokens: int) -> int:
-    low_bits = max(0, tokens.bit_length() - 4)
-    return tokens >> low_bits << low_bits

@@ -106,7 +106,8 @@ class Cache:
         )
         return wrap(body, self._envelope)
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[Record], *, over_later: bool = False) -> None:
+        """With `over_later`, a record replaces the one with its key whatever their dates."""
         for record in records:
             for field in dataclasses.fields(record):
                 value = getattr(record, field.name)
@@ -114,7 +115,10 @@ class Cache:
                     self._table(SHARED[type(value)]).setdefault(id_of(value), encode(value))
             name, key_fields = TABLES[type(record)]
             plain = encode(record) | ({"reason": BANNED} if isinstance(record, Ban) else {})
-            self._put(name, "/".join(str(plain[f]) for f in key_fields if f in plain), plain)
+            key = "/".join(str(plain[field]) for field in key_fields if field in plain)
+            if over_later:
+                self._table(name).pop(key, None)
+            self._put(name, key, plain)
         self._drop_lifted_bans()
 
     def merge(self, other: Cache) -> None:
@@ -126,13 +130,19 @@ class Cache:
             if name == LIFTS:
                 self._drop_lifted_bans()
 
-    def only_traffic(self) -> Cache:
-        """Returns a cache with this one's traffic and routing."""
-        part = Cache()
-        for name in (SHARED[LayerShape], *(TABLES[kind][0] for kind in TRAFFIC)):
-            if name in self._tables:
-                part._tables[name] = dict(self._table(name))
-        return part
+    def take_out(self, kind: type[R]) -> list[R]:
+        records = self.read(kind)
+        self._set(TABLES[kind][0], {})
+        del self._tables[TABLES[kind][0]]
+        return records
+
+    def covers(self, other: Cache) -> bool:
+        """Whether this cache has each of the other's records, or one that replaces it."""
+        return all(
+            key in self._table(name) and precedence(self._table(name)[key]) >= precedence(plain)
+            for name in list(other._tables)
+            for key, plain in other._table(name).items()
+        )
 
     def retained_from(self) -> float:
         """Returns the time at which the latest four weeks of days with traffic begin, or else 0.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -126,8 +127,13 @@ def _config(value: Any) -> object:
 
 
 def _step_counts(value: Any) -> object:
-    counts = tuple(StepCount(*count) for count in msgpack.unpackb(value))
-    return counts if all(type(n) is int and n > 0 for c in counts for n in c) else _NONSENSE
+    # A fleet's cache can hold a million of these, so no Python code runs for each.
+    rows = msgpack.unpackb(value)
+    numbers = list(itertools.chain.from_iterable(rows))
+    is_sound = {*map(len, rows)} <= {3} and {*map(type, numbers)} <= {int}
+    if not is_sound or min(numbers, default=1) < 1:
+        return _NONSENSE
+    return tuple(map(tuple.__new__, itertools.repeat(StepCount), rows))
 
 
 def _sums(value: Any) -> object:

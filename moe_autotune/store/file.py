@@ -17,10 +17,12 @@ from moe_autotune.records import RETENTION_S
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.envelope import has_header
 from moe_autotune.store.lock import locked, open_lock
-from moe_autotune.store.sharing import copy_permissions
+from moe_autotune.store.sharing import copy_permissions, make_folders, share
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 5.0
+PATIENT = 10
+"""The `patience` of a writer that no step and no start waits for."""
 READ_TIMEOUT_S = 10.0
 QUIET_S = 600
 """A file that has not changed for this long is no longer being written or copied."""
@@ -111,7 +113,11 @@ def changing(path: Path, *, any_size: bool = False, patience: float = 1) -> Iter
                 f"cannot write the cache {path}: it would be larger than {MAX_BYTES >> 20} MiB; "
                 "shrink it with `moe-autotune cache prune`"
             )
+        is_new = not real.exists()
         replace_file(real, data)
+        if is_new:
+            with real.open("rb") as file:
+                share(file.fileno(), real)
 
 
 @contextlib.contextmanager
@@ -122,7 +128,7 @@ def _writing(path: Path, patience: float = 1) -> Iterator[Path]:
         real = Path(os.path.realpath(path))
         if not _looks_like_ours(real):
             read_cache(path)  # This refuses somebody else's file before a lock is left beside it.
-        real.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(real.parent)
         with locked(real, patience * LOCK_TIMEOUT_S):
             yield real
     except OSError as error:
@@ -207,8 +213,8 @@ def verify_usable(path: Path) -> None:
     read_cache(path)
     verify_writable(path)
     real = Path(os.path.realpath(path))
-    _probe(real.parent, "write the cache")
-    _probe(real.with_name(f"{real.name}.journal"), "keep the crash journal")
+    verify_folder(real.parent, "write the cache")
+    verify_folder(real.with_name(f"{real.name}.journal"), "keep the crash journal")
     with contextlib.suppress(FileNotFoundError):
         os.close(open_lock(real))
     with contextlib.suppress(FileNotFoundError):
@@ -220,7 +226,7 @@ def verify_usable(path: Path) -> None:
             )
 
 
-def _probe(wanted: Path, purpose: str) -> None:
+def verify_folder(wanted: Path, purpose: str) -> None:
     """Write a file in the folder, or in the nearest one above it if it has yet to be made."""
     folder = next(place for place in (wanted, *wanted.parents) if os.path.lexists(place))
     probe = _temporary(folder / "probe")

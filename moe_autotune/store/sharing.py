@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from pathlib import Path
+from typing import TextIO
 
 
 def copy_permissions(old: os.stat_result, descriptor: int) -> None:
@@ -36,6 +37,41 @@ def share(descriptor: int, cache: Path) -> None:
     if is_folder:
         mode |= (mode & 0o444) >> 2
     _give(descriptor, owner, group, stat.S_IMODE(ours.st_mode) | mode)
+
+
+def make_folders(folder: Path) -> None:
+    """Open each new folder to those who may write in the one above it, even if root makes it."""
+    for missing in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+        missing.mkdir(exist_ok=True)
+        share_folder(missing, missing)
+
+
+def share_folder(folder: Path, cache: Path) -> None:
+    # An operator may have made the folder a link, whose target keeps its permissions.
+    if not folder.is_symlink():
+        descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            share(descriptor, cache)
+        finally:
+            os.close(descriptor)
+
+
+def create_shared(path: Path, cache: Path) -> TextIO:
+    """Create a file, and its folder if need be, for all who may save to the cache."""
+    make_folders(path.parent)
+    share_folder(path.parent, cache)
+    file = path.open("x")
+    share(file.fileno(), cache)
+    return file
+
+
+def open_for_all(path: Path) -> TextIO:
+    """Open a file that replicas of any user append to or lock. NFS locks only what is writable."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    file = os.fdopen(os.open(path, flags, 0o666), "a")
+    with contextlib.suppress(PermissionError):
+        os.fchmod(file.fileno(), 0o666)
+    return file
 
 
 def _give(descriptor: int, owner: int, group: int, mode: int) -> None:

@@ -15,6 +15,7 @@ from moe_autotune.records import (
     LiftedBan,
     Measurement,
     ModelName,
+    PendingCurve,
     Rejection,
     Routing,
     Start,
@@ -45,6 +46,7 @@ TABLES: dict[type, tuple[str, tuple[str, ...]]] = {
     ),
     ImportedTraffic: ("imported_workloads", ("source", "name")),
     BackendCurve: ("backend_curves", ("environment", "checkpoint", "libraries", "backend")),
+    PendingCurve: ("pending_curves", ("environment", "checkpoint", "libraries", "backend")),
     TunedTactic: ("tactics", ("environment", "shape", "libraries", "op")),
     LiftedBan: ("lifted_bans", ("shape", "candidate")),
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from moe_autotune import log
+from moe_autotune.engine.boundary import logging_errors
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.kernels import label
 from moe_autotune.measure.adapter import Adapter
@@ -15,12 +16,14 @@ from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import token_ladder
 from moe_autotune.policy.forecast import Forecast
 from moe_autotune.policy.suspects import Suspects, suspects_of
-from moe_autotune.records import Bucket, Decision
+from moe_autotune.records import Bucket, Candidate, Decision, Record
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import verify_writable
-from moe_autotune.store.journal import Deaths, Journal
+from moe_autotune.store.deaths import Deaths, in_time
+from moe_autotune.store.file import verify_folder, verify_writable
+from moe_autotune.store.journal import Journal
+from moe_autotune.store.launcher import this_launch
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
 
@@ -47,10 +50,19 @@ class GroupState:
         if adapter.why_untuned and self.mode is Mode.TUNE:
             self.mode = Mode.OBSERVE
         self.journal = Journal(context.settings.cache, *self.scope)
-        barred = self.suspects().candidates
-        for suspect in barred:
-            log.warn_once(f"skipping {label(suspect)}, which was running when a process died")
-        self.runner = Runner(adapter, pool, self._journal_if_writable(), context.writer.add, barred)
+        self.saves = self.leads = self.device_is_busy = False
+        self.unsaved: list[Record] = []
+        """What this rank has found while it is not one that `saves`. Its leader is sent these."""
+        self._deaths = Deaths(context.settings.cache).of(*self.scope)
+        suspects = suspects_of(self._deaths, time.time(), this_launch().flags)
+        for each in suspects.set_aside:
+            if isinstance(each.subject, Candidate):
+                log.warn_once(
+                    f"skipping {label(each.subject)}: an earlier start with it {each.outcome}"
+                )
+        self._has_journal = self._can_keep_journal()
+        journal = self.journal if self._has_journal else None
+        self.runner = Runner(adapter, pool, journal, self.save, suspects.candidates)
         self.cache = cache
         """This rank's own cache, as it was last read. Only the leader's has a say."""
         self.forecast = Forecast()
@@ -68,14 +80,26 @@ class GroupState:
         """The `at` of each latency row, by its key. A row that replaces one must be later."""
         self.is_rescued = False
         """Whether a substitute is stock at some counts, as the engine's own config does not fit."""
-        self.leads = self.device_is_busy = False
 
     @property
     def can_race(self) -> bool:
         return self.mode is Mode.TUNE and not self.runner.failure
 
     def suspects(self) -> Suspects:
-        return suspects_of(Deaths(self.context.settings.cache).of(*self.scope), time.time())
+        deaths = Deaths(self.context.settings.cache).of(*self.scope)
+        return suspects_of(deaths, time.time(), this_launch().flags)
+
+    def save(self, records: Iterable[Record]) -> None:
+        if self.saves:
+            self.context.writer.add(records)
+        else:
+            self.unsaved += records
+
+    def record_success(self) -> None:
+        """Call this once every rank has come through the start."""
+        if self._has_journal and (winners := {s.winner for s in self.summary.winners.values()}):
+            with logging_errors("not recording that the winners have come through a start"):
+                self.journal.record_success(winners, self._deaths)
 
     def adopt(self, forecast: Forecast) -> None:
         """Go by this forecast. What this start or this rank's own journal has barred stays so."""
@@ -110,20 +134,25 @@ class GroupState:
         if not isinstance(error, DeviceLostError):
             self.runner.close(key for group in groups for key in group.variants)
 
-    def _journal_if_writable(self) -> Journal | None:
-        """Returns None if the cache or the journal cannot be written.
+    def _can_keep_journal(self) -> bool:
+        """Nothing is raced without a journal, because a crash could then repeat at every start.
 
-        Nothing is raced without a journal, because a crash could then repeat at every start. The
-        cache's winners are still served, as they have already run in this environment.
+        The cache's winners are still served, as they have already run in this environment.
         """
+        path = self.context.settings.cache
+        say = log.info if self.mode is Mode.USE else log.warn_once
         try:
-            verify_writable(self.context.settings.cache)
-            self.journal.verify_writable()
+            verify_writable(path)
+            in_time(path, lambda: verify_folder(path.resolve().parent, "write the cache"))
         except CacheError as error:
-            if self.mode is not Mode.USE:
-                log.warn_once(f"{describe(error)}; only applying what the cache holds")
-            if self.mode is Mode.TUNE or self.adapter.why_untuned:
-                self.mode = Mode.USE
+            say(f"{describe(error)}; only applying what the cache holds, and saving no traffic")
             self.context.writer.give_up()
-            return None
-        return self.journal
+        else:
+            try:
+                self.journal.verify_writable()
+                return True
+            except CacheError as error:
+                say(f"{describe(error)}; only applying what the cache holds")
+        if self.mode is Mode.TUNE or self.adapter.why_untuned:
+            self.mode = Mode.USE
+        return False

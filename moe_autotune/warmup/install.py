@@ -16,7 +16,7 @@ from moe_autotune.measure.builder import Priority, Variants
 from moe_autotune.measure.runner import Runner
 from moe_autotune.policy.served import Served, Source, what_is_served
 from moe_autotune.policy.tables import table_with, text_of
-from moe_autotune.records import Candidate, Decision, StockRange, after
+from moe_autotune.records import Candidate, Decision, StockRange, Table, after
 from moe_autotune.search.bench import State
 from moe_autotune.warmup.audit import stock_ranges
 from moe_autotune.warmup.group import Context, GroupState
@@ -24,6 +24,7 @@ from moe_autotune.warmup.team import Team
 
 _EXHAUSTIVE_TOKENS = 256
 _PERIOD = 16
+_RECORD_EVERY_S = 600
 
 
 def install(team: Team, context: Context) -> None:
@@ -37,10 +38,19 @@ def install(team: Team, context: Context) -> None:
             table = table_with(group.scope, text, time.time())
             group.summary.digest = table.digest
             if group.leads and (group.decisions or group.forecast.pin or group.is_rescued):
-                earlier = (each.at for each in group.cache.read(StockRange, *group.scope))
-                ranges = stock_ranges(group.adapter, after(time.time(), earlier))
-                context.writer.add([table, *ranges])
+                _record_table(group, table)
     team.say_served()
+
+
+def _record_table(group: GroupState, table: Table) -> None:
+    """A rollout starts hundreds of replicas on one table, and the cache needs to hear it once."""
+    known = group.cache.read(StockRange, *group.scope)
+    latest = max((each.at for each in known), default=0)
+    last = max(group.cache.read(Table, *group.scope), key=lambda each: each.at, default=None)
+    is_recent = last and last.digest == table.digest and 0 <= table.at - last.at < _RECORD_EVERY_S
+    if is_recent and {*stock_ranges(group.adapter, latest)} == {r for r in known if r.at == latest}:
+        return
+    group.save([table, *stock_ranges(group.adapter, after(table.at, [latest]))])
 
 
 @contextlib.contextmanager

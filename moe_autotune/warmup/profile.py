@@ -25,7 +25,9 @@ def profile(team: Team, context: Context) -> None:
     """Measure the missing rows. The installed winners stay, whatever happens in this step."""
     try:
         for group in team.led:
-            if group.mode is not Mode.USE and group.adapter.runs_alone and not group.runner.failure:
+            # A paused winner's rows must stay, as it will be served again.
+            may_measure = group.mode is not Mode.USE and not group.forecast.paused
+            if may_measure and group.adapter.runs_alone and not group.runner.failure:
                 missing = _missing_points(group, context)
                 group.summary.rows_wanted = len(missing)
                 steady = [point for point in missing if point[0] not in group.summary.unstable]

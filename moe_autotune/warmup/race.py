@@ -160,7 +160,7 @@ class _GroupRace:
         group.decisions[tokens] = decision = self._decision_of(result)
         group.summary.raced.add(tokens)
         group.summary.unstable.discard(tokens)
-        self._context.writer.add([decision])
+        group.save([decision])
         if result.final or self._is_urgent(result):
             compile_ahead(group, [decision], self._context.budget.end_of_opening)
 

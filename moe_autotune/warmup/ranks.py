@@ -33,10 +33,12 @@ class Ranks:
     def __init__(self, store: Any = None, rank: int = 0, size: int = 1, on_host: int = 1) -> None:
         """The defaults describe a process that is alone."""
         self._store, self.rank, self.size, self.on_host = store, rank, size, on_host
+        self.have_all_finished = True
+        """Whether every rank has reached the end of `together`."""
 
     def roll_call(
-        self, topics: Mapping[str, bool], to_enter: Deadline, to_announce: Deadline
-    ) -> dict[str, dict[int, bool]]:
+        self, topics: Mapping[str, T], to_enter: Deadline, to_announce: Deadline
+    ) -> dict[str, dict[int, T]]:
         """Announce our topics. Returns, by topic, what each rank that has it said about it.
 
         A rank has until `to_enter` to enter `together`. One that has entered may be busy with the
@@ -88,6 +90,7 @@ class Ranks:
             if self.size > 1:
                 self._store.set(f"done/{self.rank}", b"1")
                 if not self._wait([f"done/{rank}" for rank in range(self.size)], deadline()):
+                    self.have_all_finished = False
                     log.warn_once("another rank has not finished tuning; going on without it")
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -55,7 +55,11 @@ def warm_up(
                 race(team, context)
             install(team, context)
         profile(team, context)
-        return _summarize(team, context)
+        summaries = _summarize(team, context)
+    if ranks.have_all_finished:
+        for group in team.groups:
+            group.record_success()
+    return summaries
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """How the ranks of one server share a start's work, and come to serve the same winners."""
 
 import dataclasses
+import socket
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
 from moe_autotune.policy.forecast import Forecast
-from moe_autotune.records import Bucket, Decision
+from moe_autotune.records import Bucket, Decision, Rejection
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import id_of
 from moe_autotune.warmup.budget import Budget
@@ -38,15 +40,21 @@ class Team:
     def meet(self, groups: Sequence[GroupState]) -> None:
         """Wait for the other ranks, so that all budgets start together, and elect the leaders."""
         ranks, self._has_met = self._ranks, True
-        topics = {_topic(group): group.can_race for group in groups}
+        topics = {_topic(group): (group.can_race, _place(group)) for group in groups}
         with self._budget.engine_may_build():
             present = ranks.roll_call(topics, self._to_enter, Deadline.after(BUILDS_WAIT_S))
         if ranks.size > 1:
             self._budget.restart()
         for group in groups:
-            can_race = present[_topic(group)]
+            can_race = {rank: said[0] for rank, said in present[_topic(group)].items()}
+            sharing = [r for r, said in present[_topic(group)].items() if said[1] == _place(group)]
             group.leads = ranks.agree(f"leader/{_topic(group)}", min(can_race)) == ranks.rank
             self._racers[group] = sorted({ranks.rank, *filter(can_race.get, can_race)})
+            # Saving takes a process. `tune` may race for an hour, so its ranks all save as they go.
+            group.saves = group.leads or ranks.rank == min(sharing) or group.context.server.ahead
+            if group.saves:
+                group.save(group.unsaved)
+                group.unsaved = []
         self.groups, self.led = groups, [group for group in groups if group.leads]
 
     def hand_out(self) -> None:
@@ -97,8 +105,8 @@ class Team:
             _save_new(group, group.decisions.values())
 
     def say_served(self) -> None:
-        digests = {_topic(group): _digest(group) for group in self.groups}
-        self._ranks.publish(f"served/{self._ranks.rank}", digests)
+        served = {_topic(group): (_digest(group), group.unsaved) for group in self.groups}
+        self._ranks.publish(f"served/{self._ranks.rank}", served)
 
     def compare_tables(self) -> None:
         """Warn of ranks that serve other configs, since a leader's log speaks for all ranks."""
@@ -106,8 +114,12 @@ class Team:
         for group in self.led:
             ours, differing = _digest(group), []
             for rank in sorted(set(range(ranks.size)) - {ranks.rank}):
-                digests = ranks.receive(f"served/{rank}", deadline)
-                if ("" if digests is None else digests.get(_topic(group), ours)) != ours:
+                served = ranks.receive(f"served/{rank}", deadline)
+                theirs, unsaved = (
+                    ("", []) if served is None else served.get(_topic(group), (ours, []))
+                )
+                group.save(record for record in unsaved if isinstance(record, Rejection))
+                if theirs != ours:
                     differing.append(rank)
             group.summary.ranks_differing = len(differing)
             if differing:
@@ -135,8 +147,8 @@ class Team:
 
 def _save_new(group: GroupState, decisions: Iterable[Decision]) -> None:
     """Save another rank's decisions here too, because its cache may be on another disk."""
-    if group.mode is Mode.TUNE:
-        group.context.writer.add({*decisions} - {*group.cache.read(Decision, *group.scope)})
+    if group.mode is Mode.TUNE and group.saves:
+        group.save({*decisions} - {*group.cache.read(Decision, *group.scope)})
 
 
 def divide(buckets: Sequence[Bucket], ranks: Sequence[int]) -> dict[int, list[Bucket]]:
@@ -147,6 +159,11 @@ def divide(buckets: Sequence[Bucket], ranks: Sequence[int]) -> dict[int, list[Bu
     by_size = sorted(buckets, key=lambda bucket: bucket.tokens)
     owners = {bucket: ranks[i * len(ranks) // len(buckets)] for i, bucket in enumerate(by_size)}
     return {rank: [bucket for bucket in buckets if owners[bucket] == rank] for rank in ranks}
+
+
+def _place(group: GroupState) -> tuple[str, Path]:
+    """Ranks with the same place surely share a cache."""
+    return socket.gethostname(), group.context.settings.cache
 
 
 def _topic(group: GroupState) -> str:

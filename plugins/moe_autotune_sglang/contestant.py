@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moe_autotune.backends.checkpoint import Checkpoint
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.first_rank import Contestant
@@ -49,7 +50,9 @@ def layout_of(model_config: Any, module: Any) -> Layout:
     return Layout(shape.hidden_size, shape.up_columns, halves, by_method != by_backend)
 
 
-def contestant(checkpoint: str, model: Any, blocks: Any, group: LayerGroup) -> Contestant:
+def contestant(
+    checkpoint: Checkpoint | None, model: Any, blocks: Any, group: LayerGroup
+) -> Contestant:
     pairs = [
         (module, router)
         for block in blocks

@@ -11,7 +11,7 @@ from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
-from moe_autotune_sglang.resolution import hook_resolution
+from moe_autotune_sglang.resolution import hook_resolution, launchers_swap
 
 
 def enable(*, listed: bool) -> None:
@@ -28,6 +28,9 @@ def enable(*, listed: bool) -> None:
             )
         # Importing the model runner takes seconds, and only a scheduler needs it.
         with falling_back_to_stock():
+            from moe_autotune.store.journal import record_stops
+
+            record_stops(chosen.cache)
             hook = functools.partial(_hook_graph_capture, chosen)
             after_import(symbols.MODEL_RUNNER_MODULE, hook)
             after_import(symbols.ARGUMENTS_MODULE, functools.partial(hook_resolution, chosen))
@@ -91,4 +94,15 @@ def _hook_graph_capture(chosen: settings.Settings) -> None:
         with scheduler.around_capture(runner):
             return capture(runner, *args, **kwargs)
 
-    owner.init_cuda_graphs = hooked
+    load = symbols.load_model
+
+    @functools.wraps(load)
+    def watched(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        from moe_autotune.backends.probation import blaming
+
+        # A draft model stays on the engine's backend.
+        swap = None if runner.is_draft_worker else launchers_swap()
+        with blaming(lambda: [swap.probation] if swap else []):
+            return load(runner, *args, **kwargs)
+
+    owner.init_cuda_graphs, owner.load_model = hooked, watched

@@ -18,6 +18,7 @@ from moe_autotune.settings import BackendPolicy, Settings
 from moe_autotune_sglang import NAME, symbols
 
 if TYPE_CHECKING:
+    from moe_autotune.backends.checkpoint import Checkpoint
     from moe_autotune.backends.loading import Deployment, Swap
     from moe_autotune.engine.group import LayerGroup
 
@@ -69,7 +70,7 @@ def launchers_swap() -> "Swap | None":
 
     packed = os.environ.get(_OUTCOME)
     swap: Swap | None = pickle.loads(base64.b64decode(packed)) if packed else None
-    if swap and dist.get_rank():
+    if swap and dist.is_initialized() and dist.get_rank():
         swap.probation.entry = ""
     return swap
 
@@ -87,22 +88,22 @@ def check_backend(
         and find()
         and swap.chosen.kernel not in (g.kernel_source for g in find() if g.runs_alone)
     ):
-        swap.probation.end(passed=False)
+        swap.probation.fail()
         log.warn_once(
             f"the chosen backend does not run on {swap.chosen.kernel} here, as it did in its "
-            "race; once this server has ended, later starts keep the engine's backend"
+            "race; later starts keep the engine's backend"
         )
 
 
-def checkpoint_when_resolved() -> Callable[[], str]:
-    """Returns a function that gives the digest which a server's launcher would have computed."""
-    found: list[str] = []
+def checkpoint_when_resolved() -> Callable[[], "Checkpoint | None"]:
+    """Returns a function that gives the digests which a server's launcher would have computed."""
+    found: list[Checkpoint | None] = []
 
     def note(arguments: Any, previous: Callable[[Any], None]) -> None:
         found.append(_checkpoint(arguments))
         previous(arguments)
 
-    def digest() -> str:
+    def digest() -> "Checkpoint | None":
         symbols.verify(symbols.CHOICE)
         return found[0]
 
@@ -160,7 +161,7 @@ def _choose(arguments: Any, settings: Settings) -> None:
         return
     name = swap.chosen.backend
     if options.nnodes > 1:
-        swap.probation.end()
+        swap.probation.withdraw()
         log.warn_once(
             f"{KEEPING}, because the nodes cannot agree on another before they load; "
             f"pass --moe-runner-backend {name} on every node to take the fastest"
@@ -202,7 +203,7 @@ def _deployment(arguments: Any) -> "Deployment":
     )
 
 
-def _checkpoint(arguments: Any) -> str:
+def _checkpoint(arguments: Any) -> "Checkpoint | None":
     from moe_autotune.backends.checkpoint import checkpoint_of
 
     model, options = symbols.model_config_of(arguments), symbols.resolving_view(arguments)

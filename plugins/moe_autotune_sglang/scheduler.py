@@ -59,10 +59,11 @@ class Scheduler:
     @contextlib.contextmanager
     def around_capture(self, runner: Any) -> Iterator[None]:
         model = None
-        with falling_back_to_stock():
-            model = _loaded_model(runner)
-            self._tuner.before_capture(model)
-        yield
+        with self._tuner.watching():
+            with falling_back_to_stock():
+                model = _loaded_model(runner)
+                self._tuner.before_capture(model)
+            yield
         with falling_back_to_stock():
             if model and not model.is_draft and not dist.get_rank():
                 check_backend(self._settings, self._tuner.swap, model.find)

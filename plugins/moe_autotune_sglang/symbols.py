@@ -27,6 +27,7 @@ SERVER = {
     "ServerArgs": Name("sglang.srt.server_args:ServerArgs"),
     "ModelRunner": Name(_RUNNER),
     "init_cuda_graphs": Name(f"{_RUNNER}.init_cuda_graphs"),
+    "load_model": Name(f"{_RUNNER}.load_model"),
     "forward": Name(f"{_RUNNER}.forward", {"forward_batch": 1}),
     "model_context": Name(f"{_RUNNER}.model_context", since=_NEW),
     "context": Name(_CONTEXT),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moe_autotune.backends.checkpoint import Checkpoint
 from moe_autotune.offline.first_rank import Contestant
 from moe_autotune.offline.random_weights import Layout
 from moe_autotune_vllm import swapping, symbols
@@ -30,7 +31,7 @@ def layout_of(module: Any) -> Layout:
     return Layout(config.hidden_dim_unpadded or config.hidden_dim, gates * width, halves)
 
 
-def contestant(checkpoint: str, model: Any, loaded: Sequence[Any]) -> Contestant:
+def contestant(checkpoint: Checkpoint | None, model: Any, loaded: Sequence[Any]) -> Contestant:
     symbols.verify(symbols.CHOICE)
     routers = {m.routed_experts: m.router for m in model.modules() if hasattr(m, "routed_experts")}
     # A layer that routes by the token's id cannot be run from logits.

@@ -2,15 +2,19 @@
 
 import functools
 import importlib.util
+import inspect
 import logging
 import os
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.engine.boundary import falling_back_to_stock
+from moe_autotune.engine.after_import import after_import
+from moe_autotune.engine.boundary import falling_back_to_stock, logging_errors
 from moe_autotune.monitor import metrics
-from moe_autotune.settings import SWITCH, load_settings
+from moe_autotune.settings import SWITCH, Settings, load_settings
 from moe_autotune_vllm import NAME, is_listed, symbols
+
+_STOPS_UNKNOWN = "a stop of this start would count as a crash"
 
 
 def enable(flag: object, *, listed: bool) -> None:
@@ -22,6 +26,7 @@ def enable(flag: object, *, listed: bool) -> None:
             _hook_worker_start()
             _send_settings_to_ray_workers()
             metrics.collect_from_workers()
+            after_import(symbols.LAUNCHER_MODULE, _hook_engine_start)
 
 
 def _send_settings_to_ray_workers() -> None:
@@ -32,15 +37,37 @@ def _send_settings_to_ray_workers() -> None:
         os.environ[name] = ",".join([*prefixes, SWITCH])
 
 
+def _settings_of(vllm_config: Any) -> Settings | None:
+    config = vllm_config.additional_config
+    return load_settings(config.get(NAME) if isinstance(config, dict) else None, listed=is_listed())
+
+
+@functools.cache
+@logging_errors(_STOPS_UNKNOWN)
+def _hook_engine_start() -> None:
+    """By the time that it starts the engine's processes, the launcher has set its own handlers."""
+    start = symbols.EngineProcesses.__init__
+
+    @functools.wraps(start)
+    def hooked(*args: Any, **kwargs: Any) -> None:
+        with logging_errors(_STOPS_UNKNOWN):
+            from moe_autotune.store.journal import record_stops
+
+            config = inspect.signature(start).bind(*args, **kwargs).arguments["vllm_config"]
+            if settings := _settings_of(config):
+                record_stops(settings.cache)
+        start(*args, **kwargs)
+
+    symbols.EngineProcesses.__init__ = hooked
+
+
 @functools.cache
 def _hook_worker_start() -> None:
     init_device = symbols.WorkerWrapperBase.init_device
 
     @functools.wraps(init_device)
     def hooked(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        config = wrapper.vllm_config.additional_config
-        flag = config.get(NAME) if isinstance(config, dict) else None
-        settings = load_settings(flag, listed=is_listed())
+        settings = _settings_of(wrapper.vllm_config)
         result = init_device(wrapper, *args, **kwargs)
         if settings is not None:
             with falling_back_to_stock():

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.backends.checkpoint import checkpoint_of
+from moe_autotune.backends.checkpoint import Checkpoint, checkpoint_of
 from moe_autotune.backends.loading import Deployment, Swap
 from moe_autotune.engine.boundary import KEEPING, keeping_the_backend
 from moe_autotune.errors import UnsupportedError, describe
@@ -48,7 +48,7 @@ def deployment_of(worker: Any) -> Deployment:
     )
 
 
-def checkpoint(config: Any) -> str:
+def checkpoint(config: Any) -> Checkpoint | None:
     model, layout = config.model_config, config.parallel_config
     ranks = layout.tensor_parallel_size
     options = model.quantization, model.dtype, ranks, ranks > 1 and layout.enable_expert_parallel
@@ -148,6 +148,8 @@ class Swapping:
             log.warn_once(
                 f"{KEEPING}, because it differs from the default backend of the stored race"
             )
+        if not self._has_swapped:
+            self._swap.probation.withdraw()
 
     def _swap_if_raced(self, layer: Any) -> None:
         """A draft model's layers, or unquantized ones, may differ from the layer that was raced."""
@@ -162,6 +164,8 @@ class Swapping:
                 return
         if why := why_unraced(modules_being_built()) or self._refusal(layer):
             self._was_refused = True
+            if not self._has_swapped:
+                self._swap.probation.withdraw()
             log.warn_once(f"{KEEPING}, because {why}")
             return
         # The compiled graph holds the backend's padding, and vLLM hashes only its own flag.

@@ -24,6 +24,8 @@ SERVER = {
     "gpu_worker": Name("vllm.v1.worker.gpu_worker"),
     "kernel_warmup": Name("vllm.v1.worker.gpu_worker:kernel_warmup", {"worker": 0}),
     "warm_up_model": Name("vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"),
+    "load_model": Name("vllm.v1.worker.gpu_worker:Worker.load_model"),
+    "profile": Name("vllm.v1.worker.gpu_worker:Worker.determine_available_memory"),
     "shutdown": Name("vllm.v1.worker.gpu_worker:Worker.shutdown"),
     "get_draft_model": Name("vllm.v1.worker.gpu_worker:Worker.get_draft_model"),
     "model_runner": Name("vllm.v1.worker.gpu.model_runner"),
@@ -72,6 +74,9 @@ CHOICE = {
 }
 """This name is needed only to race backends, or to choose one."""
 
+LAUNCHER_MODULE = "vllm.v1.engine.utils"
+LAUNCHER = {"EngineProcesses": Name(f"{LAUNCHER_MODULE}:CoreEngineProcManager")}
+
 OFFLINE = {
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
     "init_workspace": Name("vllm.v1.worker.workspace:init_workspace_manager"),
@@ -84,6 +89,7 @@ OFFLINE = {
 """These names are needed only by `tune`."""
 
 _OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
+_OPTIONAL["a stopped start counts as a crash"] = LAUNCHER
 POINTS = HookPoints("vLLM", (0, 30), SERVER, _OPTIONAL, unchecked=CHOICE)
 verify = POINTS.verify
 

@@ -92,7 +92,7 @@ def _around_kernel_warmup(state: _State, worker: Any, original: Callable[[], Non
 
 def _around_warmup(state: _State, worker: Any, original: Callable[[], object]) -> object:
     """Counting starts last, as the engine's warmup steps pass through the model runner too."""
-    result = original()
+    result = _watched(state, worker, original)
     with falling_back_to_stock():
         if state.swapping:
             state.swapping.end()
@@ -100,6 +100,11 @@ def _around_warmup(state: _State, worker: Any, original: Callable[[], object]) -
         if state.model and (counter := state.tuner.after_capture(state.model)):
             count_steps(worker, counter)
     return result
+
+
+def _watched(state: _State, worker: Any, original: Callable[[], object]) -> object:
+    with state.tuner.watching():
+        return original()
 
 
 def _around_shutdown(state: _State, worker: Any, original: Callable[[], None]) -> None:
@@ -112,6 +117,8 @@ def _around_shutdown(state: _State, worker: Any, original: Callable[[], None]) -
 def _hook_worker_class() -> None:
     module, worker = symbols.gpu_worker, symbols.gpu_worker.Worker
     _hook(module, "kernel_warmup", _around_kernel_warmup)
+    _hook(worker, "load_model", _watched)
+    _hook(worker, "determine_available_memory", _watched)
     _hook(worker, "compile_or_warm_up_model", _around_warmup)
     _hook(worker, "shutdown", _around_shutdown)
 

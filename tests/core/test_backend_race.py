@@ -1,5 +1,10 @@
 """How a backend race deals with its trials, and what it gives each of them."""
 
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -10,19 +15,24 @@ import torch
 from moe_autotune.backends import trials
 from moe_autotune.backends.ahead import Job
 from moe_autotune.backends.backend_curve import why_wrong
+from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.backends.tactic_tuning import by_urgency
+from moe_autotune.cli.options import stop_as_on_ctrl_c
+from moe_autotune.deadline import Deadline
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import Layout, fill
 from moe_autotune.policy.traffic import Load
 from moe_autotune.server import unwatched
 from moe_autotune.settings import Settings
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
 from tests import ROOT
-from tests.samples import MIXTRAL
+from tests.samples import MIXTRAL, curve
 
 TRIAL = f"""
-import os, pickle, subprocess, sys, time
+import os, pickle, shutil, subprocess, sys, time
 sys.path.insert(0, {str(ROOT)!r})
 from moe_autotune.backends.trial import OUTCOME, TASK, Outcome
 from tests.samples import curve
@@ -35,22 +45,57 @@ if job.target.model == f"{{name}} is cut short":
 if name == "crashes" or job.target.model == "broken":
     print("an illegal instruction", flush=True)
     os.kill(os.getpid(), 9)
-if name == "hangs":
-    open(job.target.model, "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
+open(job.settings.cache.with_name("tried"), "a").write(name + " ")
+if name in ("hangs", "builds") and not job.settings.cache.with_name("built").exists():
+    # As ninja does, it gives its child a process group of its own.
+    program = job.settings.cache.with_name("ninja" if name == "builds" else "sleep")
+    os.symlink(shutil.which("sleep"), program)
+    child = subprocess.Popen([program, "600"], process_group=0)
+    job.settings.cache.with_name("pids").write_text(f"{{os.getpid()}} {{child.pid}}")
     time.sleep(600)
+if name == "fills the disk":
+    sys.exit(open(OUTCOME, "wb") and "No space left on device")
 pickle.dump("it is refused" if name == "refused" else result, open(OUTCOME, "wb"))
 """
 """A trial in which each backend does what its name says. The engine tests run the real one."""
 
 
-def race(monkeypatch, model, *rivals):
-    monkeypatch.setattr(trials, "COMMAND", [sys.executable, "-c", TRIAL, *rivals])
-    job = Job("vllm", Target(str(model), 1, 1, "", "best", False), Settings(Path(), 0.01), (), None)
-    return [outcome.curve for outcome in trials.race_backends(job, unwatched)]
+@pytest.fixture
+def race(monkeypatch, tmp_path):
+    def race(model, *rivals):
+        monkeypatch.setattr(trials, "COMMAND", [sys.executable, "-c", TRIAL, *rivals])
+        target = Target(model, 1, 1, "", "best", False)
+        job = Job("vllm", target, Settings(tmp_path / "cache", 0.01), (), None)
+        race.curves, race.unfinished = trials.race_backends(job, unwatched)
+        return race.curves
+
+    return race
 
 
-def test_a_backend_that_crashes_or_is_refused_loses_and_the_others_go_on(monkeypatch):
-    curves = race(monkeypatch, "model", "crashes", "refused", "twin", "works")
+@pytest.fixture
+def hung(monkeypatch, tmp_path):
+    """A trial's time is up once it has hung, however slowly this host starts it."""
+    lines, noted = trials._lines, tmp_path / "pids"
+
+    def until_it_hangs(process, output, deadline):
+        while process.poll() is None and not (noted.exists() and noted.read_text()):
+            time.sleep(0.02)
+        yield from lines(process, output, deadline)
+        if noted.exists():
+            noted.rename(tmp_path / "hung")
+
+    monkeypatch.setattr(trials, "_lines", until_it_hangs)
+    monkeypatch.setattr(trials, "LEAST_BUILD_S", 0)
+    return tmp_path / "hung"
+
+
+def still_running(noted):
+    states = (Path(f"/proc/{process}/cmdline") for process in noted.read_text().split())
+    return [state for state in states if state.exists() and state.read_text()]
+
+
+def test_a_backend_that_crashes_or_is_refused_loses_and_the_others_go_on(race):
+    curves = race("model", "crashes", "refused", "twin", "works")
     assert {curve.backend: curve.problem for curve in curves} == {
         "auto": "",
         "crashes": "it crashed with signal 9; its last line was: an illegal instruction",
@@ -61,34 +106,78 @@ def test_a_backend_that_crashes_or_is_refused_loses_and_the_others_go_on(monkeyp
 
 
 @pytest.mark.parametrize(("cut_short", "is_trusted"), [("auto", False), ("works", True)])
-def test_no_rival_beats_a_default_whose_tuning_was_cut_short(monkeypatch, cut_short, is_trusted):
+def test_no_rival_beats_a_default_whose_tuning_was_cut_short(race, cut_short, is_trusted):
     """The reason is stored as the rival's problem, which earlier releases obey too."""
-    default, refused, rival = race(monkeypatch, f"{cut_short} is cut short", "refused", "works")
+    default, refused, rival = race(f"{cut_short} is cut short", "refused", "works")
     assert (default.problem, refused.problem) == ("", "it is refused")
     assert rival.problem == ("" if is_trusted else DEFAULT_UNTUNED)
 
 
-def test_a_backend_that_hangs_is_ended_with_all_that_it_started(monkeypatch, tmp_path):
-    lines, noted = trials._lines, tmp_path / "pid"
-
-    def until_it_hangs(process, output, deadline):
-        """The time is up once the trial has hung, however slowly this host starts it."""
-        while process.poll() is None and not (noted.exists() and noted.read_text()):
-            time.sleep(0.02)
-        return lines(process, output, deadline)
-
-    monkeypatch.setattr(trials, "_lines", until_it_hangs)
-    monkeypatch.setattr(trials, "LEAST_BUILD_S", 0)
-    _, hung = race(monkeypatch, noted, "hangs")
-    assert hung.problem.startswith("it did not finish in")
-    state = Path(f"/proc/{noted.read_text()}/cmdline")
-    time.sleep(0.2)
-    assert not state.exists() or not state.read_text()
+def test_a_backend_that_hangs_loses_and_is_ended_with_all_that_it_started(race, hung):
+    assert race("model", "hangs")[1].problem.startswith("it did not finish in")
+    assert not still_running(hung)
 
 
-def test_a_race_whose_default_fails_is_an_error(monkeypatch):
+def test_a_build_that_runs_out_of_time_is_no_loss_and_the_next_run_tries_only_that(
+    race, hung, tmp_path, caplog
+):
+    assert [each.backend for each in race("model", "works", "builds")] == ["auto", "works"]
+    assert race.unfinished == 1 and "builds was still building" in caplog.text
+    assert not still_running(hung)
+    (tmp_path / "built").touch()
+    assert [each.problem for each in race("model", "works", "builds")] == ["", "", ""]
+    race("model", "works", "builds")
+    tried = "auto works builds", "auto builds", "auto works builds"
+    assert (tmp_path / "tried").read_text().strip() == " ".join(tried)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_an_interrupted_race_leaves_nothing_running_and_keeps_its_curves(race, tmp_path, name):
+    def tune():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop_as_on_ctrl_c()
+        with contextlib.suppress(KeyboardInterrupt):
+            race("model", "works", "refused", "builds")
+
+    process, noted = multiprocessing.get_context("fork").Process(target=tune), tmp_path / "pids"
+    process.start()
+    while process.is_alive() and not (noted.exists() and noted.read_text()):
+        time.sleep(0.02)
+    os.kill(process.pid, signal.Signals[name])
+    process.join()
+    deadline = Deadline.after(30)
+    while still_running(noted) and not deadline.passed:
+        time.sleep(0.02)
+    assert not still_running(noted)
+    assert not backend_races(read_cache(tmp_path / "cache")), "no server goes by half a race"
+
+    (tmp_path / "built").touch()
+    race("model", "works", "refused", "builds")
+    assert (tmp_path / "tried").read_text().split()[4:] == ["auto", "builds"]
+    (saved,) = backend_races(read_cache(tmp_path / "cache"))
+    assert {*saved} == {*race.curves} and len(saved) == 4
+
+
+def test_a_trial_that_cannot_write_its_outcome_costs_only_itself(race):
+    _, lost, rival = race("model", "fills the disk", "works")
+    assert "No space left on device" in lost.problem and not rival.problem
+
+
+def test_a_new_race_replaces_one_from_a_clock_that_was_ahead(race, tmp_path):
+    ahead = [curve(name, at=time.time() + 3600) for name in ("auto", "works")]
+    update_cache(tmp_path / "cache", Cache(ahead))
+    assert [race("model", "works")] == backend_races(read_cache(tmp_path / "cache"))
+
+
+def test_the_long_build_of_cutlass_is_announced_before_it_begins(race, caplog):
+    caplog.set_level(logging.INFO)
+    race("model", "flashinfer_cutlass")
+    assert caplog.text.index("flashinfer-jit-cache") < caplog.text.index("backend flashinfer_cut")
+
+
+def test_a_race_whose_default_fails_is_an_error(race):
     with pytest.raises(UnsupportedError, match="own backend could not be timed: it crashed"):
-        race(monkeypatch, "broken", "works")
+        race("broken", "works")
 
 
 def test_a_backends_output_may_round_differently_but_not_differ():

@@ -12,16 +12,18 @@ from torch.distributed import HashStore
 
 from moe_autotune.backends import agreement
 from moe_autotune.backends.agreement import decide_together
-from moe_autotune.backends.checkpoint import checkpoint_of, installed_libraries
+from moe_autotune.backends.checkpoint import Checkpoint, checkpoint_of, installed_libraries
 from moe_autotune.backends.loading import Deployment, decide
 from moe_autotune.errors import SettingError
 from moe_autotune.settings import BackendPolicy, Mode, Settings, load_settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
 from moe_autotune.warmup.ranks import Ranks
+from tests.forecasts import die_during
 from tests.samples import ENVIRONMENT, NOW, curve
 
-SERVER = Deployment("vllm", "0.35.0", ENVIRONMENT.device, "a checkpoint", "/models/my model", tp=2)
+CHECKPOINT = Checkpoint("a checkpoint", "as served")
+SERVER = Deployment("vllm", "0.35.0", ENVIRONMENT.device, CHECKPOINT, "/models/my model", tp=2)
 
 
 def race(settings, rival_ms=0.8, **changes):
@@ -68,7 +70,7 @@ def test_a_backends_name_is_no_value_of_the_setting():
         load_settings(listed=True, environ={"MOE_AUTOTUNE_BACKEND": "triton"})
 
 
-@pytest.mark.parametrize("change", [{"checkpoint": "another"}, {"device": "NVIDIA B200"}])
+@pytest.mark.parametrize("change", [{"checkpoint": ("another", "one")}, {"device": "NVIDIA B200"}])
 def test_without_a_race_the_log_gives_the_command_that_makes_one(best, caplog, change):
     assert decide(replace(best, workload="chat"), replace(SERVER, **change)) is None
     (line,) = caplog.messages
@@ -98,14 +100,14 @@ def test_an_operators_flag_and_mode_observe_keep_the_engines_backend(best, caplo
 
 
 def test_a_model_without_experts_gets_no_line(best, caplog):
-    assert decide(best, replace(SERVER, checkpoint="")) is None and not caplog.messages
+    assert decide(best, replace(SERVER, checkpoint=None)) is None and not caplog.messages
 
 
 def test_after_a_failed_start_the_engines_backend_is_kept_until_the_next_race(best, caplog):
-    decide(best, SERVER).probation.end()
+    decide(best, SERVER).probation.withdraw()
     running = decide(best, SERVER)
-    decide(best, SERVER).probation.end()  # A replica that is still starting has not failed.
-    running.probation.end(passed=False)
+    decide(best, SERVER).probation.withdraw()  # A replica that is still starting has not failed.
+    die_during(running.probation)
     assert decide(best, SERVER) is None
     assert "an earlier start on triton did not finish" in caplog.text
     race(best, at=NOW + 1)
@@ -172,4 +174,14 @@ def test_a_checkpoints_digest_depends_on_its_moe_layers_alone():
     assert digest() == digest(_name_or_path="a fine-tune", max_position_embeddings=9)
     others = digest(2), digest(hidden_size=32), digest(quantization_config={"bits": 4})
     assert len({digest(), *others}) == 4
-    assert digest(num_local_experts=None) == ""
+    assert digest(num_local_experts=None) is None
+    tuned = digest(router_aux_loss_coef=0.02), digest(output_router_logits=True)
+    assert {each.served for each in tuned} == {digest().served} != {digest(2).served}
+    assert digest(router_aux_loss_coef=0.02).whole == "d53634d802b11128", "earlier releases' key"
+
+
+def test_a_fine_tune_takes_the_race_of_its_model(best):
+    fine_tune = replace(SERVER, checkpoint=CHECKPOINT._replace(whole="another"))
+    assert decide(best, fine_tune) is None
+    race(best, at=NOW + 1, served_checkpoint=CHECKPOINT.served)
+    assert decide(best, fine_tune).chosen.backend == "triton"

@@ -18,13 +18,14 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.observed import band_of, step_sums
-from moe_autotune.policy.traffic import compact, weighted_gain
+from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import Decision, Measurement, Routing, Start, Table, Traffic
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import Journal
+from moe_autotune.store.spool import compact
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.saving import in_saver

@@ -10,6 +10,7 @@ from moe_autotune.records import WITHOUT_DEEP_GEMM, Decision, Rejection
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
+from moe_autotune.store.deaths import Ending
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.journal import Journal
 from moe_autotune.warmup.ranks import Ranks
@@ -63,5 +64,5 @@ def test_what_was_barred_under_the_former_key_stays_barred(run, cache, old, caus
     elif cause == "rejection":
         update_cache(cache, Cache([Rejection(FORMER, SHAPE, OLD, "its output differs", NOW)]))
     else:
-        Journal(cache, FORMER, SHAPE).record_fault(OLD)
+        Journal(cache, FORMER, SHAPE).record_failure(OLD, Ending.DEVICE_FAULT)
     assert set(WithoutNvcc().start(cache, pin=(old,)).winners.values()) == {ALSO_OLD}

@@ -9,6 +9,7 @@ import pytest
 
 from moe_autotune.errors import CacheError, DeviceLostError
 from moe_autotune.policy.suspects import QUARANTINE_S, Suspects
+from moe_autotune.store.deaths import Ending
 from moe_autotune.store.journal import Journal
 from tests import forecasts
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, WINNER
@@ -50,22 +51,22 @@ def test_a_candidate_that_another_replica_is_running_is_no_suspect(journal):
 def test_one_death_bars_a_candidate_for_a_week_only(journal):
     die_running(journal, NOW)
     die_running(journal, NOW + 5)  # a replica that was killed with it
-    assert suspects(journal, NOW + QUARANTINE_S - 1) == Suspects(frozenset([WINNER]))
+    assert suspects(journal, NOW + QUARANTINE_S - 1).candidates == {WINNER}
     assert suspects(journal, NOW + QUARANTINE_S) == Suspects(released={WINNER: NOW + QUARANTINE_S})
 
 
 def test_a_death_after_the_quarantine_bars_it_for_good(journal):
     die_running(journal, NOW)
     die_running(journal, NOW + QUARANTINE_S + 1)
-    assert suspects(journal, NOW + 100 * QUARANTINE_S).barred == {WINNER}
+    assert suspects(journal, NOW + 100 * QUARANTINE_S).candidates == {WINNER}
 
 
 def test_a_device_fault_bars_it_for_good_at_once(journal):
     with pytest.raises(DeviceLostError), journal.on_record(WINNER):
         raise DeviceLostError
-    assert suspects(journal, time.time()).barred == {WINNER}
-    journal.record_fault(WINNER)
-    assert suspects(journal, time.time() + 100 * QUARANTINE_S) == Suspects(frozenset([WINNER]))
+    assert suspects(journal, time.time()).candidates == {WINNER}
+    journal.record_failure(WINNER, Ending.DEVICE_FAULT)
+    assert suspects(journal, time.time() + 100 * QUARANTINE_S).candidates == {WINNER}
 
 
 def test_a_death_counts_in_its_own_environment_only(journal, tmp_path):

@@ -70,3 +70,12 @@ def test_a_cache_past_the_size_limit_can_still_be_pruned(run, cache, monkeypatch
     monkeypatch.setattr(file, "MAX_BYTES", 5000)
     assert "cache prune" in run("show", records=[*records, decision(at=NOW + 1)]).error
     assert not run(*PRUNE).error and not run("show").error
+
+
+@pytest.mark.parametrize("wrong_at", [4e9, 1000])
+def test_a_wrong_clock_drops_no_version_in_use(run, cache, wrong_at):
+    old, new, undated = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in "123")
+    records = [decision(environment=old), decision(32, environment=old, at=wrong_at)]
+    records += [decision(environment=new, at=NOW + 1), decision(environment=undated, at=wrong_at)]
+    assert not run("cache", "prune", "--keep-versions", 1, records=records).error
+    assert {d.environment for d in read_cache(cache).read(Decision)} == {new, undated}

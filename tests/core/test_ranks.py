@@ -19,7 +19,7 @@ def test_each_topic_has_one_leader_whose_first_word_counts(ranks):
     assert ranks[0].roll_call({"a": True}, NOW, NOW) == {"a": {0: True}}
     present = ranks[1].roll_call({"a": False, "b": True}, NOW, NOW)
     assert present == {"a": {0: True, 1: False}, "b": {1: True}}
-    assert [ranks[1].elect("a", 0), ranks[0].elect("a", 0), ranks[1].elect("a", 1)] == [0, 1, 0]
+    assert [ranks[r].agree("a", p) for r, p in ((1, 0), (0, 0), (1, 1))] == [0, 0, 0]
     assert ranks[0].receive("a", Deadline.after(0)) is None
     ranks[1].publish("a", b"decisions")
     ranks[1].publish("a", b"nothing")

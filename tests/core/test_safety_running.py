@@ -145,7 +145,7 @@ def test_a_candidate_that_faults_the_device_stops_the_start_and_is_barred_for_go
     with pytest.raises(DeviceLostError, match="while running m8"):
         layer.start(cache)
     much_later = time.time() + 2 * QUARANTINE_S
-    assert suspects(cache, ENVIRONMENT, SHAPE, much_later).barred == {FASTEST}
+    assert suspects(cache, ENVIRONMENT, SHAPE, much_later).candidates == {FASTEST}
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -156,7 +156,9 @@ def test_ten_minutes_after_tuning_only_traffic_is_merged_again(cache, monkeypatc
     (saving := saver.Saver(cache)).save(Cache([decision(), traffic]))
     cache.unlink()
     saving.save(Cache([dataclasses.replace(traffic, writer="b")]))
-    assert (saved(cache), len(read_cache(cache).read(Traffic))) == ([], 2)
+    time.sleep(saving.fold_in_s or 0), saving.fold()
+    (summed,) = read_cache(cache).read(Traffic)
+    assert (saved(cache), summed.counts) == ([], ((1, 1, 2),))
 
 
 def test_a_serving_counter_lets_go_of_the_gil_between_token_counts(monkeypatch):

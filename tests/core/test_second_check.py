@@ -113,7 +113,7 @@ def test_a_kill_during_the_second_comparison_is_in_the_crash_journal(cache, tmp_
 
     cache_winners(cache, BOTH)
     Watched(copy_journal).start(cache)
-    assert suspects(after_kill.folder.with_suffix(""), ENVIRONMENT, SHAPE).barred == {FASTEST}
+    assert suspects(after_kill.folder.with_suffix(""), ENVIRONMENT, SHAPE).candidates == {FASTEST}
 
 
 def test_a_pinned_table_comes_back_after_one_difference_and_a_ban_still_holds(run, cache):

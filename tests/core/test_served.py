@@ -26,6 +26,7 @@ from moe_autotune.records import (
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
+from moe_autotune.store.deaths import Ending
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.journal import Journal
 from tests.core.simulated import Simulated, use_clock
@@ -66,7 +67,7 @@ class Case:
             then = replace(where, engine_version=self.rejected_on)
             records.append(Rejection(then, self.shape, self.winner, self.rejection, NOW))
         if self.crashed:
-            Journal(cache, where, self.shape).record_fault(self.winner)
+            Journal(cache, where, self.shape).record_failure(self.winner, Ending.DEVICE_FAULT)
         cache.write_bytes(Cache(records).to_bytes())
         return where
 

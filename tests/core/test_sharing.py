@@ -10,12 +10,14 @@ import pytest
 
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import CacheError, describe
-from moe_autotune.records import Decision
+from moe_autotune.records import Decision, Traffic
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.deaths import Ending
 from moe_autotune.store.file import read_cache, update_cache, verify_usable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.lock import lock_of, locked
+from moe_autotune.store.spool import Spool
 from tests.core.simulated import Simulated, use_clock
 from tests.forecasts import suspects
 from tests.samples import ENVIRONMENT, MIXTRAL, WINNER, candidate, decision
@@ -56,14 +58,23 @@ def as_user(user, work, *arguments):
     return receiver.recv()
 
 
+@needs_root
+def test_a_folder_that_root_has_made_for_the_cache_does_not_lock_the_server_out(shared):
+    give(shared.parent, ANN, ANN, 0o755)
+    cache = shared.parent / "new/deeper/cache"
+    assert as_user(ROOT, use, cache, 1) == as_user(ANN, use, cache, 2) == ""
+
+
 def use(cache, tokens):
     """Do all that a start does on disk, and find what the earlier users have left."""
     verify_usable(cache)
     journal = Journal(cache, ENVIRONMENT, MIXTRAL)
     journal.verify_writable()
+    Spool(cache).write([Traffic(MIXTRAL, "default", str(tokens), 1, (), time.time())])
+    Spool(cache).fold_if_due()
     with journal.turn(Deadline.after(0)) as has_turn, journal.on_record(WINNER):
         assert has_turn
-    journal.record_fault(candidate(group=tokens))
+    journal.record_failure(candidate(group=tokens), Ending.DEVICE_FAULT)
     assert len(suspects(cache, ENVIRONMENT, MIXTRAL).barred) == tokens
     update_cache(cache, Cache([decision(tokens)]))
     # NFS locks only a file that is open for writing.
@@ -142,13 +153,15 @@ def test_a_lock_that_is_a_link_does_not_open_its_target_to_others(cache, link):
 def test_a_candidate_that_faulted_is_not_served_through_a_link(cache, monkeypatch):
     use_clock(monkeypatch)
     faulted = Simulated(2).start(cache).winners[1]
-    Journal(cache, Simulated.environment, Simulated.shape).record_fault(faulted)
+    Journal(cache, Simulated.environment, Simulated.shape).record_failure(
+        faulted, Ending.DEVICE_FAULT
+    )
     (link := cache.with_name("link")).symlink_to(cache)
     assert faulted not in Simulated(2).start(link, mode=Mode.USE).winners.values()
 
 
 def test_an_entry_that_an_earlier_release_left_beside_a_link_still_counts(cache):
     link = cache.with_name("link")
-    Journal(link, ENVIRONMENT, MIXTRAL).record_fault(WINNER)
+    Journal(link, ENVIRONMENT, MIXTRAL).record_failure(WINNER, Ending.DEVICE_FAULT)
     link.symlink_to(cache)
-    assert suspects(link, ENVIRONMENT, MIXTRAL, time.time()).barred == {WINNER}
+    assert suspects(link, ENVIRONMENT, MIXTRAL, time.time()).candidates == {WINNER}

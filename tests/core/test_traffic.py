@@ -3,9 +3,10 @@
 import pytest
 
 from moe_autotune.monitor.counter import PERIOD_S, StepCounter
-from moe_autotune.policy.traffic import DAY_S, EXACT_COUNTS, Load, compact, summarize
-from moe_autotune.records import StepCount, Traffic
+from moe_autotune.policy.traffic import Load, summarize
+from moe_autotune.records import DAY_S, StepCount, Traffic
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.spool import EXACT_COUNTS, compact
 from tests.samples import MIXTRAL
 
 NOON = 20_000.5 * DAY_S

@@ -27,6 +27,7 @@ from moe_autotune.tuner import Tuner
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.simulated import Simulated
 from tests.dry import device
+from tests.forecasts import die_during
 from tests.samples import ENVIRONMENT, MIXTRAL
 
 LARGEST, UNTUNED = 512, -1
@@ -128,7 +129,7 @@ def test_what_one_start_has_tuned_spares_the_next_host_its_tuning(best, tmp_path
     with tuning("first"):
         tactic_at(64)
     assert len(record(best)) == 7 and record(best) == []
-    restore(best).probation.end()
+    restore(best).probation.withdraw()
     with tuning("second"):
         tactic_at(64)
     assert SmallRunner.launches == 0
@@ -233,14 +234,14 @@ def test_tactics_of_other_library_versions_are_not_restored(best, tmp_path, capl
 
 def test_after_a_start_has_failed_with_them_the_tactics_are_left_out(best, caplog):
     tune_as_the_engine(best)
-    restore(best).probation.end(passed=False)
+    die_during(restore(best).probation)
     assert restore(best) is None and tactic_at(3) == UNTUNED
     assert "an earlier start with them did not finish" in caplog.text
 
 
 def test_one_models_failed_start_leaves_another_models_tactics_alone(best):
     tune_as_the_engine(best)
-    restore(best).probation.end(passed=False)
+    die_during(restore(best).probation)
     other = OnFlashInfer()
     other.shape = replace(other.shape, num_experts=128)
     assert restore(best, groups=[other]) and tactic_at(3) == 1

@@ -4,23 +4,28 @@ import os
 import shutil
 import signal
 import sys
+import time
 from dataclasses import replace
 
 import pytest
 
+import moe_autotune
 from moe_autotune import log
 from moe_autotune.backends import agreement, loading, tactics, trials
 from moe_autotune.backends.checkpoint import installed_libraries
 from moe_autotune.backends.loading import Swap
+from moe_autotune.backends.probation import Probation
 from moe_autotune.records import BackendCurve, Environment, LayerShape, TunedTactic
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.deaths import Change
 from moe_autotune.store.file import read_cache, update_cache
 from tests.engine.checkpoints import CONFIGS, write_with_int4_experts
+from tests.engine.engine import NAME
 from tests.engine.forks import forked
 from tests.engine.harness import ON, SAVED_S, start
 from tests.engine.test_layers import Model
 from tests.engine.test_workbench import command
-from tests.samples import NOW, curve
+from tests.samples import ENVIRONMENT, NOW, curve
 
 VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 KEEP = ON | {"MOE_AUTOTUNE_MODE": "use"}
@@ -148,7 +153,7 @@ def store_a_race_won_by(backend):
         race = {
             "environment": Environment(server.engine, server.version, "", "", server.device),
             "shape": LayerShape(8, 2, 128, 64, "float16"),
-            "checkpoint": server.checkpoint,
+            "checkpoint": server.checkpoint.whole,
             "libraries": installed_libraries(),
             "implementation": ON_TRITON,
         }
@@ -160,6 +165,56 @@ def store_a_race_won_by(backend):
         return decide(settings, server)
 
     agreement.decide = with_race
+
+
+@pytest.mark.parametrize(
+    ("how", "ending"),
+    [
+        ("SIGTERM to the launcher", None),
+        pytest.param("SIGINT to every process", None, marks=pytest.mark.full),
+        pytest.param("SIGTERM to the worker", "unexplained", marks=pytest.mark.full),
+        ("an exception", "raised"),
+    ],
+)
+def test_a_stop_while_a_proven_backend_loads_is_told_from_a_crash(
+    request, mixtral, tmp_path, how, ending
+):
+    """The launcher and the worker are processes of their own, as they are in a pod."""
+    if NAME == "sglang":
+        model, options = request.getfixturevalue("int4"), SMALL
+        shutil.copy(request.getfixturevalue("raced")[1], tmp_path)
+    else:
+        model, options = mixtral, SMALL | {"moe_backend": "auto"}
+
+    def prepare():
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if NAME == "vllm":
+            store_a_race_won_by("triton")
+
+    def end_while_loading():
+        launcher = os.getpid()
+
+        def end(*call):
+            if how == "an exception":
+                raise RuntimeError("no kernel image is available")
+            whom = {"launcher": launcher, "process": 0, "worker": os.getpid()}[how.split()[-1]]
+            os.kill(whom, signal.Signals[how.split()[0]])
+            time.sleep(600)
+
+        prepare()
+        if NAME == "vllm":
+            from vllm.model_executor.models.mixtral import MixtralForCausalLM
+        else:
+            from sglang.srt.models.mixtral import MixtralForCausalLM
+        MixtralForCausalLM.load_weights = end
+
+    assert start(model, tmp_path, BEST, before=prepare, **options).lines_with("taking the backend")
+    start(model, tmp_path, BEST, before=end_while_loading, dies=True, **options)
+    assert [*tmp_path.glob("*.journal/*.json")]
+    set_aside = moe_autotune.show(tmp_path / "cache.msgpack")["set_aside"]
+    assert [each["ending"] for each in set_aside] == ([ending] if ending else [])
+    assert all(each["flags"] for each in set_aside)
 
 
 def test_the_choice_is_made_for_the_servers_own_largest_batch(mixtral, tmp_path):
@@ -204,7 +259,8 @@ def test_only_the_raced_layer_is_swapped_and_the_compile_caches_key_changes_with
     model, shape = Model(tmp_path, "auto"), LayerShape(4, 2, 128, 128, "float16")
     config, race = get_current_vllm_config(), {"shape": shape, "implementation": ON_TRITON}
     usual = config.compile_factors().get("additional")
-    swapping = Swapping(Swap(curve(**race), curve("triton", **race), "taking it", ""), config)
+    unused = Probation(tmp_path / "cache", ENVIRONMENT, shape, Change("backend", "triton"))
+    swapping = Swapping(Swap(curve(**race), curve("triton", **race), "taking it", unused), config)
 
     def backend_of(**layer):
         return model.add(**layer).routed_experts.moe_config.moe_backend

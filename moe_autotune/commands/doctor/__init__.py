@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from moe_autotune.commands.doctor.finding import Finding
-from moe_autotune.commands.doctor.winners import Versions, cache_finding, winners_finding
+from moe_autotune.commands.doctor.winners import (
+    Versions,
+    cache_finding,
+    set_aside_findings,
+    winners_finding,
+)
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
 from moe_autotune.formats.model_config import read_model
@@ -53,6 +58,7 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
         # `_settings` has already made a finding of this error.
         path = None
     findings += [cache_finding(path, settings)] if path else []
+    findings += set_aside_findings(path) if path else []
     try:
         engine = installed.choose_engine(asked)
     except AutotuneError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.commands.doctor.finding import Finding
+from moe_autotune.commands.show import set_aside_lines
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import BackendCurve, Decision, Environment, Table
@@ -59,13 +60,23 @@ def cache_finding(path: Path, settings: Settings | None) -> Finding:
         text = f"{path} {why if path.exists() else 'does not exist'}, and mode `use` never tunes"
         return Finding("cache", "fail", f"{text}, so the server would run on stock", _FILL)
     try:
-        if mode is not Mode.USE:
-            verify_usable(path)
+        verify_usable(path)
     except CacheError as error:
+        if mode is Mode.USE:
+            text = f"{describe(error)}, so the server may save no traffic, and record no crash"
+            return Finding("cache", "note", text, f"if that is not meant, {elsewhere}")
         text = f"{describe(error)}, so only its {decisions} decisions can be served"
         return Finding("cache", "note" if decisions else "fail", text, elsewhere)
     holds = f"holds {decisions} decisions" if path.exists() else "will be created"
     return Finding("cache", "ok", f"{path} {holds}")
+
+
+def set_aside_findings(path: Path) -> list[Finding]:
+    try:
+        lines = list(set_aside_lines(NextStart(read_cache(path), Settings(path))))
+    except CacheError:
+        return []  # The finding about the cache has this error.
+    return [Finding("journal", "note", line) for line in lines]
 
 
 def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) -> Finding:

@@ -1,13 +1,14 @@
 """What a cache holds, as `show` gives it."""
 
 import dataclasses
+import math
 import time
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune.backends.forecast import BackendRace, backend_races, choice_for
 from moe_autotune.policy.bans import count_latencies
-from moe_autotune.policy.traffic import summarize
+from moe_autotune.policy.traffic import Load
 from moe_autotune.records import (
     BANNED,
     Ban,
@@ -20,8 +21,8 @@ from moe_autotune.records import (
     Traffic,
     TunedTactic,
 )
-from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
+from moe_autotune.store.deaths import BACKEND, Change, Subject
 
 if TYPE_CHECKING:
     from moe_autotune.offline.next_start import NextStart
@@ -48,17 +49,27 @@ def as_json(start: "NextStart") -> dict[str, Any]:
                 "shape": dataclasses.asdict(shape),
                 "workload": name,
                 "counts": [
-                    {"tokens": tokens, **dataclasses.asdict(load)}
-                    for tokens, load in summarize(records, time.time()).items()
+                    {"tokens": tokens, **dataclasses.asdict(load)} for tokens, load in loads.items()
                 ],
             }
-            for (shape, name), records in traffic(cache).items()
+            for (shape, name), loads in traffic(start).items()
         ],
         "imported_traffic": [dataclasses.asdict(t) for t in cache.read(ImportedTraffic)],
         "imported_candidates": len(cache.read(ImportedConfig)),
         "latency_rows": sum(count_latencies(cache).values()),
         "backend_races": [_race_as_json(start, race) for race in backend_races(cache)],
         "tactics": len(cache.read(TunedTactic)),
+        "set_aside": [
+            {
+                "name": subject_name(each.subject),
+                "environment": environment and dataclasses.asdict(environment),
+                "shape": shape and dataclasses.asdict(shape),
+                "until": each.until if math.isfinite(each.until) else None,
+                "flags": each.flags,
+                "ending": each.ending.name.lower(),
+            }
+            for environment, shape, each in start.set_aside()
+        ],
     }
 
 
@@ -81,6 +92,20 @@ def _race_as_json(start: "NextStart", race: BackendRace) -> dict[str, Any]:
     }
 
 
+def subject_name(subject: Subject) -> str:
+    """Returns a candidate's id, a backend's name or "tactics". `cache retry` takes it."""
+    if isinstance(subject, Change):
+        return subject.name if subject.kind == BACKEND else subject.kind
+    return short_id(subject)
+
+
+def set_aside_lines(start: "NextStart") -> Iterator[str]:
+    for environment, shape, each in start.set_aside():
+        layer = f" on [{shape}]" if shape else ""
+        engine = f" in {environment.engine} {environment.engine_version}" if environment else ""
+        yield f"{subject_name(each.subject)}{layer}{engine}: a start with it {each.outcome}"
+
+
 def date_of(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
 
@@ -94,8 +119,6 @@ def decisions_of(
     return [(d, served[d.workload].uses(d)) for d in known]
 
 
-def traffic(cache: Cache) -> dict[tuple[LayerShape, str], list[Traffic]]:
-    by_workload = defaultdict(list)
-    for record in cache.read(Traffic):
-        by_workload[record.shape, record.name].append(record)
-    return by_workload
+def traffic(start: "NextStart") -> dict[tuple[LayerShape, str], dict[int, Load]]:
+    workloads = dict.fromkeys((record.shape, record.name) for record in start.cache.read(Traffic))
+    return {key: start.traffic(*key, with_imported=False) for key in workloads}

@@ -1,6 +1,5 @@
 """What a cache holds, as the lines that `show` prints."""
 
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,6 @@ from moe_autotune.commands import show
 from moe_autotune.formats.sizes import Sizes
 from moe_autotune.monitor.verdict import gain_text, label_with_id
 from moe_autotune.policy.bans import count_latencies
-from moe_autotune.policy.traffic import summarize
 from moe_autotune.records import (
     BANNED,
     INTERPRETER_NOTE,
@@ -36,8 +34,10 @@ _BUSIEST = 12
 @without_collection()
 def listing(start: "NextStart") -> list[str]:
     cache = start.cache
-    lines = [*_layer_groups(start), *_backend_races(start), *_traffic(cache)]
+    lines = [*_layer_groups(start), *_backend_races(start), *_traffic(start)]
     lines += _imports(cache)
+    if set_aside := list(show.set_aside_lines(start)):
+        lines += ["", "Set aside by the crash journal", *set_aside]
     return [f"Cache {start.settings.cache}", *(lines or ["It is empty."])]
 
 
@@ -110,9 +110,10 @@ def _outcome(standing: Standing, chosen: Standing) -> str:
     return f"not chosen: {standing.objection or f'{chosen.curve.backend} is faster'}"
 
 
-def _traffic(cache: Cache) -> Iterator[str]:
-    for (shape, name), records in show.traffic(cache).items():
-        if not (loads := summarize(records, time.time())):
+def _traffic(start: "NextStart") -> Iterator[str]:
+    cache = start.cache
+    for (shape, name), loads in show.traffic(start).items():
+        if not loads:
             continue
         busiest = sorted(loads, key=lambda tokens: -loads[tokens].steps)[:_BUSIEST]
         total = sum(load.steps for load in loads.values())
