@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
 .PHONY: bench-start check test-dry test-full test-gpu test-latest
-.PHONY: chromium $(ENVIRONMENTS)
+.PHONY: chromium prometheus $(ENVIRONMENTS)
 
 demo: .venv-$(ENGINE)
 	$</bin/moe-autotune demo --engine $(ENGINE)
@@ -28,7 +28,7 @@ check: lint test-core
 
 test: test-core test-tools test-vllm test-sglang test-dry
 
-test-full: test demo-oldest
+test-full: test demo-oldest prometheus
 	$(MAKE) test-vllm test-sglang test-dry MARKED=full
 
 # The tests that are marked `full` are slow variations, which only `test-full` runs.
@@ -66,6 +66,11 @@ chromium:
 	@command -v chromium || command -v chromium-browser \
 		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium >/dev/null; } \
 		|| { echo "install Chromium, in which the tests open the report"; exit 1; }
+
+prometheus:
+	@command -v prometheus \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends prometheus >/dev/null; } \
+		|| { echo "install Prometheus, which the tests point at a server"; exit 1; }
 
 test-vllm test-sglang: test-%: .venv-%
 	TEST_ENGINE=$* UV=$(abspath $(UV)) $</bin/pytest -n 2 --dist loadgroup tests/engine -m "$(MARKED)"

@@ -1,5 +1,7 @@
 """The commands as functions. Their arguments are the commands' options (docs/commands.md).
 
+`plan`, `doctor` and `tune` take a model, or the words of a server's command in its place.
+
 Each raises `AutotuneError` with a line that names the cause, or `OSError` from the file system.
 Each imports what it needs when it is called, which keeps the command line quick.
 """
@@ -23,12 +25,13 @@ if TYPE_CHECKING:
     from moe_autotune.commands.latency import Latency
     from moe_autotune.commands.plan import Plan
     from moe_autotune.commands.tune import Tuned
+    from moe_autotune.offline.server_command import ServerCommand
 
 TUNE_BUDGET_S = 3600.0
 
 
 def plan(
-    model: AnyPath,
+    model: AnyPath | Sequence[str],
     *,
     tp: int = 1,
     ep: int = 1,
@@ -44,6 +47,12 @@ def plan(
     from moe_autotune.commands import plan as command
     from moe_autotune.commands.plan.outlook import ServerOptions
 
+    if not isinstance(model, str | os.PathLike):
+        from moe_autotune.commands.plan.for_server import plan_server
+
+        server = _server(model, engine, tp, ep, quantization)
+        settings = server.settings(_optional(cache), workload.strip())
+        return plan_server(server, max_tokens, settings, engine_version, device.strip())
     options = ServerOptions(engine, engine_version, device.strip(), quantization.strip().lower())
     settings = settings_for_command(cache_path(cache), workload.strip())
     return command.plan(os.fspath(model), tp, ep, max_tokens, settings, options)
@@ -74,7 +83,7 @@ def latency(
 
 
 def tune(
-    model: AnyPath,
+    model: AnyPath | Sequence[str],
     *,
     engine: str = "",
     tp: int = 1,
@@ -96,13 +105,18 @@ def tune(
     from moe_autotune.commands import tune as command
     from moe_autotune.offline.plugin import Target
 
+    if not isinstance(model, str | os.PathLike):
+        server = _server(model, engine, tp, ep, quantization, moe_backend, trust_remote_code)
+        own = server.settings(_optional(cache), workload.strip())
+        settings = Settings(own.cache.absolute(), budget_s, workload=own.workload)
+        return command.tune_server(server, settings, tokens, max_tokens, progress)
     target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
     settings = Settings(cache_path(cache).absolute(), budget_s, workload=_name_of(workload))
     return command.tune(engine, target, settings, tokens, max_tokens, progress)
 
 
 def doctor(
-    model: AnyPath = "",
+    model: AnyPath | Sequence[str] = "",
     *,
     engine: str = "",
     tp: int = 1,
@@ -111,6 +125,7 @@ def doctor(
     moe_backend: str = "auto",
     trust_remote_code: bool = False,
     cache: AnyPath | None = None,
+    strict: bool = False,
 ) -> Diagnosis:
     """Check whether a server would be tuned here.
 
@@ -119,8 +134,13 @@ def doctor(
     from moe_autotune.commands import doctor as command
     from moe_autotune.offline.plugin import Target
 
-    target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-    return command.diagnose(engine, target, _optional(cache))
+    if isinstance(model, str | os.PathLike):
+        target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
+        diagnosis = command.diagnose(engine, target, _optional(cache))
+    else:
+        server = _server(model, engine, tp, ep, quantization, moe_backend, trust_remote_code)
+        diagnosis = command.diagnose_server(server, _optional(cache))
+    return command.Diagnosis(diagnosis.findings, strict)
 
 
 def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html") -> None:
@@ -225,6 +245,21 @@ def export(
         _optional(aiconfigurator),
         system,
     )
+
+
+def _server(words: Sequence[str], engine: str, *options: object) -> ServerCommand:
+    """`options` are those that a server's command replaces, which must be at their defaults."""
+    from moe_autotune.offline.server_command import read_command
+
+    server = read_command([os.fspath(word) for word in words])
+    if engine.lower() not in ("", server.engine.name):
+        raise InputError(f"the command starts {server.engine.title}; leave out --engine")
+    if options != (1, 1, "", "auto", False)[: len(options)]:
+        raise InputError(
+            "the server's command gives its layout, weights and backend",
+            fix="leave out --tp, --ep, --quantization, --moe-backend and --trust-remote-code",
+        )
+    return server
 
 
 def _name_of(workload: str) -> str:

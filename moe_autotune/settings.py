@@ -80,13 +80,15 @@ def named_workload() -> str:
     return _Sources(os.environ, {}).get("workload", _text) or ""
 
 
-def settings_for_command(cache: Path, workload: str = "") -> Settings:
+def settings_for_command(
+    cache: Path | None, workload: str = "", *, environ: Mapping[str, str] = os.environ
+) -> Settings:
     """Returns what a server would go by in this environment, if the plugin were on."""
-    sources = _Sources(os.environ, {})
+    sources = _Sources(environ, {})
     return Settings(
-        cache,
+        cache or sources.get("cache", _path) or _user_cache(),
         mode=Mode.USE if sources.get("mode", _mode) is Mode.USE else Mode.TUNE,
-        workload=workload or named_workload() or Settings.workload,
+        workload=workload or sources.get("workload", _text) or Settings.workload,
         pin=sources.get("pin", _digests) or Settings.pin,
     )
 

@@ -24,6 +24,7 @@ from moe_autotune.records import Environment, LayerShape
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Scope
+from moe_autotune.store.codec import storable
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
@@ -47,6 +48,8 @@ class LoadedModel:
     is_draft: bool = False
     share: float = 1.0
     """How much it may take of what earlier models have left of the budget."""
+    is_backend_named: bool = False
+    """Whether the engine's own flag names the backend."""
 
     def groups(self) -> Sequence[LayerGroup]:
         with self.context():
@@ -105,6 +108,14 @@ class Tuner:
         """End the start. Returns the counter for the engine's steps, unless it has one already."""
         if self._unmeasured is not None:
             self._warm_up(model, self._unmeasured.copy, 1)
+        if not self._reporter.about["mode"]:
+            chosen_by = "operator" if model.is_backend_named else "engine"
+            chosen_by = "plugin" if self.swap and not self.swap.probation.is_over else chosen_by
+            about = {"model": storable(model.server.model), "mode": self._settings.mode}
+            self._reporter.has_tactics = bool(
+                self._restored and not self._restored.probation.is_over
+            )
+            self._reporter.about = about | {"chosen_by": chosen_by}
         with falling_back_to_stock():
             for probation in self._probations():
                 probation.succeed()
@@ -112,6 +123,8 @@ class Tuner:
         if self._first_led:
             with logging_errors("not recording FlashInfer's tactics"):
                 self._writer.add(tactics.tuned_by_engine(self._settings, *self._first_led))
+        if self._reporter.has_failed and not self._reporter.shapes:
+            self._reporter.publish_without_steps()
         if self._counter or not self._reporter.shapes:
             return None
         self._counter = self._reporter.start()
@@ -152,6 +165,9 @@ class Tuner:
         try:
             with model.context():
                 summaries = warm_up(prepared, model.server, settings, ranks, self._writer, budget)
+        except Exception:
+            self._reporter.has_failed = True
+            raise
         finally:
             self._spent_s += budget.spent_s
         self._reporter.tuning_s = self._spent_s

@@ -60,6 +60,8 @@ def building(job: Job) -> Iterator["Built"]:
         log.warn_once("there is no GPU, so this runs on Triton's interpreter, and serves no GPU")
     installed.prepare(job.engine, device)
     largest = job.max_tokens or max([_EMULATED_TOKENS if emulated else TOKEN_GRID[-1], *job.tokens])
+    if job.target.arguments and not job.max_tokens:
+        largest = 0
     with installed.building(job.engine, found, job.target, device, largest) as built:
         yield built
 

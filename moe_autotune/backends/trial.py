@@ -52,16 +52,24 @@ class Outcome(NamedTuple):
     """Whether the backend was timed on all that its own tuning can find."""
 
 
+class NoRace(NamedTuple):
+    """The default's trial has found that the server of this command would take no rival."""
+
+    why: str
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     task: Task = pickle.loads((folder / TASK).read_bytes())
     log.logger.addHandler(logging.StreamHandler())
     log.logger.setLevel(logging.INFO)
     log.logger.propagate = False
-    result: Outcome | str
+    result: Outcome | NoRace | str
     try:
         with ahead.building(task.job) as built:
-            result = _try_backend(task, built, folder / _OUTPUTS)
+            may_skip = task.job.target.arguments and not task.earlier
+            why = _why_no_race(built) if may_skip else ""
+            result = NoRace(why) if why else _try_backend(task, built, folder / _OUTPUTS)
     except Exception as error:  # noqa: BLE001 - a backend can fail in any way
         # An engine's refusal says more than our advice on how to build the model.
         is_refusal = task.earlier and isinstance(error, AutotuneError) and error.__cause__
@@ -131,6 +139,14 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
     )
     rivals = () if task.earlier else contestant.rivals()
     return Outcome(curve, left.unfinished, rivals, is_tuned=left.is_tuned)
+
+
+def _why_no_race(built: "Built") -> str:
+    try:
+        _only_group(built)
+        return built.why_fixed or built.contestant().why_unfit
+    except UnsupportedError as error:
+        return describe(error)
 
 
 def _only_group(built: "Built") -> "LayerGroup":

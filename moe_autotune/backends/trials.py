@@ -16,7 +16,7 @@ from moe_autotune import log
 from moe_autotune.backends import flashinfer
 from moe_autotune.backends.ahead import Job
 from moe_autotune.backends.rule import against_untuned_default
-from moe_autotune.backends.trial import OUTCOME, TASK, Outcome, Task
+from moe_autotune.backends.trial import OUTCOME, TASK, NoRace, Outcome, Task
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.records import DAY_S, DEFAULT_BACKEND, BackendCurve, PendingCurve, after
@@ -44,23 +44,29 @@ class Raced(NamedTuple):
 
     curves: list[BackendCurve]
     """The default's curve, and then one for each rival that is another kernel."""
-    unfinished: int
-    """How many buckets, latency rows and backends are left for the next run."""
+    unfinished: dict[str, int]
+    """By backend, how many buckets and latency rows are left. One that is not built has 1."""
 
 
 class _StillBuildingError(UnsupportedError):
     """A trial ran out of time while it compiled, which says nothing about the backend."""
 
 
-def race_backends(job: Job, progress: Progress) -> Raced:
+def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
     """Each rival's curve is saved as it comes. The default is always timed anew."""
     budget, path = Deadline.after(job.settings.budget_s), job.settings.cache
     with tempfile.TemporaryDirectory(prefix="moe-autotune-") as name:
         first = _trial(Path(name), job, DEFAULT_BACKEND, [], _DEFAULTS_SHARE * budget.left_s)
+        if isinstance(first, NoRace):
+            return first
         if isinstance(first, str):
             raise UnsupportedError(f"the engine's own backend could not be timed: {first}")
         began, pending = _earlier_runs(read_cache(path), first.curve)
-        curves, rivals, unfinished = [first.curve], first.rivals, first.unfinished
+        curves, rivals, unfinished = (
+            [first.curve],
+            first.rivals,
+            {DEFAULT_BACKEND: first.unfinished},
+        )
         if any("flashinfer_cutlass" in rival for rival in {*rivals} - {*pending}):
             flashinfer.warn_of_long_build()
         # A rival must treat shared experts as the default does, or it would time other work.
@@ -77,8 +83,9 @@ def race_backends(job: Job, progress: Progress) -> Raced:
                 outcome = pending.get(rival) or _trial(Path(name), job, rival, curves, share_s)
             except _StillBuildingError as error:
                 log.warn_once(describe(error))
-                unfinished += 1
+                unfinished[rival] = 1
                 continue
+            assert not isinstance(outcome, NoRace)
             if isinstance(outcome, str):
                 log.info(f"{rival} loses, because {outcome}")
                 outcome = Outcome(_lost(first.curve, rival, outcome))
@@ -87,13 +94,13 @@ def race_backends(job: Job, progress: Progress) -> Raced:
                 log.info(f"leaving out {rival}, for which the engine runs {kernel} too")
                 continue
             curves.append(outcome.curve)
-            unfinished += outcome.unfinished
+            unfinished[rival] = outcome.unfinished
             if outcome.is_tuned:
                 kept = dataclasses.replace(PendingCurve(**vars(outcome.curve)), at=began + _TICK_S)
                 update_cache(path, Cache([kept]), PATIENT)
         progress(_STAGE, 1 + len(rivals), 1 + len(rivals))
     # A race that is dated after the pending curves puts an end to them.
-    at = began if unfinished else began + 2 * _TICK_S
+    at = began if any(unfinished.values()) else began + 2 * _TICK_S
     curves = [dataclasses.replace(curve, at=at) for curve in curves]
     curves = curves if first.is_tuned else [*map(against_untuned_default, curves)]
     update_cache(path, Cache(curves), PATIENT)
@@ -119,7 +126,7 @@ def _earlier_runs(cache: Cache, default: BackendCurve) -> tuple[float, dict[str,
 
 def _trial(
     folder: Path, job: Job, backend: str, earlier: list[BackendCurve], share_s: float
-) -> Outcome | str:
+) -> Outcome | NoRace | str:
     """Returns the outcome, or why there is none."""
     log.info(f"trying the backend {backend}")
     limit_s = share_s + max(share_s, LEAST_BUILD_S)
@@ -138,7 +145,7 @@ def _trial(
                 log.info(line.removeprefix(log.PREFIX))
         code, running = process.poll(), members(process.pid).values()
     with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
-        result: Outcome | str = pickle.loads((folder / OUTCOME).read_bytes())
+        result: Outcome | NoRace | str = pickle.loads((folder / OUTCOME).read_bytes())
         return textwrap.shorten(result, 300) if isinstance(result, str) else result
     if code is None and _COMPILERS.intersection(running):
         raise _StillBuildingError(

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from moe_autotune import __version__
-from moe_autotune.cli import cache, demo, doctor, export, files, latency, plan, report, show, tune
+from moe_autotune.cli import (
+    ab,
+    cache,
+    demo,
+    doctor,
+    export,
+    files,
+    latency,
+    plan,
+    report,
+    show,
+    tune,
+)
 from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
 
@@ -18,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(plan.plan, tune.tune, doctor.doctor, show.show, latency.latency, report.report),
+    *(plan.plan, tune.tune, ab.ab, doctor.doctor, show.show, latency.latency, report.report),
     *(demo.demo, export.export, files.convert, files.compare),
 ):
     app.command()(command)

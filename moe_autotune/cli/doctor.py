@@ -14,7 +14,10 @@ _ORDER = ("fail", "note", "ok")
 
 
 def doctor(
-    model: Annotated[str, typer.Argument(help="If given, its layers are built and checked.")] = "",
+    model: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- COMMAND... | MODEL]", help=options.SERVER_HELP),
+    ] = None,
     engine: options.EngineOption = "",
     tp: options.TpOption = 1,
     ep: options.EpOption = 1,
@@ -22,12 +25,13 @@ def doctor(
     moe_backend: options.BackendOption = "auto",
     trust_remote_code: options.TrustOption = False,
     cache: options.CacheOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Check that a server would be tuned here. Run it with the server's variables."""
     with options.engine_output_aside():
         diagnosis = api.doctor(
-            model,
+            options.model_or_command(model),
             engine=engine,
             tp=tp,
             ep=ep,
@@ -35,6 +39,7 @@ def doctor(
             moe_backend=moe_backend,
             trust_remote_code=trust_remote_code,
             cache=cache,
+            strict=strict,
         )
     if as_json:
         say_json({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)})
@@ -42,11 +47,13 @@ def doctor(
         hooks = [f for f in diagnosis.findings if (f.topic, f.status) == ("hook", "ok")]
         others = [found for found in diagnosis.findings if found not in hooks]
         for found in sorted(others, key=lambda found: _ORDER.index(found.status)):
-            say(f"{found.status:<5} {found.topic:<9} {found.text}")
+            status = "warn" if found.status == "note" and not found.is_harmless else found.status
+            say(f"{status:<5} {found.topic:<9} {found.text}")
             if found.fix:
                 say(f"{'':<15} fix: {found.fix}")
         if hooks:
             say(f"{'ok':<5} {'hook':<9} {len(hooks)} hook points are in place; --json lists them")
-    if failed := [finding for finding in diagnosis.findings if finding.status == "fail"]:
+    if failed := diagnosis.failures:
         first = f"{failed[0].text}; {failed[0].fix}".removesuffix("; ")
-        raise AutotuneError(f"nothing would be tuned: {first}")
+        verdict = "nothing would be tuned" if failed[0].status == "fail" else "--strict fails on"
+        raise AutotuneError(f"{verdict}: {first}")

@@ -15,6 +15,7 @@ from moe_autotune.commands.paths import expanded
 from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import InputError
 
+INTERRUPTED = 130
 _ENGINES = " or ".join(known_engines())
 _BACKEND_FLAGS = ", or ".join(f"{e.title}'s {e.backend_flag}" for e in known_engines().values())
 CacheOption = Annotated[
@@ -26,6 +27,10 @@ WorkloadOption = Annotated[
     str, typer.Option(help="The pool's name. Default: $MOE_AUTOTUNE_WORKLOAD, else default.")
 ]
 ModelArgument = Annotated[str, typer.Argument(help="A config.json, a folder or a Hugging Face id.")]
+SERVER_HELP = "The server's command, after --. Or a config.json, a folder or a Hugging Face id."
+ServerArgument = Annotated[
+    list[str], typer.Argument(metavar="-- COMMAND... | MODEL", help=SERVER_HELP)
+]
 EngineOption = Annotated[str, typer.Option(help=f"{_ENGINES}. Default: the installed one.")]
 TpOption = Annotated[
     int, typer.Option("--tp", "-tp", help="The ranks over which each expert is split.")
@@ -36,17 +41,21 @@ EpOption = Annotated[
 QuantizationOption = Annotated[str, typer.Option(help="As the server's --quantization.")]
 BackendOption = Annotated[
     str,
-    typer.Option(
-        help=f"As {_BACKEND_FLAGS}. `tune` also takes best, "
-        "which times every backend (docs/backends.md)."
-    ),
+    typer.Option(help=f"As {_BACKEND_FLAGS}. `tune` also takes best, which times every backend."),
 ]
 MaxTokensOption = Annotated[
-    int | None, typer.Option(help="The server's largest batch. Default: 16384.")
+    int | None, typer.Option(help="The server's largest batch. Default: the command's, else 16384.")
 ]
 TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the engine run the model's own code.")
 ]
+
+
+def model_or_command(words: list[str] | None) -> str | list[str]:
+    """One word is a model, unless it stands after `--` and is a whole command in quotes."""
+    words = words or [""]
+    is_quoted = sys.argv[-2:-1] == ["--"] and " " in words[0] and not Path(words[0]).exists()
+    return words if len(words) > 1 or is_quoted else words[0]
 
 
 def token_counts(given: list[str]) -> list[int]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def plan(
-    model: options.ModelArgument,
+    model: options.ServerArgument,
     tp: options.TpOption = 1,
     ep: options.EpOption = 1,
     engine: options.EngineOption = "",
@@ -35,7 +35,7 @@ def plan(
 ) -> None:
     """Say what would be tuned for a model, and what to run next. Needs no GPU and no engine."""
     made = api.plan(
-        model,
+        options.model_or_command(model),
         tp=tp,
         ep=ep,
         engine=engine,
@@ -65,10 +65,17 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
     ) + (f"; {size:,.0f} MiB a layer" if is_tunable(shape.quantization) and size >= 1 else "")
     yield from (f"Also      {other}" for other in made.other_shapes)
     yield from (f"Note      {note}" for note in made.notes)
+    if made.passed_over:
+        yield f"Not read  {' '.join(made.passed_over)}"
+    if made.left_alone:
+        yield f"Not tuned the plugin leaves this server alone: {made.left_alone}"
+        return
     if made.outlook:
-        yield from _outlook_lines(made.outlook)
+        yield from _outlook_lines(made.outlook, is_named=made.is_backend_named)
     elif made.tunable:
-        yield "Backend   it depends on the engine and the GPU; add --engine and --device"
+        yield "Backend   it depends on the engine and the GPU; add " + (
+            "--device" if made.next_command else "--engine and --device"
+        )
     else:
         yield f"Not tuned the kernels for {shape.quantization} weights are only measured"
     yield f"Buckets   {_tokens(made.buckets)}"
@@ -93,18 +100,19 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
         yield from (f"          {path.parent.name}/{path.name}" for path in paths)
     if not made.bundled:
         yield "Bundled   no engine is installed here"
+    if made.next_command:
+        yield f"Next      {made.next_command}"
 
 
-def _outlook_lines(outlook: "Outlook") -> Iterator[str]:
+def _outlook_lines(outlook: "Outlook", *, is_named: bool) -> Iterator[str]:
     yield f"Server    {outlook.engine} {outlook.engine_version} on {outlook.device}"
     if outlook.backend is None:
         yield f"Backend   unknown: {outlook.note}"
     else:
         tuned = "tunes" if outlook.tuned else "does not tune"
-        yield (
-            f"Backend   {outlook.backend}, by the defaults of "
-            f"{outlook.engine} {outlook.table_version}; the plugin {tuned} it"
-        )
+        source = f"the defaults of {outlook.engine} {outlook.table_version}"
+        source = "the command's flag" if is_named else source
+        yield f"Backend   {outlook.backend}, by {source}; the plugin {tuned} it"
         if outlook.note:
             yield f"          {outlook.note}"
     if outlook.bundled is None:

@@ -1,26 +1,28 @@
 """The arguments and the progress bar of `tune`."""
 
 import contextlib
+import dataclasses
 import logging
 import os
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moe_autotune import api, log
 from moe_autotune.cli import options
-from moe_autotune.cli.printing import printable, say
+from moe_autotune.cli.printing import printable, say, say_json
 from moe_autotune.cli.tune_backends import say_backends
-from moe_autotune.commands.paths import cache_path
+from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import AutotuneError
 from moe_autotune.server import Progress
 
-_INTERRUPTED = 130
+if TYPE_CHECKING:
+    from moe_autotune.commands.tune import Tuned
 
 
 def tune(
-    model: options.ModelArgument,
+    model: options.ServerArgument,
     engine: options.EngineOption = "",
     tp: options.TpOption = 1,
     ep: options.EpOption = 1,
@@ -34,14 +36,15 @@ def tune(
     trust_remote_code: options.TrustOption = False,
     workload: options.WorkloadOption = "",
     cache: options.CacheOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Fill the cache ahead of a server, on random weights and one GPU, or many under torchrun."""
-    path, counts = cache_path(cache), options.token_counts(tokens or [])
+    """Race the backends and tune the winner, on one GPU and with no checkpoint."""
+    counts = options.token_counts(tokens or [])
     options.stop_as_on_ctrl_c()
     try:
         with options.engine_output_aside(), _progress_bar() as progress:
             tuned = api.tune(
-                model,
+                options.model_or_command(model),
                 engine=engine,
                 tp=tp,
                 ep=ep,
@@ -52,23 +55,43 @@ def tune(
                 budget_s=budget,
                 trust_remote_code=trust_remote_code,
                 workload=workload,
-                cache=path,
+                cache=cache,
                 progress=progress,
             )
     except KeyboardInterrupt:
-        say(f"{log.PREFIX}stopped; the same command resumes from what {path} holds", err=True)
-        raise typer.Exit(_INTERRUPTED) from None
-    for group in tuned:
-        if group.backends:
-            say_backends(group)
+        say(f"{log.PREFIX}stopped; the same command resumes from what the cache holds", err=True)
+        raise typer.Exit(options.INTERRUPTED) from None
+    if tuned and as_json:
+        groups = [dataclasses.asdict(group) for group in tuned]
+        serve = [{name: each.pop(name) for name in ("variables", "command")} for each in groups]
+        say_json({**serve[0], "unfinished": sum(g.unfinished for g in tuned), "layers": groups})
+    elif tuned:
+        _say_result(
+            tuned, "has those token counts" if counts else "is complete", engine, moe_backend
+        )
     if left := sum(group.unfinished for group in tuned):
         raise AutotuneError(
             f"{left} token counts, latency rows or backends are left; see any warning above, "
             "and run the same command to resume"
         )
-    if tuned:
-        state = "has those token counts" if counts else "is complete"
-        say(f"{path} {state}; serve with MOE_AUTOTUNE=1 and MOE_AUTOTUNE_CACHE set to it")
+
+
+def _say_result(tuned: Sequence["Tuned"], state: str, engine: str, backend: str) -> None:
+    from moe_autotune.offline.server_command import shell_line
+
+    for group in tuned:
+        if group.backends:
+            say_backends(group)
+    first, state = tuned[0], "is not complete" if any(g.unfinished for g in tuned) else state
+    line = first.command or f"{shell_line(first.variables)} COMMAND"
+    if backend.lower() not in ("auto", "best"):
+        engines = [
+            e
+            for e in known_engines().values()
+            if (e.name == engine.lower() if engine else e.installed_at())
+        ]
+        line += f" {engines[0].backend_flag} {backend}"
+    say(f"The cache {state}. Serve with:", line)
 
 
 @contextlib.contextmanager

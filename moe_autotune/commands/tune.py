@@ -1,5 +1,6 @@
 """The `tune` command: makes a server's start ahead of the server, on one backend or on each."""
 
+import dataclasses
 import math
 import os
 import re
@@ -10,19 +11,24 @@ from typing import Any
 from moe_autotune import log
 from moe_autotune.backends import ahead
 from moe_autotune.backends.forecast import choice_for
-from moe_autotune.backends.rule import Choice, Standing
-from moe_autotune.backends.trials import race_backends
+from moe_autotune.backends.rule import DEFAULT_UNTUNED, Choice, Standing
+from moe_autotune.backends.trial import NoRace
+from moe_autotune.backends.trials import Raced, race_backends
+from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.plugin import Target
+from moe_autotune.offline.server_command import ServerCommand, layout_note, serving_variables
 from moe_autotune.policy.buckets import MOST_TOKENS
-from moe_autotune.records import LayerShape
+from moe_autotune.records import DEFAULT_BACKEND, LayerShape
 from moe_autotune.server import Progress
 from moe_autotune.settings import MAX_BUDGET_S, BackendPolicy, Settings
 from moe_autotune.store.file import read_cache, verify_usable
+
+_UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,10 @@ class Tuned:
     """The number of buckets and latency rows that are left. Tuning again goes on with them."""
     backends: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     """After a backend race, a row for each backend, with the default first (docs/backends.md)."""
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The variables with which a server finds these results."""
+    command: str = ""
+    """If a server's command was given, the line to serve with: that command behind `variables`."""
 
 
 def tune(
@@ -51,25 +61,86 @@ def tune(
     job = ahead.Job(installed.choose_engine(asked).name, target, settings, tokens, max_tokens)
     _check_limits(settings.budget_s, tokens, max_tokens)
     verify_usable(settings.cache)
-    if target.moe_backend.lower() == BackendPolicy.BEST:
-        return [_tune_each_backend(job, progress)]
+    if min(target.tp, target.ep) > 1 and not target.arguments:
+        log.warn_once(layout_note(target.tp, target.ep))
+    is_best = target.moe_backend.lower() == BackendPolicy.BEST
+    if is_best and _UNDER_TORCHRUN in os.environ:
+        raise InputError("backends are raced on one GPU; run --moe-backend best without torchrun")
+    if target.arguments:
+        tuned = _do_the_whole_job(job, progress)
+    elif is_best and isinstance(raced := race_backends(job, progress), Raced):
+        tuned = [_of_race(job, raced, sum(raced.unfinished.values()))]
+    else:
+        tuned = _tune_one_backend(job, progress)
+    variables = serving_variables(settings, best=is_best or bool(target.arguments))
+    return [dataclasses.replace(each, variables=variables) for each in tuned]
+
+
+def tune_server(
+    server: ServerCommand,
+    settings: Settings,
+    tokens: Sequence[int],
+    max_tokens: int | None,
+    progress: Progress,
+) -> list[Tuned]:
+    if server.flags.left_alone:
+        raise UnsupportedError(f"the plugin leaves this server alone: {server.flags.left_alone}")
+    for note in server.flags.notes:
+        log.info(note)
+    os.environ.update(server.variables)
+    tuned = tune(server.engine.name, server.target, settings, tokens, max_tokens, progress)
+    return [dataclasses.replace(each, command=server.line(each.variables)) for each in tuned]
+
+
+def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
+    """Race the backends if the server could take another, and tune the one that it will run."""
+    budget = Deadline.after(job.settings.budget_s)
+    raced: Raced | NoRace
+    if job.target.moe_backend != DEFAULT_BACKEND:
+        raced = NoRace(f"the command names {job.target.moe_backend}")
+    elif _UNDER_TORCHRUN in os.environ:
+        raced = NoRace("a race runs without torchrun")
+    else:
+        raced = race_backends(job, progress)
+    if isinstance(raced, NoRace):
+        log.info(f"racing no backends, because {raced.why}")
+        return _tune_one_backend(job, progress)
+
+    chosen, left = _choice(job, raced).chosen.curve, dict(raced.unfinished)
+    if left[chosen.backend] and not budget.passed:
+        shared = bool(chosen.shape.fused_shared) or chosen.backend == DEFAULT_BACKEND
+        target = job.target._replace(moe_backend=chosen.backend, fuse_shared=shared)
+        settings = dataclasses.replace(job.settings, budget_s=budget.left_s)
+        rest = _tune_one_backend(
+            dataclasses.replace(job, target=target, settings=settings), progress
+        )
+        left[chosen.backend] = sum(each.unfinished for each in rest)
+    # What is left of a loser's own tuning matters to no server.
+    losers = {curve.backend for curve in raced.curves} - {chosen.backend}
+    unfinished = sum(count for backend, count in left.items() if backend not in losers)
+    unjudged = sum(curve.problem == DEFAULT_UNTUNED for curve in raced.curves)
+    return [_of_race(job, raced, unfinished + unjudged)]
+
+
+def _tune_one_backend(job: ahead.Job, progress: Progress) -> list[Tuned]:
     with ahead.building(job) as built:
         left = ahead.tune_groups(job, built, progress)
     skipped = [group for group in built.groups if group.why_untuned and group not in left]
     if len(skipped) == len(built.groups):
-        raise UnsupportedError(f"nothing was tuned: {_advice(job.engine, skipped[0].why_untuned)}")
+        raise UnsupportedError(f"nothing was tuned: {_advice(job, skipped[0].why_untuned)}")
     for group in skipped:
-        log.warn_once(f"not tuned [{group.shape}]: {_advice(job.engine, group.why_untuned)}")
+        log.warn_once(f"not tuned [{group.shape}]: {_advice(job, group.why_untuned)}")
     return [Tuned(group.shape, group.environment.device, left[group].unfinished) for group in left]
 
 
-def _tune_each_backend(job: ahead.Job, progress: Progress) -> Tuned:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise InputError("backends are raced on one GPU; run --moe-backend best without torchrun")
-    curves, unfinished = race_backends(job, progress)
-    choice = choice_for(NextStart(read_cache(job.settings.cache), job.settings), curves)
+def _choice(job: ahead.Job, raced: Raced) -> Choice:
+    return choice_for(NextStart(read_cache(job.settings.cache), job.settings), raced.curves)
+
+
+def _of_race(job: ahead.Job, raced: Raced, unfinished: int) -> Tuned:
+    choice, default = _choice(job, raced), raced.curves[0]
     rows = [_row(job.engine, choice, standing) for standing in choice.standings]
-    return Tuned(curves[0].shape, curves[0].environment.device, unfinished, rows)
+    return Tuned(default.shape, default.environment.device, unfinished, rows)
 
 
 def _row(engine: EngineDescription, choice: Choice, standing: Standing) -> dict[str, Any]:
@@ -87,9 +158,11 @@ def _row(engine: EngineDescription, choice: Choice, standing: Standing) -> dict[
     }
 
 
-def _advice(engine: EngineDescription, why_untuned: str) -> str:
+def _advice(job: ahead.Job, why_untuned: str) -> str:
     """Returns the reason that a server would log, with our name for the engine's flag."""
-    flag = engine.backend_flag
+    if job.target.arguments:
+        return why_untuned
+    flag = job.engine.backend_flag
     aside = "" if flag == "--moe-backend" else f" (its `{flag}`)"
     return re.sub(rf"`{flag} (\w+)`", rf"`--moe-backend \1`{aside}", why_untuned)
 

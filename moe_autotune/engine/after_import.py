@@ -16,10 +16,10 @@ def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules or importlib.util.find_spec(name) is None:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, Watcher(name, action))
 
 
-class _Watcher:
+class Watcher:
     """An import finder that finds nothing itself, and adds a step to the loading of one module."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:

@@ -8,14 +8,17 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.kernels import Features
 from moe_autotune.records import BackendCurve, Candidate, LayerShape
 
-_RACE = "`moe-autotune tune MODEL --moe-backend best` finds the fastest backend"
+_RACE = (
+    "`moe-autotune tune -- COMMAND`, with the server's command and variables, finds the fastest"
+    " backend"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class EngineDescription:
     name: str
     """The engine's Python package, which is also its name in the cache and in `--engine`."""
     title: str
+    launchers: Sequence[str]
+    """The words by which a command starts its server, with the usual ones first."""
     entry_point_group: str
     plugins_variable: str
     """The environment variable that lists the only plugins that the engine may load."""

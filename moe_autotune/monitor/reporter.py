@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from moe_autotune import log
@@ -11,10 +12,11 @@ from moe_autotune.errors import describe
 from moe_autotune.monitor import metrics
 from moe_autotune.monitor.counter import PERIOD_S, StepCounter
 from moe_autotune.monitor.sampler import RoutingSampler
-from moe_autotune.monitor.summary import Summary
+from moe_autotune.monitor.summary import Reason, Summary, Verdict
 from moe_autotune.policy.observed import MIN_STEPS
 from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import DAY_S, LayerShape, Routing
+from moe_autotune.store.deaths import BACKEND, TACTICS, Change
 from moe_autotune.store.writer import CacheWriter
 
 _COUNTS_PER_S = 100
@@ -25,6 +27,12 @@ class Reporter:
     """Saves the traffic and routing of the groups that this rank leads, and publishes metrics."""
 
     def __init__(self, workload: str, writer: CacheWriter) -> None:
+        self.about = dict.fromkeys(("model", "mode", "chosen_by"), "")
+        """The labels that all of the server's layer groups share."""
+        self.has_tactics = False
+        self.has_failed = False
+        """Whether a start has failed as a whole, so that its groups have no summaries."""
+        self._backends: dict[LayerShape, str] = {}
         self.shapes: list[LayerShape] = []
         self.tuning_s = 0.0
         self._workload, self._writer = workload, writer
@@ -44,6 +52,7 @@ class Reporter:
         """
         if group.shape in self._served:
             return
+        self._backends[group.shape] = group.kernel_source
         self._served[group.shape] = summary
         self.shapes.append(group.shape)
         if sample_routing and not group.why_untuned:
@@ -58,6 +67,9 @@ class Reporter:
         counter.every_tick = lambda now: self._tick(counter.steps, now)
         counter.start()
         return counter
+
+    def publish_without_steps(self) -> None:
+        self._tick(dict, time.time())
 
     def save_routing(self, now: float, *, only_if_due: bool = False) -> None:
         """A band is saved as soon as it has enough steps to be used, and then every period."""
@@ -93,18 +105,28 @@ class Reporter:
 
     def _samples(self, steps: Mapping[int, int]) -> Iterator[metrics.Sample]:
         yield "tuning_seconds", {}, self.tuning_s
+        yield "restored_tactics", {}, int(self.has_tactics)
+        yield "failed_saves_total", {}, self._writer.failures
+        if self.has_failed:
+            unknown = dict.fromkeys(("layer", "backend", "device"), "")
+            failed = {"verdict": Verdict.NOT_TUNED, "reason": Reason.FAILED}
+            yield "layer_info", unknown | failed | self.about, 1
         for shape, summary in list(self._served.items()):
-            labels = {"layer": str(shape)}
+            labels, (verdict, reason) = {"layer": str(shape)}, summary.verdict
+            place = {"backend": self._backends[shape], "device": summary.environment.device}
+            outcome = {"verdict": verdict, "reason": reason}
+            yield "layer_info", labels | place | outcome | self.about, 1
             if summary.digest:
                 yield "table_info", {**labels, "digest": summary.digest}, 1
-            yield (
-                "buckets_tuned",
-                labels,
-                len({id(each) for each in paced(summary.winners.values())}),
-            )
+            yield "buckets_tuned", labels, summary.buckets_tuned
             yield "ranks_differing", labels, summary.ranks_differing
+            kinds = [s.kind if isinstance(s, Change) else "config" for s in summary.set_aside]
+            for kind in ("config", BACKEND, TACTICS):
+                yield "set_aside", {**labels, "kind": kind}, kinds.count(kind)
+            tuned_steps = sum(n for t, n in paced(steps.items()) if t in summary.winners)
+            yield "steps_total", {**labels, "config": "winner"}, tuned_steps
+            yield "steps_total", {**labels, "config": "stock"}, sum(steps.values()) - tuned_steps
             if steps:
-                tuned_steps = sum(n for t, n in paced(steps.items()) if t in summary.winners)
                 yield "tuned_step_ratio", labels, tuned_steps / sum(steps.values())
                 if not (summary.environment.interpreted or summary.pin):
                     gain = weighted_gain(shape, steps, summary.winners, paced)

@@ -1,12 +1,35 @@
 """The outcome of a start. The log, the metrics and the `tune` command all render it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from moe_autotune.policy.pins import Pin
 from moe_autotune.policy.served import Source
 from moe_autotune.records import Candidate, Decision, Environment, LayerShape
 from moe_autotune.settings import Mode
+from moe_autotune.store.deaths import Subject
+
+
+class Verdict(StrEnum):
+    """How a layer group is served. Its line in the log begins with this."""
+
+    TUNED = "tuned"
+    CACHED = "cached"
+    PINNED = "pinned"
+    NOT_TUNED = "not tuned"
+
+
+class Reason(StrEnum):
+    """Why a layer group does not serve all that it might. The metrics give these words."""
+
+    NONE = ""
+    UNSUPPORTED = "unsupported"
+    OBSERVING = "observing"
+    FAILED = "failed"
+    PIN_REFUSED = "pin refused"
+    NO_DECISION = "no decision"
+    NOT_INSTALLED = "winners not installed"
 
 
 @dataclass
@@ -42,6 +65,9 @@ class Summary:
     """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0
     """The number of other ranks that have this group, or may have it, and serve other configs."""
+    buckets_tuned: int = 0
+    """The number of buckets that serve a winner."""
+    set_aside: Sequence[Subject] = ()
     timings: int = 0
     """The number of timings that this rank took in its races."""
     rows_wanted: int = 0
@@ -49,6 +75,21 @@ class Summary:
     seconds: float = 0
     failure: str = ""
     """If this is not empty, it says why the engine could not run the group's layers."""
+
+    @property
+    def verdict(self) -> tuple[Verdict, Reason]:
+        untuned = {
+            Reason.UNSUPPORTED: self.why_untuned,
+            Reason.FAILED: self.failure and not self.winners,
+            Reason.OBSERVING: self.mode is Mode.OBSERVE,
+            Reason.PIN_REFUSED: self.is_pin_refused,
+            Reason.NO_DECISION: not (self.pin or self.decisions),
+        }
+        if reason := next((reason for reason, holds in untuned.items() if holds), None):
+            return Verdict.NOT_TUNED, reason
+        is_partial = self.digest != self.pin.table.digest if self.pin else self.not_installed
+        verdict = Verdict.PINNED if self.pin else Verdict.TUNED if self.raced else Verdict.CACHED
+        return verdict, Reason.NOT_INSTALLED if is_partial else Reason.NONE
 
     @property
     def decided(self) -> list[int]:

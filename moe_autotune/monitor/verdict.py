@@ -4,7 +4,7 @@ import functools
 
 from moe_autotune import log
 from moe_autotune.kernels import label
-from moe_autotune.monitor.summary import Summary
+from moe_autotune.monitor.summary import Reason, Summary
 from moe_autotune.policy.pins import Pin
 from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision
 from moe_autotune.settings import Mode
@@ -50,19 +50,21 @@ def _verdict(summary: Summary) -> str:
     shape, decisions = summary.shape, summary.decisions
     cost = f"{summary.timings} timings and {summary.rows_measured} latency rows"
     cost += f" in {summary.seconds:.1f} s"
-    if summary.why_untuned:
-        return f"not tuned [{shape}]: {summary.why_untuned} ({cost})"
-    if summary.mode is Mode.OBSERVE:
-        return f"not tuned [{shape}]: mode observe only counts and measures ({cost})"
-    if summary.is_pin_refused:
-        return f"not tuned [{shape}]: it has no pinned table that can be served"
+    verdict, reason = summary.verdict
+    whys = {
+        Reason.UNSUPPORTED: f"{summary.why_untuned} ({cost})",
+        Reason.OBSERVING: f"mode observe only counts and measures ({cost})",
+        Reason.PIN_REFUSED: "it has no pinned table that can be served",
+    }
+    if reason in whys:
+        return f"{verdict} [{shape}]: {whys[reason]}"
     if summary.pin:
         return _pinned(summary, summary.pin)
-    if not decisions:
-        return "\n".join([f"not tuned [{shape}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
+    if reason is Reason.NO_DECISION:
+        return "\n".join([f"{verdict} [{shape}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
     serving = sum(summary.winners.get(tokens) == d for tokens, d in decisions.items())
     headline = (
-        f"{'tuned' if summary.raced else 'cached'} [{shape}]: "
+        f"{verdict} [{shape}]: "
         f"{len(summary.decided)} of {len(summary.planned)} planned token counts are decided, and "
         f"{serving} of {len({*decisions, *summary.planned})} buckets serve a winner; "
         f"{cost}; table {summary.digest}"

@@ -49,6 +49,8 @@ class Built(NamedTuple):
     capture_sizes: Sequence[int]
     inference_mode: bool
     contestant: Callable[[], Contestant]
+    why_fixed: str = ""
+    """Why such a server would keep the engine's backend, whatever a race finds."""
 
 
 @contextlib.contextmanager

@@ -103,12 +103,15 @@ def building(
             built = stack.enter_context(plugin_of(engine).build(local, device, max_tokens))
         except AutotuneError:
             raise
+        except SystemExit as error:
+            raise InputError(f"{engine.title} refuses the server's flags; see above") from error
         except Exception as error:
             log.debug("the engine's failure in full:", exc_info=True)
             raise UnsupportedError(
                 f"{engine.name} cannot build this model ({_cause(error)})",
-                fix="give --tp, --ep, --quantization, --moe-backend and --trust-remote-code "
-                "as its server needs them",
+                fix="check the server's flags"
+                if target.arguments
+                else "give the server's own command line, after `--`",
             ) from error
         if not built.groups:
             raise UnsupportedError(f"{engine.name} does not run this model on its fused MoE layer")

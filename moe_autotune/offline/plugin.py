@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from moe_autotune.engine.defaults import Defaults
 from moe_autotune.engine.description import EngineDescription
+from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.engine.hookpoints import HookPoints
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ class Target(NamedTuple):
     trust_remote_code: bool
     fuse_shared: bool = True
     """Whether the engine may run shared experts in the routed experts' kernel."""
+    arguments: tuple[str, ...] = ()
+    """The server's own. If there are any, the engine goes by them and by no other field
+    than `moe_backend` and `fuse_shared`."""
 
     @property
     def ranks(self) -> int:
@@ -60,6 +64,27 @@ class Launch:
     environment: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Load:
+    """The requests with which `ab` loads a server."""
+
+    requests: int
+    concurrency: int
+    input_tokens: int
+    output_tokens: int
+    prompts: Sequence[str] = ()
+    """The user's own, in place of random ones of `input_tokens`."""
+
+
+class Endpoint(NamedTuple):
+    """A running server, as a benchmark client needs to know it."""
+
+    url: str
+    model: str
+    tokenizer: str
+    trust_remote_code: bool = False
+
+
 class Plugin(Protocol):
     """A plugin's module `for_commands`. Importing it must not import the engine."""
 
@@ -72,7 +97,15 @@ class Plugin(Protocol):
     def build(
         self, target: Target, device: "torch.device", tokens: int
     ) -> AbstractContextManager["Built"]:
-        """Have the engine build the model's first rank, for batches of up to `tokens`."""
+        """Have the engine build the model's first rank, for batches of up to `tokens`.
+
+        If that is 0, the largest batch is that of the server.
+        """
+
+    def read_flags(self, flags: Flags, variables: Mapping[str, str]) -> ServerFlags: ...
+
+    def benchmark_client(self, server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
+        """Returns the command of the engine's own client. It may write files beside `result`."""
 
     def demo_launch(self, setup: Setup, variables: Mapping[str, str]) -> Launch: ...
 

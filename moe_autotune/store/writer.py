@@ -38,6 +38,7 @@ class CacheWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = uuid.uuid4().hex[:12]
+        self.failures = 0
         self._waiting: list[Record] = []
         self._unsaved = Cache()
         self._process: _SavingProcess | None = None
@@ -73,6 +74,7 @@ class CacheWriter:
             except Exception as error:  # noqa: BLE001 - this thread must live on, to save later
                 log.warn_once(f"{describe(error)}; what this server learns is not being saved")
                 self._failed = True
+                self.failures += 1
             else:
                 self._unsaved, self._failed = Cache(), False
 

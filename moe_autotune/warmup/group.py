@@ -72,6 +72,7 @@ class GroupState:
         self.summary = Summary(
             *self.scope, self.mode, adapter.why_untuned, adapter.max_tokens, self.decisions
         )
+        self.summary.set_aside = list(suspects.barred)
         self.to_race: list[Bucket] = []
         """The buckets that this rank is to race, the most urgent first."""
         self.variants = Variants()

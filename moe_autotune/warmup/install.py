@@ -103,6 +103,12 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
     if winners or group.is_rescued:
         kept += _load_stock(runner, winners, deadline)
     adapter.install(_candidates(winners))
+    group.summary.buckets_tuned = len(passed)
+    if pin:
+        # A table joins neighbouring buckets that have one winner, so the cache tells them apart.
+        known = (d for d in group.cache.read(Decision, *group.scope) if d.low <= adapter.max_tokens)
+        raced = {d.tokens for d in known if min(d.tokens, adapter.max_tokens) in winners}
+        group.summary.buckets_tuned = max(len(raced), len(passed))
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
 
 

@@ -45,6 +45,7 @@ def _write(name: str, triton_version: str, rows: Mapping[int, Candidate]) -> dic
 DESCRIPTION = EngineDescription(
     name="sglang",
     title="SGLang",
+    launchers=("sglang serve", "sglang.launch_server"),
     entry_point_group="sglang.srt.plugins",
     plugins_variable="SGLANG_PLUGINS",
     empty_list_hides_plugins=False,

@@ -1,13 +1,18 @@
 """What the commands ask of SGLang, as `offline.plugin.Plugin` describes it."""
 
+import itertools
+import json
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe_autotune.offline.plugin import Launch, Setup, Target
+from moe_autotune.offline.plugin import Endpoint, Launch, Load, Setup, Target
 from moe_autotune_sglang import FLAG, emulation
 from moe_autotune_sglang.defaults import DEFAULTS as DEFAULTS
+from moe_autotune_sglang.description import DESCRIPTION
+from moe_autotune_sglang.flags import read_flags as read_flags
 from moe_autotune_sglang.symbols import POINTS as POINTS
 
 if TYPE_CHECKING:
@@ -22,6 +27,29 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
     from moe_autotune_sglang import offline
 
     return offline.build(target, device, tokens)
+
+
+def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
+    options: list[object] = ["--backend", "sglang-oai", "--base-url", server.url, "--seed", seed]
+    options += ["--model", server.tokenizer, "--served-model-name", server.model]
+    options += ["--num-prompts", load.requests, "--max-concurrency", load.concurrency]
+    options += ["--warmup-requests", load.concurrency, "--output-file", result]
+    if load.prompts:
+        # The client uses each line once, and takes only conversations that have an answer.
+        texts = itertools.islice(itertools.cycle(load.prompts), load.requests)
+        turns = ({"conversations": [{"content": text}, {"content": ""}]} for text in texts)
+        prompts = result.with_name("prompts.jsonl")
+        prompts.write_text("".join(json.dumps(each) + "\n" for each in turns))
+        options += ["--dataset-name", "custom", "--dataset-path", prompts]
+        options += ["--sharegpt-output-len", load.output_tokens]
+    else:
+        options += ["--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio", 1]
+        options += ["--random-input-len", load.input_tokens]
+        options += ["--random-output-len", load.output_tokens]
+    source = DESCRIPTION.installed_at() or Path()
+    is_renamed = (source / "benchmark/server_traffic.py").exists()
+    client = "sglang.benchmark.server_traffic" if is_renamed else "sglang.bench_serving"
+    return [sys.executable, "-m", client, *map(str, options)]
 
 
 def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:

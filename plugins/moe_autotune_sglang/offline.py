@@ -1,45 +1,52 @@
 """SGLang's own model as its first rank builds it, with weights in a few MoE layers only."""
 
+import argparse
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from moe_autotune.engine.group import group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline.first_rank import Built, as_first_rank, without_weights
+from moe_autotune.offline.first_rank import Built, Contestant, as_first_rank, without_weights
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import load_some
+from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune_sglang import emulation, symbols
 from moe_autotune_sglang.contestant import contestant, layout_of
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
-from moe_autotune_sglang.resolution import checkpoint_when_resolved
+from moe_autotune_sglang.plugin import add_our_flags
+from moe_autotune_sglang.resolution import Resolution
+from moe_autotune_sglang.scheduler import capture_sizes, largest_batch
 
 
 @contextlib.contextmanager
 def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Built]:
     if symbols.resolved_options is None:
         raise UnsupportedError(
-            f"building a model by itself needs SGLang 1.0, and this is {symbols.version}; "
+            f"building a model by itself needs SGLang 0.5.23, and this is {symbols.version}; "
             "upgrade it, or start the server once with --moe-autotune"
         )
     symbols.verify(symbols.SERVER | symbols.OFFLINE)
-    checkpoint = checkpoint_when_resolved()
-    arguments = symbols.ServerArgs(
-        model_path=target.model,
-        quantization=target.quantization or None,
-        moe_runner_backend=target.moe_backend,
-        trust_remote_code=target.trust_remote_code,
-        tp_size=target.ranks,
-        ep_size=target.ep,
-        disable_shared_experts_fusion=not target.fuse_shared,
-        skip_tokenizer_init=True,
-        **emulation.OPTIONS if device.type == "cpu" else {},
-    )
-    become_first_rank(arguments, target.ranks, device)
+    resolution = Resolution()
+    options: dict[str, object] = {
+        "skip_tokenizer_init": True,
+        "nnodes": 1,
+        "node_rank": 0,
+        "pp_size": 1,
+    }
+    options |= {"dist_init_addr": None, **(emulation.OPTIONS if device.type == "cpu" else {})}
+    if target.moe_backend != DEFAULT_BACKEND:
+        options["moe_runner_backend"] = target.moe_backend
+    if not target.fuse_shared:
+        options["disable_shared_experts_fusion"] = True
+    parsed = _parsed(target.arguments or _arguments_of(target))
+    vars(parsed).update(options)
+    arguments = symbols.ServerArgs.from_cli_args(parsed)
+    become_first_rank(arguments, parsed.tp_size, device)
     symbols.initialize_dp_attention(server_args=arguments)
     symbols.initialize_moe_config()
     hook_triton()
@@ -55,10 +62,31 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
     blocks.config = model_config
     with torch.no_grad():
         layers = list(find_layers(blocks, device))
-    decode = symbols.option(None, "cuda_graph_config").decode
-    captured = () if device.type == "cpu" else decode.bs or ()
-    groups = group_layers("sglang", symbols.version, layers, max_tokens)
-    yield Built(groups, captured, False, lambda: contestant(checkpoint(), model, blocks, groups[0]))
+    groups = group_layers("sglang", symbols.version, layers, max_tokens or largest_batch(None))
+
+    def described() -> Contestant:
+        symbols.verify(symbols.CHOICE)
+        return contestant(resolution.checkpoint, model, blocks, groups[0])
+
+    sizes = () if device.type == "cpu" else capture_sizes(None, is_draft=False)
+    yield Built(groups, sizes, False, described, resolution.why_fixed)
+
+
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    parser, words = argparse.ArgumentParser(prog="sglang serve"), list(arguments)
+    symbols.ServerArgs.add_cli_args(parser)
+    add_our_flags(parser)
+    words = words if words[0].startswith("-") else ["--model-path", *words]
+    if "--config" in words:
+        words = symbols.ConfigMerger(parser).merge_config_with_args(words)
+    return parser.parse_args(words)
+
+
+def _arguments_of(target: Target) -> list[str]:
+    words = ["--model-path", target.model, f"--tp-size={target.ranks}", f"--ep-size={target.ep}"]
+    if target.quantization:
+        words.append(f"--quantization={target.quantization}")
+    return [*words, "--trust-remote-code"] if target.trust_remote_code else words
 
 
 def become_first_rank(arguments: Any, ranks: int, device: torch.device) -> None:

@@ -44,10 +44,7 @@ def add_flags() -> None:
         @functools.wraps(add_cli_args)
         def add(parser: argparse.ArgumentParser) -> None:
             add_cli_args(parser)
-            parser.add_argument(FLAG, action="store_true", help="Tune the MoE kernels at warmup.")
-            for name in settings.NAMES:
-                checked = functools.partial(_checked, name)
-                parser.add_argument(f"{FLAG}-{name}", type=checked, help=settings.HELP[name])
+            add_our_flags(parser)
 
         @functools.wraps(from_cli_args)
         def read(cls: Any, arguments: argparse.Namespace) -> Any:
@@ -55,6 +52,13 @@ def add_flags() -> None:
             return from_cli_args(cls, arguments)
 
         owner.add_cli_args, owner.from_cli_args = staticmethod(add), classmethod(read)
+
+
+def add_our_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(FLAG, action="store_true", help="Tune the MoE kernels at warmup.")
+    for name in settings.NAMES:
+        checked = functools.partial(_checked, name)
+        parser.add_argument(f"{FLAG}-{name}", type=checked, help=settings.HELP[name])
 
 
 def _checked(name: str, value: str) -> str:

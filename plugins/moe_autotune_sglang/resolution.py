@@ -8,6 +8,7 @@ import functools
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune import log
@@ -95,28 +96,27 @@ def check_backend(
         )
 
 
-def checkpoint_when_resolved() -> Callable[[], "Checkpoint | None"]:
-    """Returns a function that gives the digests which a server's launcher would have computed."""
-    found: list[Checkpoint | None] = []
+class Resolution:
+    """Notes what a server's launcher would know when it chooses the backend."""
 
-    def note(arguments: Any, previous: Callable[[Any], None]) -> None:
-        found.append(_checkpoint(arguments))
+    def __init__(self) -> None:
+        self.checkpoint: Checkpoint | None = None
+        self.why_fixed = _why_no_hook()
+        if not self.why_fixed:
+            symbols.register_resolution_hook(_STEP)(self._note)
+
+    def _note(self, arguments: Any, previous: Callable[[Any], None]) -> None:
+        self.checkpoint = _checkpoint(arguments)
+        self.why_fixed = why_fixed(symbols.resolving_view(arguments))
         previous(arguments)
-
-    def digest() -> "Checkpoint | None":
-        symbols.verify(symbols.CHOICE)
-        return found[0]
-
-    if not _why_no_hook():
-        symbols.register_resolution_hook(_STEP)(note)
-    return digest
 
 
 def why_fixed(options: Any) -> str:
     """Returns why this server's backend must not be chosen for it, or "" if it may be."""
     option = functools.partial(getattr, options)
     # SGLang lets the model's path decide the load format, but only later in its resolution.
-    loader = symbols.load_format_of_path(options.model_path) or options.load_format
+    loader = (symbols.load_format_of_path or _format_by_name)(options.model_path)
+    loader = loader or options.load_format
     reasons = {
         f"--moe-runner-backend names {options.moe_runner_backend}": (
             options.moe_runner_backend != DEFAULT_BACKEND
@@ -142,6 +142,11 @@ def why_fixed(options: Any) -> str:
     holding = [reason for reason, holds in reasons.items() if holds]
     holding += [reason for name, reason in _FIXED_BY.items() if option(name, None)]
     return next(iter(holding), "")
+
+
+def _format_by_name(path: str) -> str:
+    """In releases before 1.0, which cannot be asked, any path that may have a format is refused."""
+    return "remote" if "://" in path else "gguf" if Path(path).is_file() else ""
 
 
 def _resolve(arguments: Any, previous: Callable[[Any], None]) -> None:

@@ -13,6 +13,7 @@ from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.measure.device import require_accelerator
+from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.tuner import LoadedModel, Tuner
@@ -78,7 +79,7 @@ def _loaded_model(runner: Any) -> LoadedModel:
     is_draft, option = runner.is_draft_worker, functools.partial(symbols.option, runner)
     server = Server(
         model=runner.model_config.model_path,
-        capture_sizes=_capture_sizes(runner),
+        capture_sizes=() if runner.device == "cpu" else capture_sizes(runner, is_draft=is_draft),
         config_folders=DESCRIPTION.config_folders(),
         inference_mode=False,
     )
@@ -92,6 +93,7 @@ def _loaded_model(runner: Any) -> LoadedModel:
         runner.model_context if symbols.model_context else contextlib.nullcontext,
         is_draft,
         _SHARE_BEFORE_DRAFT if option("speculative_algorithm") and not is_draft else 1,
+        getattr(runner.server_args, "moe_runner_backend", DEFAULT_BACKEND) != DEFAULT_BACKEND,
     )
 
 
@@ -112,17 +114,21 @@ def _find_groups(runner: Any) -> list[LayerGroup]:
             layer.skips_padding = layer.backend.kernel is not None
     if not layers and not runner.is_draft_worker and layout.pp_size == 1 and not dist.get_rank():
         log.warn_once("not tuned: the model has no MoE layer")
-    chunk = option("chunked_prefill_size") or -1
-    per_rank = chunk if chunk > 0 else option("max_prefill_tokens")
-    return group_layers("sglang", symbols.version, layers, per_rank * layout.attn_dp_size)
+    return group_layers("sglang", symbols.version, layers, largest_batch(runner))
 
 
-def _capture_sizes(runner: Any) -> Sequence[int]:
+def largest_batch(runner: Any) -> int:
+    """Returns the most tokens that a MoE layer gets. `runner` is as in `symbols.option`."""
+    chunk = symbols.option(runner, "chunked_prefill_size") or -1
+    per_rank = chunk if chunk > 0 else symbols.option(runner, "max_prefill_tokens")
+    return int(per_rank * symbols.get_parallel().attn_dp_size)
+
+
+def capture_sizes(runner: Any, *, is_draft: bool) -> Sequence[int]:
     """Returns the token counts of the decode graphs, which run far more steps than prefill's."""
-    option = functools.partial(symbols.option, runner)
-    decode = option("cuda_graph_config").decode
-    if runner.device == "cpu" or decode.backend == "disabled":
+    decode = symbols.option(runner, "cuda_graph_config").decode
+    if decode.backend == "disabled":
         return ()
-    verified = None if runner.is_draft_worker else option("speculative_num_draft_tokens")
+    verified = None if is_draft else symbols.option(runner, "speculative_num_draft_tokens")
     width = (verified or 1) * symbols.get_parallel().attn_dp_size
     return [size * width for size in decode.bs or ()]

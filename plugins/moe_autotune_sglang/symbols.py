@@ -85,7 +85,9 @@ CHOICE = {
     "declare_resolution": Name(f"{_ARGUMENTS}.overrides:declare_resolution"),
     "resolving_view": Name(f"{_ARGUMENTS}.model_override_base:resolving_view"),
     "model_config_of": Name(f"{_ARGUMENTS}.model_override_base:model_config_of"),
-    "load_format_of_path": Name(f"{_ARGUMENTS}.model_path_hook:load_format_forced_by_path"),
+    "load_format_of_path": Name(
+        f"{_ARGUMENTS}.model_path_hook:load_format_forced_by_path", since=_NEW
+    ),
 }
 """These names are needed only to race backends, or to choose one."""
 
@@ -97,13 +99,14 @@ OFFLINE = {
     "DummyModelLoader": Name(f"{_LOADER}:DummyModelLoader"),
     "quantization_config": Name(f"{_LOADER}:_get_quantization_config"),
     "initialize_model": Name(f"{_LOADER}:_initialize_model", {"quant_config": 2}),
+    "ConfigMerger": Name("sglang.srt.utils.server_args_config_parser:ConfigArgumentMerger"),
     "publish": Name(f"{_CONTEXT}:publish"),
     "SpawnRanks": Name(f"{_CONTEXT}:SpawnRanks"),
     "parallel_state": Name("sglang.srt.distributed.parallel_state"),
     "initialize_dp_attention": Name("sglang.srt.layers.dp_attention:initialize_dp_attention"),
     "initialize_moe_config": Name(f"{_MOE}.utils:initialize_moe_config"),
 }
-"""These names are needed only by `tune`, and are known only in releases since 1.0."""
+"""These names are needed only by `tune`, and SGLang 0.5.14 lacks some."""
 _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
 """This name is needed only in releases that have no `resolved_options`."""
 

@@ -43,6 +43,11 @@ def _one_config(candidate: Candidate) -> dict[str, Knob]:
 DESCRIPTION = EngineDescription(
     name="vllm",
     title="vLLM",
+    launchers=(
+        "vllm serve",
+        "vllm.entrypoints.cli.main serve",
+        "vllm.entrypoints.openai.api_server",
+    ),
     entry_point_group="vllm.general_plugins",
     plugins_variable="VLLM_PLUGINS",
     empty_list_hides_plugins=True,

@@ -1,13 +1,16 @@
 """What the commands ask of vLLM, as `offline.plugin.Plugin` describes it."""
 
+import json
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe_autotune.offline.plugin import Launch, Setup, Target
+from moe_autotune.offline.plugin import Endpoint, Launch, Load, Setup, Target
 from moe_autotune_vllm import emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
+from moe_autotune_vllm.flags import read_flags as read_flags
 from moe_autotune_vllm.symbols import POINTS as POINTS
 
 if TYPE_CHECKING:
@@ -22,6 +25,24 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
     from moe_autotune_vllm import offline
 
     return offline.build(target, device, tokens)
+
+
+def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
+    options: list[object] = ["--base-url", server.url, "--model", server.tokenizer, "--seed", seed]
+    options += ["--served-model-name", server.model, "--ignore-eos", "--temperature", 0]
+    options += ["--num-prompts", load.requests, "--max-concurrency", load.concurrency]
+    options += ["--num-warmups", load.concurrency, "--save-result", "--result-filename", result]
+    if server.trust_remote_code:
+        options.append("--trust-remote-code")
+    if load.prompts:
+        prompts = result.with_name("prompts.jsonl")
+        prompts.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in load.prompts))
+        options += ["--dataset-name", "custom", "--dataset-path", prompts, "--skip-chat-template"]
+        options += ["--custom-output-len", load.output_tokens]
+    else:
+        options += ["--dataset-name", "random", "--random-input-len", load.input_tokens]
+        options += ["--random-output-len", load.output_tokens]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", *map(str, options)]
 
 
 def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:

@@ -81,6 +81,8 @@ OFFLINE = {
     "set_current_config": Name("vllm.config:set_current_vllm_config"),
     "init_workspace": Name("vllm.v1.worker.workspace:init_workspace_manager"),
     "EngineArgs": Name("vllm.engine.arg_utils:EngineArgs"),
+    "ServeSubcommand": Name("vllm.entrypoints.cli.serve:ServeSubcommand"),
+    "Parser": Name("vllm.utils.argparse_utils:FlexibleArgumentParser"),
     "UsageContext": Name("vllm.usage.usage_lib:UsageContext"),
     "parallel_state": Name("vllm.distributed.parallel_state"),
     "node_count": Name("vllm.distributed.parallel_state:_node_count"),

@@ -12,6 +12,7 @@ from moe_autotune.engine.boundary import (
 )
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.measure.device import require_accelerator
+from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.tuner import LoadedModel, Tuner
@@ -77,7 +78,9 @@ def _loaded_model(worker: Any) -> LoadedModel:
 
     on_host = layout.local_world_size * max(1, layout.data_parallel_size_local)
     ranks = functools.partial(server_ranks, on_host, None)
-    return LoadedModel(functools.partial(find_groups, worker), server, ranks, context)
+    is_named = worker.vllm_config.kernel_config.moe_backend != DEFAULT_BACKEND
+    find = functools.partial(find_groups, worker)
+    return LoadedModel(find, server, ranks, context, is_backend_named=is_named)
 
 
 def _around_kernel_warmup(state: _State, worker: Any, original: Callable[[], None]) -> None:

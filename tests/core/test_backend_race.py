@@ -122,7 +122,7 @@ def test_a_build_that_runs_out_of_time_is_no_loss_and_the_next_run_tries_only_th
     race, hung, tmp_path, caplog
 ):
     assert [each.backend for each in race("model", "works", "builds")] == ["auto", "works"]
-    assert race.unfinished == 1 and "builds was still building" in caplog.text
+    assert race.unfinished["builds"] == 1 and "builds was still building" in caplog.text
     assert not still_running(hung)
     (tmp_path / "built").touch()
     assert [each.problem for each in race("model", "works", "builds")] == ["", "", ""]

@@ -104,7 +104,11 @@ def test_the_metrics_keep_their_names_and_labels(monkeypatch, tmp_path):
         def set(self, value):
             published[self.name] = self.given | {"value": value}
 
-    monkeypatch.setitem(sys.modules, "prometheus_client", SimpleNamespace(Gauge=Gauge))
+        inc = set
+
+    monkeypatch.setitem(
+        sys.modules, "prometheus_client", SimpleNamespace(Gauge=Gauge, Counter=Gauge)
+    )
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
     monkeypatch.setenv("MOE_AUTOTUNE_MODE", "use")
     inside.report_metrics(inside.start(inside.TritonLayer(128)), [16, 16, 16, 1], time.time())

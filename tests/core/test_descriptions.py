@@ -26,7 +26,7 @@ def test_the_advice_fits_the_weights(engine, weights, backend, flag, changes_ari
     shape = LayerShape(8, 2, 128, 128, "bfloat16", quantization=weights)
     advice = known_engines()[engine].advice(shape, backend)
     assert f"`{flag}`" in advice if flag else "`--" not in advice
-    assert "tune MODEL --moe-backend best" in advice
+    assert "tune -- COMMAND" in advice
     assert ("arithmetic" in advice) == changes_arithmetic
 
 

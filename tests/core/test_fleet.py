@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -238,7 +239,7 @@ def test_the_gain_is_weighted_by_time_and_counts_on_stock_gain_nothing():
 
 def test_the_metrics_give_the_share_of_steps_that_winners_served():
     summary = Summary(ENVIRONMENT, SHAPE, Mode.TUNE, "", 8, {}, winners={1: decision(1)})
-    reporter = Reporter("default", None)
+    reporter = Reporter("default", CacheWriter(Path("unused")))
     reporter.add(summary, Simulated(), sample_routing=False)
     values = {name: value for name, _, value in reporter._samples({1: 3, 8: 1})}
     assert values["tuned_step_ratio"] == 0.75 and 1 < values["layer_gain_ratio"] < 1.5

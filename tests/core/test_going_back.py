@@ -4,22 +4,27 @@ import dataclasses
 import itertools
 import json
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from torch.distributed import HashStore
 
 from moe_autotune.errors import SettingError
 from moe_autotune.kernels import marlin
+from moe_autotune.monitor import metrics
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.policy.bans import banned
 from moe_autotune.records import Ban, Decision, LiftedBan, ModelName, Rejection, Table
-from moe_autotune.settings import Mode, load_settings
+from moe_autotune.settings import Mode, Settings, load_settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import id_of, short_id
 from moe_autotune.store.file import read_cache, update_cache
+from moe_autotune.store.writer import CacheWriter
+from moe_autotune.tuner import Tuner
 from moe_autotune.warmup.ranks import Ranks
-from tests.core.simulated import SHAPE, Simulated, use_clock
+from tests.core.simulated import CLOCK, SHAPE, Simulated, use_clock
 from tests.core.test_cache import file_of, merged, tables_of
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, decision, measurement
 
@@ -71,7 +76,9 @@ def test_a_pin_serves_the_old_table_and_changes_no_decision(cache, old, caplog):
 def test_a_pinned_server_claims_no_gain(cache, old):
     (summary,) = (layer := Simulated()).start(cache, pin=(old,)).led
     summary.environment = ENVIRONMENT
-    (reporter := Reporter("default", None)).add(summary, layer, sample_routing=False)
+    (reporter := Reporter("default", CacheWriter(Path("unused")))).add(
+        summary, layer, sample_routing=False
+    )
     names = {name for name, _, _ in reporter._samples({1: 1})}
     assert "tuned_step_ratio" in names and "layer_gain_ratio" not in names
 
@@ -201,3 +208,34 @@ def test_a_banned_winners_latency_is_hidden_except_where_it_is_stock(run):
     assert shown() == ["64", "128"]
     run("cache", "unban", short_id(WINNER))
     assert shown() == ["16", "64", "128"]
+
+
+def test_the_metrics_tell_a_pin_from_a_refused_one_and_count_its_buckets(cache, monkeypatch):
+    def metrics_of(path=cache, **settings):
+        tuner, model, samples = Tuner(Settings(path, **settings)), OneWinner().as_model(), []
+        monkeypatch.setattr(metrics, "publish", samples.extend)
+        tuner.before_capture(model)
+        if counter := tuner.after_capture(model):
+            tuner.stop_counting()
+            counter.count(1, 1)
+            counter.every_tick(time.time())
+        labels = {name: labels for name, labels, _ in samples}
+        values = {(name, labels.get("config")): value for name, labels, value in samples}
+        return labels, values, (labels["layer_info"]["verdict"], labels["layer_info"]["reason"])
+
+    class OneWinner(Simulated):
+        def run(self, candidate, layer, hidden, *routing):
+            CLOCK.last = self, len(hidden), 1 if candidate.up["block_size_m"] == 16 else 10
+            return hidden
+
+    use_clock(monkeypatch)
+    labels, values, verdict = metrics_of()
+    assert (verdict, values["buckets_tuned", None]) == (("tuned", ""), 4)
+    assert (values["steps_total", "winner"], values["steps_total", "stock"]) == (1, 0)
+    assert (labels["layer_info"]["mode"], labels["layer_info"]["chosen_by"]) == ("tune", "engine")
+    _, values, verdict = metrics_of(pin=(labels["table_info"]["digest"],))
+    assert (verdict, values["buckets_tuned", None]) == (("pinned", ""), 4)
+    _, values, verdict = metrics_of(pin=("0" * 12,))
+    assert (verdict, values["steps_total", "stock"]) == (("not tuned", "pin refused"), 1)
+    cache.with_name("other").write_text("somebody else's file")
+    assert metrics_of(cache.with_name("other"))[2] == ("not tuned", "failed")

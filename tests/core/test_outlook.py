@@ -1,6 +1,7 @@
 """`plan` for one engine and GPU, and the parts of `doctor` that need neither."""
 
 import json
+import os
 import shlex
 import sys
 
@@ -57,7 +58,11 @@ def test_the_default_backend_decides_the_next_command(
     flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     best = [] if tuned else ["--moe-backend", "best"]
     expected = ["moe-autotune", "tune", str(model()), "--engine", engine, *flags, *best]
-    assert shlex.split(outlook.next_command) == expected
+    assert shlex.split(outlook.next_command) == [
+        *expected,
+        "--cache",
+        os.environ["MOE_AUTOTUNE_CACHE"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +142,7 @@ def test_doctor_leads_with_problems_and_counts_the_hook_points(run, monkeypatch)
     findings += [Finding("a", "ok", "x"), Finding("b", "note", "y"), Finding("c", "fail", "z")]
     monkeypatch.setattr("moe_autotune.api.doctor", lambda *_, **__: Diagnosis(findings))
     lines = [line.split()[:3] for line in run("doctor").out.splitlines()]
-    assert lines == [["fail", "c", "z"], ["note", "b", "y"], ["ok", "a", "x"], ["ok", "hook", "43"]]
+    assert lines == [["fail", "c", "z"], ["warn", "b", "y"], ["ok", "a", "x"], ["ok", "hook", "43"]]
 
 
 def test_doctor_says_why_mode_use_would_run_on_stock(run, monkeypatch):

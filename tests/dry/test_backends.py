@@ -20,7 +20,17 @@ A100 = {"DRY_GPU": "a100"}
 
 def race(folder, model, slow):
     cache, sizes = folder / "cache.msgpack", f"--tokens 1,128 --max-tokens {MAX_TOKENS}".split()
-    command = [sys.executable, "-m", "tests.dry.tune", "tune", model, "--cache", cache, *sizes]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.dry",
+        "moe-autotune",
+        "tune",
+        model,
+        "--cache",
+        cache,
+        *sizes,
+    ]
     ended = subprocess.run(
         [*command, "--moe-backend", "best", "--budget", "40"],
         env=os.environ | benchmark.compile_caches_in(folder) | A100 | {SLOW_FAMILY: slow},
@@ -53,7 +63,7 @@ def test_a_server_starts_on_the_winner_with_a_compiled_graph_of_its_own(tmp_path
     for name in ("auto", "triton"):
         least, most = curves[name].memory_kib
         assert curves[name].memory_tokens == (1, MAX_TOKENS) and 0 < least < most
-    assert curves["humming"].problem.startswith("it crashed with signal 9")
+    assert curves["humming"].problem.endswith("does not build this backend's kernels")
     log, families, on_marlin = serve("best")
     assert families == {"marlin"} and "which is the best for this workload" in log and on_marlin
 

@@ -31,12 +31,6 @@ SHAPE, TOKENS = LayerShape(8, 2, 1024, 512, "bfloat16"), 16
 SMALL, TOO_LARGE = candidate(k=64, stages=3), candidate(n=256, k=256, warps=8, stages=4)
 TIGHT = candidate(n=256, k=128, warps=8, stages=4)
 """It would overflow an H100 if each stage held its tiles, and one stage does not."""
-WITH_MADE_UP_TIMINGS = """
-from moe_autotune import cli
-from tests.dry.stand_ins import stand_in
-stand_in("vllm", lambda *args, **kwargs: None)
-cli.main()
-"""
 
 
 def write_configs(folder, name, rows):
@@ -131,7 +125,17 @@ def test_a_server_that_dies_before_the_hook_serves_on_the_exported_cure(tmp_path
 
     sizes = ["--tokens", "64", "--max-tokens", "64", "--budget", "300"]
     tuned = subprocess.run(
-        [sys.executable, "-c", WITH_MADE_UP_TIMINGS, "tune", MODEL, "--cache", cache, *sizes],
+        [
+            sys.executable,
+            "-m",
+            "tests.dry",
+            "moe-autotune",
+            "tune",
+            MODEL,
+            "--cache",
+            cache,
+            *sizes,
+        ],
         env=os.environ | benchmark.compile_caches_in(tmp_path) | variables,
         capture_output=True,
         text=True,

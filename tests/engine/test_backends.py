@@ -190,6 +190,7 @@ def test_a_stop_while_a_proven_backend_loads_is_told_from_a_crash(
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if NAME == "vllm":
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `vllm serve` does
             store_a_race_won_by("triton")
 
     def end_while_loading():
@@ -200,7 +201,8 @@ def test_a_stop_while_a_proven_backend_loads_is_told_from_a_crash(
                 raise RuntimeError("no kernel image is available")
             whom = {"launcher": launcher, "process": 0, "worker": os.getpid()}[how.split()[-1]]
             os.kill(whom, signal.Signals[how.split()[0]])
-            time.sleep(600)
+            time.sleep(20)
+            os.killpg(0, signal.SIGKILL)  # The pod's grace period is over.
 
         prepare()
         if NAME == "vllm":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moe_autotune.commands.demo import checkpoint
 from moe_autotune.commands.demo.model import MAX_TOKENS, write_model
-from moe_autotune.commands.demo.server import serving
+from moe_autotune.commands.serving import serving
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, InputError, UnsupportedError

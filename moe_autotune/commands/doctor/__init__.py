@@ -1,5 +1,6 @@
 """Why a server that started here, with this environment, would or would not be tuned."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
@@ -12,6 +13,7 @@ from moe_autotune.commands.doctor.finding import Finding
 from moe_autotune.commands.doctor.winners import (
     Versions,
     cache_finding,
+    race_finding,
     set_aside_findings,
     winners_finding,
 )
@@ -21,7 +23,8 @@ from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.plugin import Target, plugin_of
-from moe_autotune.records import UNTUNED, Measurement
+from moe_autotune.offline.server_command import ServerCommand
+from moe_autotune.records import DEFAULT_BACKEND, UNTUNED, LayerShape, Measurement
 from moe_autotune.settings import (
     SWITCH,
     Mode,
@@ -44,10 +47,28 @@ class Diagnosis:
     """All the findings of `doctor`."""
 
     findings: list[Finding]
+    strict: bool = False
+
+    @property
+    def failures(self) -> list[Finding]:
+        failed = [finding for finding in self.findings if finding.status == "fail"]
+        warnings = [f for f in self.findings if f.status == "note" and not f.is_harmless]
+        return failed + warnings if self.strict else failed
 
     @property
     def ok(self) -> bool:
-        return all(finding.status != "fail" for finding in self.findings)
+        return not self.failures
+
+
+def diagnose_server(server: ServerCommand, cache: Path | None) -> Diagnosis:
+    os.environ.update(server.environment)
+    if server.flags.settings:
+        os.environ.setdefault(SWITCH, "1")
+    if not server.flags.left_alone:
+        return diagnose(server.engine.name, server.target, cache)
+    text = f"the plugin leaves this server alone: {server.flags.left_alone}"
+    others = diagnose(server.engine.name, server.target._replace(model=""), cache).findings
+    return Diagnosis([Finding("model", "fail", text), *others])
 
 
 def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
@@ -72,18 +93,31 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
     installed.prepare(engine, device)
     findings += (hooks := list(_hooks(engine)))
     scopes: list[Scope] = []
+    shapes: list[LayerShape] = []
+    is_fixed = target.moe_backend != DEFAULT_BACKEND
     if not target.model:
         findings.append(_usual_backend(engine, path))
     elif Diagnosis(hooks).ok:
         try:
-            about_layers, scopes = _layers(engine, device, target)
+            about_layers, scopes, shapes, is_fixed = _layers(engine, device, target)
             findings += about_layers
         except AutotuneError as error:
             findings.append(_failure("model", error))
     is_sound = Diagnosis([*hooks, *(f for f in findings if f.topic == "cache")]).ok
-    if path and settings and settings.mode is Mode.USE and is_sound:
+    if not (path and settings and is_sound and (settings.takes_best or settings.mode is Mode.USE)):
+        return Diagnosis(findings)
+    # A damaged cache has had its finding.
+    with contextlib.suppress(CacheError):
         start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path))
-        findings.append(winners_finding(start, _versions(engine, device), scopes))
+        here = _versions(engine, device)
+        if settings.takes_best and not is_fixed:
+            finding, chosen = race_finding(start, here, shapes)
+            if chosen:
+                # The layers were built on the default, which such a server does not run.
+                findings, scopes = [f for f in findings if f.topic != "backend"], []
+            findings.append(finding)
+        if settings.mode is Mode.USE:
+            findings.append(winners_finding(start, here, scopes))
     return Diagnosis(findings)
 
 
@@ -162,7 +196,9 @@ def _device(device: "torch.device") -> Finding:
         text = f"{module.device_count()} x {module.get_device_name(device)}"
         return Finding("device", "ok", f"{text}, torch {torch.__version__}")
     if os.environ.get("TRITON_INTERPRET") == "1":
-        return Finding("device", "note", "Triton's interpreter, whose winners serve no GPU")
+        return Finding(
+            "device", "note", "Triton's interpreter, whose winners serve no GPU", "", True
+        )
     fix = "run this where the server runs, and check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     return Finding("device", "fail", f"torch {torch.__version__} finds no GPU", fix)
 
@@ -197,20 +233,28 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
         text = f"the last start ran [{last.shape}] on {last.kernel_source}, which is not tuned"
         return Finding("backend", "note", text, engine.advice(last.shape, last.kernel_source))
     text = "it depends on the model, and only Triton and Marlin are tuned"
-    return Finding("backend", "note", text, "give MODEL and the server's options, to check it")
+    return Finding(
+        "backend", "note", text, "give the server's command after `--`, to check it", True
+    )
 
 
 def _layers(
     engine: EngineDescription, device: "torch.device", target: Target
-) -> tuple[list[Finding], list[Scope]]:
+) -> tuple[list[Finding], list[Scope], list[LayerShape], bool]:
+    """Also returns the tunable groups, all shapes, and whether the backend is never chosen."""
     model = read_model(target.model)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):
         text = f"{engine.name} chooses it by the GPU, and there is none"
-        return [Finding("backend", "note", text, "`plan --device` tells it without one")], []
+        return (
+            [Finding("backend", "note", text, "`plan --device` tells it without one")],
+            [],
+            [],
+            False,
+        )
     with installed.building(engine, model, target, device, max_tokens=1) as built:
         groups = built.groups
     untuned: Literal["note", "fail"] = "fail" if all(g.why_untuned for g in groups) else "note"
-    return [
+    findings = [
         Finding(
             "backend",
             untuned,
@@ -220,4 +264,6 @@ def _layers(
         if group.why_untuned
         else Finding("backend", "ok", f"[{group.shape}] runs on {group.kernel_source}")
         for group in groups
-    ], [(group.environment, group.shape) for group in groups if not group.why_untuned]
+    ]
+    scopes = [(group.environment, group.shape) for group in groups if not group.why_untuned]
+    return findings, scopes, [group.shape for group in groups], bool(built.why_fixed)

@@ -13,3 +13,5 @@ class Finding:
     """One `fail` means that nothing would be tuned, or in mode `use` that nothing is served."""
     text: str
     fix: str = ""
+    is_harmless: bool = False
+    """Whether a `note` only informs. Any other is a warning, which fails a strict check."""

@@ -1,15 +1,19 @@
 """`doctor`'s checks of the cache: can a server use it, and would it find winners there?"""
 
 import dataclasses
+import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.forecast import backend_races, choice_for
 from moe_autotune.commands.doctor.finding import Finding
 from moe_autotune.commands.show import set_aside_lines
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.offline.next_start import NextStart
-from moe_autotune.records import BackendCurve, Decision, Environment, Table
+from moe_autotune.offline.server_command import cache_options
+from moe_autotune.records import BackendCurve, Decision, Environment, LayerShape, Table
 from moe_autotune.settings import SWITCH, Mode, Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.file import read_cache, verify_usable
@@ -79,6 +83,23 @@ def set_aside_findings(path: Path) -> list[Finding]:
     return [Finding("journal", "note", line) for line in lines]
 
 
+def race_finding(
+    start: NextStart, here: Versions, shapes: Sequence[LayerShape]
+) -> tuple[Finding, bool]:
+    """Check that `best` has a race to go by. Also returns whether it replaces the default."""
+    races = [race for race in backend_races(start.cache) if not shapes or race[0].shape in shapes]
+    for race in races:
+        if here.fit(race[0].environment) and race[0].libraries == installed_libraries():
+            choice = choice_for(start, race)
+            text = f"the race for [{race[0].shape}] chooses {choice.chosen.curve.backend}"
+            return Finding("race", "ok", text), bool(shapes) and not choice.keeps_default
+    others = _versions_of([(race[0].environment, race[0].shape) for race in races])
+    text = f"{SWITCH}_BACKEND is best, but no backend race fits {here} and its kernel libraries"
+    text += f"; the cache has one for {others}" if others else ""
+    tune = shlex.join(["moe-autotune", "tune", *cache_options(start.settings)])
+    return Finding("race", "note", text, f"run `{tune} -- COMMAND` here"), False
+
+
 def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) -> Finding:
     """Check the cache against the installed versions, and against a model's layers if built."""
     if start.settings.pin:
@@ -89,9 +110,19 @@ def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) ->
     if winners := sum(not d.stock_won for scope in ours for d in usable[scope]):
         return Finding("winners", "ok", f"the cache has {winners} for {here}")
     if ours:
-        return Finding("winners", "note", f"stock won every race for {here}, so stock is served")
+        return Finding(
+            "winners",
+            "note",
+            f"stock won every race for {here}, so stock is served",
+            is_harmless=True,
+        )
     if any(here.fit(curve.environment) for curve in _backend_curves(start)):
-        return Finding("winners", "note", f"the cache has none for {here}, only timed backends")
+        return Finding(
+            "winners",
+            "note",
+            f"the cache has none for {here}, only timed backends",
+            is_harmless=True,
+        )
     text = (
         f"the cache's winners for {here} are for other layers or kernel options than this model's"
         if fitting

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib.metadata
+import shlex
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +19,11 @@ from moe_autotune.commands.plan.outlook import (
 )
 from moe_autotune.engine.defaults import Limits
 from moe_autotune.errors import InputError
-from moe_autotune.formats.model_config import read_model
+from moe_autotune.formats.model_config import Model, read_model
 from moe_autotune.kernels.untuned import AS_IT_IS
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.next_start import NextStart, RecordedGroup
+from moe_autotune.offline.server_command import cache_options, layout_note
 from moe_autotune.policy.bans import measurements
 from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID, plan_buckets
 from moe_autotune.policy.traffic import traffic_of
@@ -33,7 +36,7 @@ from moe_autotune.records import (
 )
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
-from moe_autotune.store.cache import Scope
+from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.file import read_cache
 
 _ANY_SERVER = Limits(TOKEN_GRID[-1], (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)))
@@ -77,12 +80,43 @@ class Plan:
     """What the engine would do on the GPU, if a GPU was named."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """What is not known, or holds only for some engines."""
+    left_alone: str = ""
+    """This and the fields below need a server's command. Why the plugin would do nothing for it."""
+    passed_over: list[str] = dataclasses.field(default_factory=list)
+    """The server's flags that were not read."""
+    is_backend_named: bool = False
+    next_command: str = ""
 
 
 def plan(
     model: str, tp: int, ep: int, max_tokens: int | None, settings: Settings, options: ServerOptions
 ) -> Plan:
-    found, engine = read_model(model), engine_for(options)
+    made = plan_model(read_model(model), tp, ep, max_tokens, settings, options)
+    if min(tp, ep) > 1:
+        made.notes.append(layout_note(tp, ep))
+    if not (made.outlook and made.outlook.next_command):
+        return made
+    kept = cache_options(settings)
+    if made.outlook.backend is None:
+        kept = kept[:2] if "--cache" in kept else []  # The command is `doctor`.
+    elif max_tokens:
+        kept += ["--max-tokens", str(max_tokens)]
+    command = f"{made.outlook.next_command} {shlex.join(kept)}".strip()
+    return dataclasses.replace(
+        made, outlook=dataclasses.replace(made.outlook, next_command=command)
+    )
+
+
+def plan_model(
+    found: Model,
+    tp: int,
+    ep: int,
+    max_tokens: int | None,
+    settings: Settings,
+    options: ServerOptions,
+    with_flags: Callable[[Limits], Limits] = lambda usual: usual,
+) -> Plan:
+    model, engine = found.name, engine_for(options)
     if engine:
         found = as_loaded(found, engine, options.quantization)
     shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
@@ -93,20 +127,11 @@ def plan(
             outlook, limits, stock = outlook_of(engine, found, shape, options)
     elif shape.num_experts % ep:
         notes.append("the ranks hold unequal numbers of experts, which not every engine allows")
-    batch, graph_sizes = limits or _ANY_SERVER
+    batch, graph_sizes = with_flags(limits or _ANY_SERVER)
     largest = batch if max_tokens is None else max_tokens
     if not 0 < largest <= MOST_TOKENS:
         raise InputError(f"--max-tokens must be from 1 to {MOST_TOKENS}")
-    served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
-
-    def is_alike(live: LayerShape) -> bool:
-        """Whether the shapes are equal, apart from what only an engine's own layer can tell."""
-        details = ["dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared"]
-        # A flag may quantize it, and a GPU without fp4 arithmetic runs fp4 weights on Marlin.
-        if live in served_as or _fallback(shape.quantization) == live.quantization:
-            details.append("quantization")
-        return dataclasses.replace(live, **{n: getattr(shape, n) for n in details}) == shape
-
+    is_alike = alike_in(cache, model, shape)
     workload = settings.workload
     counted = [t for t in cache.read(Traffic) if is_alike(t.shape) and t.name == workload]
     seen = max(counted, key=lambda t: t.at).shape if counted else shape
@@ -129,6 +154,20 @@ def plan(
         outlook,
         notes,
     )
+
+
+def alike_in(cache: Cache, model: str, shape: LayerShape) -> Callable[[LayerShape], bool]:
+    """Returns a test for shapes that equal this one, but for what only an engine can tell."""
+    served_as = {each.shape for each in cache.read(ModelName) if each.name == model}
+
+    def is_alike(live: LayerShape) -> bool:
+        details = ["dtype", "activation", "bias", "quant_block", "quant_detail", "fused_shared"]
+        # A flag may quantize it, and a GPU without fp4 arithmetic runs fp4 weights on Marlin.
+        if live in served_as or _fallback(shape.quantization) == live.quantization:
+            details.append("quantization")
+        return dataclasses.replace(live, **{n: getattr(shape, n) for n in details}) == shape
+
+    return is_alike
 
 
 def _fallback(kind: str) -> str:

@@ -1,0 +1,91 @@
+"""`plan` for a server's own command line."""
+
+import dataclasses
+import importlib.util
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from moe_autotune.commands.plan import Plan, plan_model
+from moe_autotune.commands.plan.outlook import ServerOptions
+from moe_autotune.engine.defaults import Limits
+from moe_autotune.engine.flags import ServerFlags
+from moe_autotune.errors import InputError
+from moe_autotune.formats.model_config import Model, read_model
+from moe_autotune.offline.installed import find_device
+from moe_autotune.offline.server_command import ServerCommand, tune_line
+from moe_autotune.records import DEFAULT_BACKEND
+from moe_autotune.settings import Settings
+
+
+def plan_server(
+    server: ServerCommand, max_tokens: int | None, settings: Settings, version: str, device: str
+) -> Plan:
+    flags, engine, model = server.flags, server.engine, model_of(server.flags)
+    heads = model.text_config.get("num_attention_heads")
+    if isinstance(heads, int) and heads % flags.attention_ranks:
+        raise InputError(
+            f"{engine.title} cannot divide the model's {heads} attention heads among "
+            f"{flags.attention_ranks} ranks"
+        )
+
+    def limits(usual: Limits) -> Limits:
+        batch = flags.batch or usual.max_tokens // (
+            flags.gathered if flags.shares_usual_batch else 1
+        )
+        sizes = [
+            s for s in flags.graph_sizes or usual.graph_sizes if s <= (flags.largest_graph or s)
+        ]
+        return Limits(batch * flags.gathered, [size * flags.gathered for size in sizes])
+
+    options = ServerOptions(engine.name, version, device or _gpu_here(server), flags.quantization)
+    made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits)
+    tune = tune_line(server, settings)
+    why = "it races the backends, tunes the winner, and prints the line to serve with"
+    outlook = made.outlook
+    if outlook and flags.backend != DEFAULT_BACKEND:
+        is_tuned = flags.backend == engine.tunable_backends.get(made.shape.quantization)
+        note = "the command names it, and the engine's own choice or another may be faster"
+        outlook = dataclasses.replace(outlook, backend=flags.backend, tuned=is_tuned, note=note)
+    if flags.backend != DEFAULT_BACKEND:
+        why = f"it tunes {flags.backend}; without {engine.backend_flag} it would race the backends"
+    if flags.left_alone or (outlook and not outlook.next_command):
+        tune, why = "", "serve the model without the plugin, which would do nothing for it"
+    if outlook:
+        tuned = outlook.tuned and not flags.left_alone
+        outlook = dataclasses.replace(outlook, tuned=tuned, next_command=tune, next_why=why)
+    return dataclasses.replace(
+        made,
+        outlook=outlook,
+        notes=[*made.notes, *flags.notes],
+        left_alone=flags.left_alone,
+        passed_over=list(flags.passed_over),
+        is_backend_named=flags.backend != DEFAULT_BACKEND,
+        next_command=tune,
+    )
+
+
+def model_of(flags: ServerFlags) -> Model:
+    """Returns the model as the server's flags change it."""
+    model = read_model(flags.model)
+    if flags.overrides:
+        config = json.loads(model.config_file.read_bytes())
+        for name, value in flags.overrides.items():
+            is_inner = isinstance(value, dict) and name in ("text_config", "llm_config")
+            config[name] = config.get(name, {}) | value if is_inner else value
+        with tempfile.TemporaryDirectory(prefix="moe-autotune-") as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            if model.quantization_file:
+                shutil.copyfile(model.quantization_file, Path(folder, "hf_quant_config.json"))
+            model = dataclasses.replace(read_model(folder), name=model.name)
+    shapes = (dataclasses.replace(s, dtype=flags.dtype or s.dtype) for s in model.shapes)
+    return dataclasses.replace(model, shapes=tuple(shapes))
+
+
+def _gpu_here(server: ServerCommand) -> str:
+    if not (server.engine.installed_at() and importlib.util.find_spec("torch")):
+        return ""
+    from moe_autotune.measure.device import device_name
+
+    return "" if (device := find_device()).type == "cpu" else device_name(device)

@@ -1,0 +1,77 @@
+"""What SGLang's flags mean for the MoE layers. This module does not import it."""
+
+from collections.abc import Mapping
+
+from moe_autotune.engine.flags import Flags, ServerFlags
+from moe_autotune.errors import InputError
+from moe_autotune.settings import NAMES
+from moe_autotune_sglang import FLAG
+
+
+def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
+    """SGLang's TP size counts all ranks, and its other sizes divide those."""
+    ranks = flags.number("--tp-size", "--tensor-parallel-size")
+    ep = flags.number("--ep-size", "--expert-parallel-size")
+    copies = flags.number("--moe-dp-size", "--moe-data-parallel-size")
+    replicas = flags.number("--dp-size", "--data-parallel-size")
+    dp = flags.number("--attn-dp-size", "--attention-data-parallel-size")
+    dp = max(dp, replicas) if flags.is_on("--enable-dp-attention") else dp
+    cp = flags.number("--attn-cp-size", "--attention-context-parallel-size")
+    if (exchange := flags.text("--moe-a2a-backend")) not in ("", "none"):
+        ep = ranks
+    for name, size in (("expert", ep * copies), ("data", dp * cp)):
+        if ranks % size:
+            raise InputError(
+                f"SGLang's --tp {ranks} counts all of a server's GPUs, "
+                f"so the {name}-parallel size, {size}, must divide it"
+            )
+    is_deterministic = variables.get("SGLANG_ENABLE_DETERMINISTIC_INFERENCE") in ("1", "true")
+    reasons = {
+        f"ranks exchange tokens inside the layer, by {exchange}": exchange not in ("", "none"),
+        "EPLB with redundant experts is not supported": flags.number(
+            "--ep-num-redundant-experts", default=0, least=0
+        ),
+        "LoRA gives the MoE configs another meaning": (
+            flags.is_on("--enable-lora") or flags.values("--lora-paths")
+        ),
+        "deterministic inference needs one config for all token counts": (
+            flags.is_on("--enable-deterministic-inference") or is_deterministic
+        ),
+        "elastic EP is not supported": flags.text("--elastic-ep-backend") not in ("", "none"),
+        "SGLang loads no plugins in the schedulers that it runs on Ray": flags.is_on("--use-ray"),
+        "--startup-weight-load-mode overlap loads the weights after tuning": (
+            flags.text("--startup-weight-load-mode") == "overlap"
+        ),
+    }
+    notes = []
+    if flags.is_on("--enable-eplb"):
+        notes.append("under EPLB no backend is chosen, and redundant experts stop all tuning")
+    if flags.text("--speculative-algorithm"):
+        notes.append("a draft model's MoE layers, if they differ, are tuned when the server starts")
+    chunk = flags.number("--chunked-prefill-size", default=0, least=-1)
+    unchunked = flags.number("--max-prefill-tokens", default=16384) * dp
+    largest = flags.number("--cuda-graph-max-bs-decode", default=0)
+    settings = {name: flags.values(f"{FLAG}-{name}") for name in NAMES}
+    model = flags.text("--model-path")
+    return ServerFlags(
+        model=next(iter(flags.positional), model),
+        tp=ranks // ep // copies,
+        ep=ep,
+        attention_ranks=ranks // dp // cp,
+        gathered=dp,
+        batch=(unchunked if chunk < 0 else chunk) // dp,
+        graph_sizes=sorted(flags.numbers("--cuda-graph-bs-decode")),
+        largest_graph=-1 if flags.is_on("--disable-cuda-graph") else largest,
+        dtype=flags.dtype(),
+        quantization=flags.text("--quantization"),
+        backend=flags.text("--moe-runner-backend") or "auto",
+        overrides=flags.json("--json-model-override-args"),
+        left_alone=next((reason for reason, holds in reasons.items() if holds), ""),
+        notes=notes,
+        settings={name: values[0] for name, values in settings.items() if values},
+        trust_remote_code=flags.is_on("--trust-remote-code"),
+        tokenizer=flags.text("--tokenizer-path"),
+        api_key=flags.text("--api-key"),
+        passed_over=[name for name in flags.passed_over if name != FLAG],
+        shares_usual_batch=True,
+    )

@@ -1,0 +1,62 @@
+"""`tune` on a server's command line, and then the line that it prints."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+
+import pytest
+
+import start as benchmark
+from moe_autotune.commands.serving import serving
+from moe_autotune.offline.plugin import Launch
+from tests import ENGINE_NAME
+from tests.dry.stand_ins import SLOW_FAMILY
+from tests.dry.starts import MODEL, quantized
+from tests.engine.checkpoints import int4_experts
+
+pytestmark = pytest.mark.full
+DRY = [sys.executable, "-m", "tests.dry"]
+SERVER = {
+    "vllm": "vllm serve {} --max-num-batched-tokens 32 --max-model-len 64 --max-num-seqs 2",
+    "sglang": "python -m sglang.launch_server --model-path {} --chunked-prefill-size 32"
+    " --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 32 --enable-metrics",
+}[ENGINE_NAME] + " --load-format dummy --skip-tokenizer-init"
+
+
+def tune_and_serve(folder, model, variables):
+    """Returns the backends that raced, the server's lines of ours, and its metrics."""
+    variables = os.environ | benchmark.compile_caches_in(folder) | variables
+    words = shlex.split(SERVER.format(model))
+    ours = ["--cache", folder / "cache", "--workload", "chat", "--budget", "240", "--json"]
+    tune = [*DRY, "moe-autotune", "tune", *ours, "--", *words]
+    tuned = subprocess.run(tune, env=variables, capture_output=True, text=True)
+    assert tuned.returncode == 0, tuned.stderr[-6000:]
+    found = json.loads(tuned.stdout)
+    launch = Launch([*DRY, "env", *shlex.split(found["command"])], variables)
+    with serving(launch, folder / "server.log", print) as server:
+        log = "\n".join(server.plugin_log)
+        assert "cached [" in log and " 0 timings " in log and "not installed" not in log
+        assert " and 0 of " not in log, "it serves winners"
+        for _ in range(60):
+            if metrics := "\n".join(server.metrics()):
+                break
+            time.sleep(1)
+    return [row["backend"] for row in found["layers"][0]["backends"]], log, metrics
+
+
+def test_the_printed_line_serves_the_winners_and_races_nothing(tmp_path):
+    backends, _, metrics = tune_and_serve(tmp_path, MODEL, {"DRY_GPU": "a100"})
+    assert backends[0] == "auto" and 'chosen_by="engine"' in metrics
+
+
+@pytest.mark.only("vllm")
+def test_the_printed_line_serves_the_winner_of_a_backend_race(tmp_path):
+    model = quantized(tmp_path, int4_experts(128))
+    backends, log, metrics = tune_and_serve(
+        tmp_path, model, {"DRY_GPU": "a100", SLOW_FAMILY: "marlin"}
+    )
+    assert "triton" in backends and "taking the backend triton" in log
+    assert 'chosen_by="plugin"' in metrics

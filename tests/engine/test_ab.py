@@ -1,0 +1,150 @@
+"""`ab` with the engine's own client, and Prometheus beside a real server."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from moe_autotune.commands.serving import serving
+from moe_autotune.engine.description import known_engines
+from moe_autotune.offline.plugin import Launch, Setup, plugin_of
+from moe_autotune.session import in_own_session
+from tests import ROOT
+from tests.dry.build import offline
+from tests.engine import forks
+from tests.engine.engine import NAME, PLAIN_VARIABLES, emulation
+from tests.engine.test_workbench import command
+
+pytestmark = pytest.mark.full
+PLUGIN = plugin_of(known_engines()[NAME])
+
+
+def launch_of(model):
+    return PLUGIN.demo_launch(Setup(model, "triton", 4, 32, True, True), offline(PLAIN_VARIABLES))
+
+
+def ab(folder, *arguments):
+    line = [
+        sys.executable,
+        "-m",
+        "moe_autotune",
+        "ab",
+        "--json",
+        "--out",
+        folder / "ab",
+        *arguments,
+    ]
+    variables = emulation.environment(offline(PLAIN_VARIABLES))
+    variables["MOE_AUTOTUNE_CACHE"] = str(folder / "cache.msgpack")
+    return subprocess.run([*map(str, line)], env=variables, capture_output=True, text=True)
+
+
+def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one(mixtral, tmp_path):
+    words = launch_of(mixtral).command
+    refused = ab(tmp_path, "--", *words)
+    assert refused.returncode == 1 and "B would serve exactly what A does" in refused.stderr
+    assert command(tmp_path, "tune", "--", *words)[0] == 0
+
+    ended = ab(tmp_path, "--starts", 2, "--", *words)
+    assert ended.returncode == 3, ended.stderr
+    found = json.loads(ended.stdout)
+    assert [run["side"] for run in found["runs"]] == [*"ABBA"] and found["difference"] is None
+    assert all(run["tokens_per_s"] > 0 and len(run["answers"]) == 3 for run in found["runs"])
+    logs = [file.read_text() for file in sorted((tmp_path / "ab").glob("*-server.log"))]
+    assert ["moe-autotune: cached [" in log for log in logs] == [False, True, True, False]
+    assert not subprocess.run(["pgrep", "-f", f"{mixtral} .*--port"], capture_output=True).stdout
+
+
+@contextlib.contextmanager
+def of_known_speed(tokenizer, token_s):
+    """Yields the address of a server that takes `token_s` for each token."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.begin("application/json")
+            self.wfile.write(json.dumps({"data": [{"id": "m", "root": str(tokenizer)}]}).encode())
+
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            answer = {"choices": [{"text": "a"}]}
+            self.begin("text/event-stream" if asked.get("stream") else "application/json")
+            if not asked.get("stream"):
+                self.wfile.write(json.dumps(answer).encode())
+                return
+            began, count = time.monotonic(), asked["max_tokens"]
+            for done in range(1, count + 1):
+                time.sleep(max(0, began + done * token_s - time.monotonic()))
+                self.wfile.write(f"data: {json.dumps(answer)}\n\n".encode())
+            usage = {"choices": [], "usage": {"completion_tokens": count, "prompt_tokens": 1}}
+            self.wfile.write(f"data: {json.dumps(usage)}\n\ndata: [DONE]\n\n".encode())
+
+        def begin(self, kind):
+            self.send_response(200)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("speed", "code"), [(1.1, 0), (1 / 1.1, 4)])
+def test_ten_percent_between_two_servers_are_found(mixtral, tmp_path, speed, code):
+    (prompts := tmp_path / "prompts.txt").write_text("one prompt\nanother prompt\n")
+    load = "--requests", 2, "--concurrency", 2, "--output-tokens", 30, "--prompts", prompts
+    with of_known_speed(mixtral, 0.1) as a, of_known_speed(mixtral, 0.1 / speed) as b:
+        ended = ab(tmp_path, "--starts", 3, *load, "--urls", a, b)
+    assert ended.returncode == code, ended.stderr + ended.stdout
+    found = json.loads(ended.stdout)
+    print(found["difference"])
+    assert found["difference"]["ratio"] == pytest.approx(speed, rel=0.04)
+    assert "cannot be told from the plugin's" in found["notes"][0]
+
+
+def alerts_beside(server, folder):
+    """Returns the alerts that fire once Prometheus has seen the server's verdict."""
+    assert shutil.which("prometheus"), "install Debian's prometheus, as `make test-full` does"
+    target = {"job_name": "server", "static_configs": [{"targets": [server.url[len("http://") :]]}]}
+    config = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}}
+    config |= {"scrape_configs": [target], "rule_files": [str(ROOT / "examples/alerts.yaml")]}
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{forks.free_port()}"
+    options = {"config.file": folder / "prometheus.yml", "storage.tsdb.path": folder / "data"}
+    options["web.listen-address"] = address
+    line = ["prometheus", *(f"--{name}={value}" for name, value in options.items())]
+
+    def ask(path):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError), direct.open(f"http://{address}/api/v1/{path}") as answer:
+            return json.load(answer)["data"]
+        return {}
+
+    with in_own_session(line, folder / "prometheus.log"):
+        for _ in range(120):
+            time.sleep(1)
+            seen = "count_over_time(moe_autotune_layer_info[1m])%3E4"
+            if ask(f"query?query={seen}").get("result"):
+                assert ask("query?query=sum(moe_autotune_steps_total)")["result"]
+                alerts = ask("alerts")["alerts"]
+                return {each["labels"]["alertname"]: each["state"] for each in alerts}
+    pytest.fail((folder / "prometheus.log").read_text())
+
+
+@pytest.mark.parametrize(("pin", "alerts"), [("", {}), ("0" * 12, {"MoePinRefused": "firing"})])
+def test_a_refused_pin_fires_its_alert_and_a_healthy_server_none(mixtral, tmp_path, pin, alerts):
+    launch = launch_of(mixtral)
+    assert command(tmp_path, "tune", "--", *launch.command)[0] == 0
+    ours = {"MOE_AUTOTUNE_CACHE": str(tmp_path / "cache.msgpack"), "MOE_AUTOTUNE_PIN": pin}
+    with serving(
+        Launch(launch.command, launch.environment | ours), tmp_path / "log", print
+    ) as server:
+        server.complete("ab", 2)
+        assert alerts_beside(server, tmp_path) == alerts
