@@ -88,7 +88,7 @@ def choose(
             or why_never(default, rival)
             or rival.problem
             or _why_too_large(growth_mib, default.device_mib, largest)
-            or (f"it gains less than {LEAST_GAIN - 1:.0%}" if gain < LEAST_GAIN else "")
+            or _why_too_slow(gain)
         )
         if steps:
             objection = objection or _why_uncovered(rival, steps)
@@ -172,6 +172,12 @@ def _why_too_large(growth_mib: float, device_mib: float, largest_batch: int) -> 
         f"it takes {growth_mib:.0f} MiB more at {largest_batch} tokens, "
         f"which is over {MOST_GROWTH:.1%} of the device"
     )
+
+
+def _why_too_slow(gain: float) -> str:
+    if gain < 1:
+        return "it is slower than the default"
+    return f"it gains less than {LEAST_GAIN - 1:.0%}" if gain < LEAST_GAIN else ""
 
 
 def _why_uncovered(rival: BackendCurve, steps: Steps) -> str:

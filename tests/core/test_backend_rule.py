@@ -35,6 +35,14 @@ def test_a_rival_must_gain_three_percent():
     assert (chosen(curve("a", 1 / 1.029)), chosen(curve("a", 1 / 1.031))) == ("auto", "a")
 
 
+def test_a_slower_rival_is_not_said_to_gain():
+    rivals = choice(curve("a", 1 / 0.85), curve("b", 1), curve("c", 1 / 1.02)).standings[1:]
+    assert [each.objection for each in rivals] == [
+        "it is slower than the default",
+        *["it gains less than 3%"] * 2,
+    ]
+
+
 def test_a_rival_may_grow_by_under_half_a_percent_of_the_device():
     assert chosen(curve("a", 0.5, memory_mib=1399)) == "a"
     refused = choice(curve("a", 0.5, memory_mib=1400))
