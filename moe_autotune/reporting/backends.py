@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from moe_autotune.backends.forecast import BackendRace, choice_for
-from moe_autotune.backends.rule import Standing, has_times
+from moe_autotune.backends.rule import Choice, Standing, has_times
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment
-from moe_autotune.reporting.labels import date_text, distinct_labels
+from moe_autotune.reporting.labels import date_text, distinct_labels, kernel_text
 from moe_autotune.reporting.traffic import DIGITS
 
 
@@ -16,8 +16,17 @@ def on_same_server(one: Environment, other: Environment) -> bool:
     return replace(one, kernel_hash="") == replace(other, kernel_hash="")
 
 
-def races_data(start: NextStart, races: list[BackendRace], workload: str) -> list[dict[str, Any]]:
-    """Several checkpoints or sets of libraries can share a layer group, and each has its race."""
+def races_data(
+    start: NextStart,
+    races: list[BackendRace],
+    workload: str,
+    where: Environment | None,
+    backend: str,
+) -> list[dict[str, Any]]:
+    """Several checkpoints or sets of libraries can share a layer group, and each has its race.
+
+    `where` and `backend` are what the layer group was timed on.
+    """
     defaults = [race[0] for race in races]
     titles = distinct_labels(
         {
@@ -33,10 +42,19 @@ def races_data(start: NextStart, races: list[BackendRace], workload: str) -> lis
                 "title": titles[race[0]],
                 "libraries": race[0].libraries,
                 "has_traffic": choice.has_traffic,
+                "chose_this_kernel": _runs_same_kernel(choice, where, backend),
                 "backends": [_backend(each, each is choice.chosen) for each in choice.standings],
             }
         )
     return data
+
+
+def _runs_same_kernel(choice: Choice, where: Environment | None, backend: str) -> bool:
+    """A race records the kernel's hash for its default, and only a name for each rival."""
+    curve = choice.chosen.curve
+    if choice.keeps_default:
+        return where is not None and kernel_text(where) == kernel_text(curve.environment)
+    return backend in (curve.backend, curve.kernel)
 
 
 def _backend(standing: Standing, is_chosen: bool) -> dict[str, Any]:

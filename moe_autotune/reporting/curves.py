@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from moe_autotune.formats.latency import SIXTEEN_BITS, curve_of, latency_rows, source_text
+from moe_autotune.formats.latency import MOE_OP, SIXTEEN_BITS, curve_of, latency_rows, source_text
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
     INTERPRETER_DEVICE,
@@ -19,6 +19,8 @@ from moe_autotune.reporting.labels import (
     date_text,
     distinct_labels,
     environment_details,
+    full_label,
+    layout_text,
     shape_details,
 )
 from moe_autotune.reporting.models import KNOWN_MODELS, ModelNames, sizes_of, sizes_text
@@ -73,7 +75,7 @@ def curves_of(sources: Iterable[Source], models: ModelNames) -> list[dict[str, A
     # A name says no more than it takes to tell a curve from the others in its plot.
     plots = defaultdict(list)
     for key in curves:
-        plots[_shape_in(key.row), key.routing].append(key)
+        plots[key.row.op_name, _shape_in(key.row), key.routing].append(key)
     names: dict[_Key, str] = {}
     for keys in plots.values():
         names |= distinct_labels({key: _name_parts(key) for key in keys})
@@ -82,10 +84,22 @@ def curves_of(sources: Iterable[Source], models: ModelNames) -> list[dict[str, A
 
 def _name_parts(key: _Key) -> tuple[str, ...]:
     origin, row = key.origin, key.row
-    first = source_text(row), row.kernel_source, origin.kind, origin.file, row.op_name
+    first = source_text(row), row.kernel_source, origin.kind, origin.file
     if origin.environment is None or origin.shape is None:
         return first
     return *first, *environment_details(origin.environment), *shape_details(origin.shape)
+
+
+def _identity(key: _Key) -> tuple[str, ...]:
+    """Returns what tells a curve from the others in its plot, whichever those are.
+
+    Links hold these parts in this order, which `assets/views/sources.js` knows too.
+    """
+    origin, row = key.origin, key.row
+    triton, *build = environment_details(origin.environment) if origin.environment else ("",)
+    kernel = full_label((row.kernel_source, *build))
+    layer = full_label(shape_details(origin.shape)) if origin.shape else ""
+    return source_text(row), origin.kind, origin.file, triton, kernel, layer
 
 
 def _shape_in(row: LatencyRow) -> LayerShape:
@@ -108,18 +122,21 @@ def _curve(key: _Key, name: str, points: dict[int, float], models: ModelNames) -
     points = dict(sorted(points.items()))
     return {
         "name": name,
+        "identity": _identity(key),
         "source": source_text(row),
         "device": row.device,
         "kernel": row.kernel_source,
         "origin": ", ".join(filter(None, (origin.file, origin.kind, origin.date))),
         "interpreted": row.device == INTERPRETER_DEVICE,
         "model": f"{model} ({sizes})" if model else sizes,
-        "layout": f"TP{shape.tp_size} EP{shape.ep_size}",
+        "sizes": sizes,
+        "operation": row.op_name,
+        "layout": layout_text(shape),
         "dtype": row.moe_dtype,
         "distribution": key.routing,
         "tokens": list(points),
         "ms": list(points.values()),
-        "roofline_ms": _roofline_ms(key, shape, points),
+        "roofline_ms": _roofline_ms(key, shape, points) if row.op_name == MOE_OP else None,
     }
 
 

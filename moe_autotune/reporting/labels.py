@@ -32,9 +32,24 @@ def distinct_labels(parts: Mapping[Thing, Sequence[str]]) -> dict[Thing, str]:
 
 
 def environment_labels(environments: Iterable[Environment]) -> dict[Environment, str]:
-    return distinct_labels(
-        {e: (_environment_text(e), *environment_details(e)) for e in environments}
-    )
+    return distinct_labels({each: environment_parts(each) for each in environments})
+
+
+def full_label(parts: Iterable[str]) -> str:
+    """Returns the label with every part, which does not depend on what else a report holds."""
+    return ", ".join(filter(None, parts))
+
+
+def environment_parts(environment: Environment) -> tuple[str, ...]:
+    return _environment_text(environment), *environment_details(environment)
+
+
+def kernel_text(environment: Environment) -> str:
+    return f"kernel {environment.kernel_hash.partition('+')[0]}"
+
+
+def layout_text(shape: LayerShape) -> str:
+    return f"TP{shape.tp_size} EP{shape.ep_size}"
 
 
 def environment_details(environment: Environment) -> tuple[str, ...]:
@@ -42,14 +57,14 @@ def environment_details(environment: Environment) -> tuple[str, ...]:
     return (
         f"Triton {environment.triton_version}",
         " ".join(environment.switches),
-        f"kernel {environment.kernel_hash.partition('+')[0]}",
+        kernel_text(environment),
     )
 
 
 def layer_parts(shape: LayerShape) -> tuple[str, ...]:
     """Returns the parts for `distinct_labels` that tell the layers of one model apart."""
     return (
-        f"{shape.quantization or shape.dtype}, TP{shape.tp_size} EP{shape.ep_size}",
+        f"{shape.quantization or shape.dtype}, {layout_text(shape)}",
         sizes_text(sizes_of(shape)),
         *shape_details(shape),
     )

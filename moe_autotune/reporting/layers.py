@@ -27,7 +27,10 @@ from moe_autotune.reporting.labels import (
     distinct_labels,
     environment_details,
     environment_labels,
+    environment_parts,
+    full_label,
     layer_parts,
+    layout_text,
 )
 from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.ranges import TokenRange, ranges_of
@@ -70,6 +73,13 @@ def layers_of(files: Sequence[CacheFile], models: ModelNames, now: float) -> lis
             "layer": layers[shape],
             "environment": environments[where] if where else "not timed",
             "workload": workload,
+            "model_names": [*models.on_record(shape), models.stand_in(shape)],
+            "in_full": {
+                "layer": full_label(layer_parts(shape)),
+                "environment": full_label(environment_parts(where)) if where else "not timed",
+            },
+            "layout": layout_text(shape),
+            "device": where.device if where else "",
             **reader.group(where, shape, workload),
         }
         for reader in readers
@@ -148,10 +158,11 @@ class _Reader:
         has_gain = bool(decisions) and not is_interpreted
         on_winners = _on_winners(shares) if where and shares else (None, None)
         details = environment_details(where) if where else ()
+        backend, races = self._backends.get((where, shape), ""), self._races[where, shape]
         return {
             "about": "; ".join(filter(None, (str(shape), *details))),
             "interpreted": is_interpreted,
-            "backend": self._backends.get((where, shape), ""),
+            "backend": backend,
             "date": date_text(self.dates[where, shape]) if where else "",
             "gain": _weighted_gain(shares) if has_gain and shares else None,
             "best": max(d.gain for d in decisions) if has_gain else None,
@@ -159,7 +170,7 @@ class _Reader:
             "winner_time": on_winners[1],
             "decisions": [_decision(decision) for decision in decisions],
             "ranges": [_range(each, shares.get(each)) for each in ranges],
-            "races": backends.races_data(self.file.start, self._races[where, shape], name),
+            "races": backends.races_data(self.file.start, races, name, where, backend),
             **workload.data,
         }
 

@@ -76,8 +76,15 @@ class ModelNames:
 
     def of_shape(self, shape: LayerShape) -> str:
         """Names a cache's layer. A model that is not on record is only likened to a known one."""
-        if names := self._by_shape.get(shape):
-            return ", ".join(sorted(names))
+        return ", ".join(self.on_record(shape)) or self.stand_in(shape)
+
+    def on_record(self, shape: LayerShape) -> list[str]:
+        """Returns the names under which servers loaded the models that have this layer."""
+        return sorted(self._by_shape.get(shape, ()))
+
+    @staticmethod
+    def stand_in(shape: LayerShape) -> str:
+        """Returns what the layer's model is called until it has a name on record."""
         known = known_model(shape)
         return f"Shaped like {known.name}" if known else sizes_text(sizes_of(shape))
 

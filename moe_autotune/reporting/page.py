@@ -6,10 +6,11 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from moe_autotune import __version__
+from moe_autotune.formats.latency import MOE_OP
 from moe_autotune.formats.text import plain
 from moe_autotune.policy.observed import PLACES
 from moe_autotune.policy.traffic import HALF_LIFE_S
-from moe_autotune.records import DAY_S, DEFAULT_BACKEND, RETENTION_S
+from moe_autotune.records import DAY_S, DEFAULT_BACKEND, INTERPRETER_NOTE, RETENTION_S
 from moe_autotune.reporting.labels import date_text
 
 
@@ -26,6 +27,8 @@ def render(
         "curves": curves,
         "load_places": PLACES,
         "default_backend": DEFAULT_BACKEND,
+        "whole_layer": MOE_OP,
+        "interpreter_note": INTERPRETER_NOTE,
         "retention_days": RETENTION_S // DAY_S,
         "half_life_days": HALF_LIFE_S // DAY_S,
     }

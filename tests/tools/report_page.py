@@ -3,12 +3,17 @@
 import contextlib
 import csv
 import dataclasses
+import math
 import shutil
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 import moe_autotune
+from moe_autotune.formats.latency import LatencyTable
+from moe_autotune.formats.latency_csv import csv_bytes
+from moe_autotune.records import LatencyRow
 from moe_autotune.store.cache import Cache
 from tests.samples import ENVIRONMENT
 
@@ -19,6 +24,18 @@ _CELLS = "(rows) => rows.map((row) => [...row.cells].map((cell) => cell.innerTex
 
 def on(device, **changes):
     return dataclasses.replace(ENVIRONMENT, device=device, **changes)
+
+
+def rows(device, points, **changes):
+    """Latency rows of Mixtral's layer. `points` has the milliseconds by token count."""
+    sizes = 4096, 14336, 2, 8, 1, 1
+    row = LatencyRow("VLLM", "1", device, "moe", "kernel", "float16", 1, *sizes, "balanced", 1)
+    return [row._replace(num_tokens=t, latency=ms, **changes) for t, ms in points.items()]
+
+
+def write_table(path, latency_rows):
+    path.write_bytes(csv_bytes(LatencyTable(latency_rows)))
+    return path
 
 
 def write_cache(path, records):
@@ -36,13 +53,15 @@ def browser():
 
 
 @contextlib.contextmanager
-def opened(browser, *files):
+def opened(browser, *files, width=1280, has_touch=False):
     """Fails if the page logs an error, opens a dialog or asks for anything but a local file."""
     path, problems = files[0].with_name("report.html"), []
     moe_autotune.report(files, path)
     path.with_name("elsewhere.html").write_text('<link rel="icon" href="data:,">Elsewhere')
     ours = path.as_uri(), path.with_name("elsewhere.html").as_uri()
-    page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
+    page = browser.new_page(
+        offline=True, viewport={"width": width, "height": 900}, has_touch=has_touch
+    )
     page.set_default_timeout(120_000)  # A busy machine takes long to load 5 MB.
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
@@ -51,7 +70,7 @@ def opened(browser, *files):
     page.goto(ours[0])
     yield Report(page, *ours)
     page.close()
-    assert problems == []
+    assert problems == [], problems
 
 
 class Report:
@@ -65,8 +84,11 @@ class Report:
         return self
 
     def show(self, view, **selection):
-        values = {"view": view, **selection}
-        self.page.evaluate("(values) => { location.hash = new URLSearchParams(values) }", values)
+        return self.follow(f"#{urlencode({'view': view, **selection})}")
+
+    def follow(self, link):
+        """Opens the link's part from the "#" on, whichever report it was copied from."""
+        self.page.evaluate("(part) => { location.hash = part }", link.partition("#")[2])
         self.page.wait_for_function("() => location.hash === drawnAddress")
         return self.settle()
 
@@ -90,11 +112,29 @@ class Report:
         return self.page.locator(f"#{table} tbody tr").evaluate_all(_CELLS)
 
     def saved(self, table):
-        """The table's CSV file, saved with the keyboard."""
+        return self.saved_with_name(table)[1]
+
+    def saved_with_name(self, table):
+        """The name and the rows of the table's CSV file, saved with the keyboard."""
         with self.page.expect_download() as download:
             self.page.press(f"#{table} button.save", "Enter")
         with download.value.path().open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.DictReader(file))
+            return download.value.suggested_filename, list(csv.DictReader(file))
+
+    def open_values(self, plot):
+        if not self.page.is_visible(f"#{plot}-values table"):
+            self.page.press(f"#{plot} summary", "Enter")
+            self.page.wait_for_selector(f"#{plot}-values table")
+        return f"{plot}-values"
+
+    def point_at(self, tokens):
+        """The place in the window that is just right of a token count in the latency plot."""
+        self.page.locator("#latency-canvas").scroll_into_view_if_needed()
+        area = self.page.locator("#latency .nsewdrag").bounding_box()
+        axis = "document.getElementById('latency-canvas').layout.xaxis.range"
+        low, high = self.page.evaluate(axis)
+        x = area["x"] + area["width"] * (math.log10(tokens) - low) / (high - low)
+        return x + 2, area["y"] + area["height"] / 2
 
     def drawn(self, plot):
         """Each series' points, by its name in the legend, after a check that all are drawn."""

@@ -19,7 +19,16 @@ from moe_autotune.records import (
     Traffic,
 )
 from moe_autotune.store.codec import short_id
-from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, WINNER, candidate, decision, measurement
+from tests.samples import (
+    ENVIRONMENT,
+    KERNELS,
+    MIXTRAL,
+    STOCK,
+    WINNER,
+    candidate,
+    decision,
+    measurement,
+)
 from tests.tools.report_page import HOSTILE, browser, on, opened, write_cache  # noqa: F401
 
 NOW = time.time()
@@ -60,7 +69,8 @@ def records():
     yield from (traffic(MIXTRAL, STEPS), traffic(MIXTRAL, STEPS, 2), traffic(MIXTRAL, {9: 9}, 30))
     yield Routing(MIXTRAL, "default", "writer", 1, 5, (10, 40, 50, 80, 30, *[10] * 7), NOW)
     yield ModelName(MIXTRAL, "acme/chat", NOW)
-    yield from (backend("auto", 1, 4, memory_mib=64), backend("triton", 0.8, 3.2))
+    yield backend("auto", 1, 4, memory_mib=64, kernel=KERNELS["auto"])
+    yield backend("triton", 0.8, 3.2, kernel=KERNELS["triton"])
     yield backend("fast", 0.5, 2, backend_shape=replace(MIXTRAL, quantization="fp8"))
     yield backend(HOSTILE, problem="it crashed")
 
@@ -149,7 +159,11 @@ def test_traffic_stands_beside_the_config_that_serves_it_in_the_histograms_range
     cards = [report.text(name) for name in ("gain", "best", "winner-steps", "winner-time")]
     assert cards == [f"{GAIN:.2f}x", "2.00x", "80.0%", f"{ON_WINNER:.1%}"]
     first = report.saved("ranges")[0]
-    assert (first["From tokens"], first["To tokens"], first["Share of steps"]) == ("3", "5", "0.8")
+    assert (first["From tokens"], first["To tokens"], first["Share of steps (fraction)"]) == (
+        "3",
+        "5",
+        "0.8",
+    )
 
 
 def test_the_race_its_roofline_and_the_experts_load_are_plotted(report):
@@ -175,10 +189,10 @@ def test_traffic_has_its_dates_and_old_traffic_is_called_expired(report):
 
 def test_backends_stand_side_by_side_with_the_choice_marked(report):
     assert report.show("layer", **SERVED).cells("standings") == [
-        ["auto (the engine's default)", "1.00x", "0", "slower than the choice"],
+        [f"auto (the engine's default)\n{KERNELS['auto']}", "1.00x", "0", "slower than the choice"],
         [HOSTILE, "n/a", "n/a", "ruled out: it crashed"],
         ["fast", "2.00x", "-64", "ruled out: it changes the arithmetic, from 16 bits to fp8"],
-        ["triton", "1.25x", "-64", "✓ chosen"],
+        [f"triton\n{KERNELS['triton']}", "1.25x", "-64", "✓ chosen"],
     ]
     assert report.drawn("backends") == {
         "auto (the engine's default)": {1: 1, 1024: 4},
@@ -220,13 +234,14 @@ def test_names_stay_text_on_the_page_and_in_a_spreadsheet(report):
     assert float(rows[1]["Gain"]) == pytest.approx(GAIN, abs=1e-6)
 
 
-@pytest.mark.parametrize("plot", ["race", "load", "backends"])
-def test_every_plotted_value_is_in_a_table_and_colour_is_not_the_only_cue(report, plot):
+@pytest.mark.parametrize(("plot", "unit"), [("race", "ms"), ("load", "tokens"), ("backends", "ms")])
+def test_every_plotted_value_is_in_a_table_and_colour_is_not_the_only_cue(report, plot, unit):
     series = report.show("layer", **SERVED).drawn(plot)
     report.page.press(f"#{plot} summary", "Enter")
     rows = report.saved(f"{plot}-values")
     for name, points in series.items():
-        assert {float(next(iter(row.values()))): float(row[name]) for row in rows} == points
+        title = f"{name} ({unit})"
+        assert {float(next(iter(row.values()))): float(row[title]) for row in rows} == points
     assert len({trace["marker"]["symbol"] for trace in report.traces(plot)}) == len(series)
     hatchings = [trace["marker"]["pattern"].get("shape") for trace in report.traces("traffic")]
     assert hatchings == ["/", None]

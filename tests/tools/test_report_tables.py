@@ -1,13 +1,8 @@
 """The report of latency tables in a browser: its filters, links, tooltip and rooflines."""
 
-import math
-
 import pytest
 
-from moe_autotune.formats.latency import LatencyTable
-from moe_autotune.formats.latency_csv import csv_bytes
-from moe_autotune.records import LatencyRow
-from tests.tools.report_page import HOSTILE, browser, opened  # noqa: F401
+from tests.tools.report_page import HOSTILE, browser, opened, rows, write_table  # noqa: F401
 
 MIXTRAL = "Mixtral-8x7B (8 experts, top-2, hidden 4096, intermediate 14336)"
 UNKNOWN = "4 experts, top-1, hidden 4096, intermediate 14336"
@@ -18,12 +13,6 @@ EXPERT_MS = 3 * 4096 * 14336 * 2 / 864e6
 OF_A, OF_B = {1: 1.0, 64: 4.0, 80: 5.0, 1024: 6.0}, {1: 3.0, 64: 12.0, 96: 18.0}
 
 
-def rows(device, points, **changes):
-    sizes = 4096, 14336, 2, 8, 1, 1
-    row = LatencyRow("VLLM", "1", device, "moe", "kernel", "float16", 1, *sizes, "balanced", 1)
-    return [row._replace(num_tokens=t, latency=ms, **changes) for t, ms in points.items()]
-
-
 @pytest.fixture(scope="module")
 def report(browser, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("tables")
@@ -31,9 +20,7 @@ def report(browser, tmp_path_factory):  # noqa: F811
     a += rows("NVIDIA L40S", {1: 9, 2: 9}, num_experts=4, topk=1, distribution="power_law_1.2")
     a += rows("NVIDIA L40S", {1: 0.011, 4: 0.05, 8: 0.2, 4096: 0.01}, moe_tp_size=32)
     b = rows(HOSTILE, OF_B) + rows(HOSTILE, {2: 8}, moe_dtype="fp8")
-    for name, table in (("a", a), ("<i>", b)):
-        (folder / name).write_bytes(csv_bytes(LatencyTable(table)))
-    with opened(browser, folder / "a", folder / "<i>") as page:
+    with opened(browser, write_table(folder / "a", a), write_table(folder / "<i>", b)) as page:
         yield page
 
 
@@ -51,11 +38,7 @@ def test_a_known_shape_has_its_models_name_and_the_numbers_are_the_tables(report
 def hover(report, tokens):
     """Points just right of a token count, and returns the tooltip's heading and its values."""
     page = report.page
-    page.locator("#latency-canvas").scroll_into_view_if_needed()
-    area = page.locator("#latency .nsewdrag").bounding_box()
-    low, high = page.evaluate("document.getElementById('latency-canvas').layout.xaxis.range")
-    x = area["x"] + area["width"] * (math.log10(tokens) - low) / (high - low)
-    page.mouse.move(x + 2, area["y"] + area["height"] / 2)
+    page.mouse.move(*report.point_at(tokens))
     page.wait_for_selector(f"#latency-tip strong:text-is('Tokens in a step: {tokens}')")
     return page.locator("#latency-tip b").all_inner_texts()[:2]
 
@@ -134,8 +117,8 @@ def test_a_point_below_the_roofline_stays_as_measured_and_is_ringed(report):
     assert "ringed" not in report.show("compare").text("roofline-note")
 
 
-@pytest.mark.parametrize("plot", ["latency", "ratio"])
-def test_every_plotted_value_is_in_a_table_that_the_keyboard_reaches(report, plot):
+@pytest.mark.parametrize(("plot", "unit"), [("latency", "ms"), ("ratio", "time over baseline")])
+def test_every_plotted_value_is_in_a_table_that_the_keyboard_reaches(report, plot, unit):
     series, page = report.show("compare").drawn(plot), report.page
     page.press(f"#{plot} summary", "Enter")
     page.wait_for_selector(f"#{plot}-values table")
@@ -143,9 +126,8 @@ def test_every_plotted_value_is_in_a_table_that_the_keyboard_reaches(report, plo
     assert page.locator(f"#{plot}-values .scroller:focus").count() == 1
     saved = report.saved(f"{plot}-values")
     for name, points in series.items():
-        assert {
-            int(row["Tokens in a step"]): float(row[name]) for row in saved if row[name]
-        } == points
+        cells = {int(row["Tokens in a step"]): row[f"{name} ({unit})"] for row in saved}
+        assert {tokens: float(cell) for tokens, cell in cells.items() if cell} == points
     assert len({trace["marker"]["symbol"] for trace in report.traces(plot)}) == len(series)
 
 

@@ -3,6 +3,8 @@
 
 let views = {};
 let drawnAddress = null;
+/** By address, the scroll position and the focus with which the reader left that view. */
+const places = new Map();
 
 const selection = () => new URLSearchParams(location.hash.slice(1));
 const addressOf = (values) => `#${new URLSearchParams(values)}`;
@@ -12,7 +14,14 @@ function start(available) {
   views = Object.fromEntries(Object.entries(available).filter(([name]) => byId(`${name}-view`)));
   addEventListener("hashchange", () => location.hash === drawnAddress || draw());
   // A browser restores its own idea of the controls when the reader comes back to the page.
-  addEventListener("pageshow", (event) => event.persisted && draw());
+  addEventListener("pageshow", (event) => {
+    // Between views the browser would scroll too early, while the other view is still drawn.
+    setTimeout(() => (history.scrollRestoration = "manual"));
+    if (event.persisted) draw();
+  });
+  addEventListener("pagehide", () => (history.scrollRestoration = "auto"));
+  // A link leads to the top of its view. Only Back and Forward lead to the former place.
+  addEventListener("click", ({ target }) => places.delete(target.closest("a")?.hash));
   draw();
 }
 
@@ -39,6 +48,7 @@ function draw(news = null) {
   const view = currentView();
   const comesFromAnother = drawnAddress !== null && byId(`${view}-view`).hidden;
   const focused = document.activeElement?.id;
+  if (comesFromAnother) places.set(drawnAddress, { top: scrollY, focused });
   drawnAddress = location.hash;
   for (const name of Object.keys(views)) {
     byId(`${name}-view`).hidden = name !== view;
@@ -48,8 +58,10 @@ function draw(news = null) {
   byId(`to-${view}`)?.setAttribute("href", location.hash || addressOf({ view }));
   views[view](selection(), news);
   if (comesFromAnother) {
-    scrollTo(0, 0);
-    byId(`${view}-view`).querySelector("h2").focus({ preventScroll: true });
+    const place = places.get(drawnAddress);
+    const control = place?.focused && byId(place.focused);
+    (control || byId(`${view}-view`).querySelector("h2")).focus({ preventScroll: true });
+    scrollTo(0, place?.top ?? 0);
   } else if (focused) {
     // Controls inside a table are made anew, and a keyboard must not lose its place.
     byId(focused)?.focus({ preventScroll: true });

@@ -1,5 +1,5 @@
 // The plots' axes. Besides Plotly's layout, each has the `title` and the `format` of its values,
-// which the plot's table and its tooltip use too.
+// which the plot's table and its tooltip use too. A `unit` follows each series' name in that table.
 
 const PIXELS_PER_TICK = 64;
 const PIXELS_PER_DIGIT = 8;
@@ -17,15 +17,17 @@ function tokenAxis() {
   return { title: "Tokens in a step", format: whole, layout };
 }
 
-function logAxis(title, format) {
+function logAxis(title, unit, format) {
   const layout = (values) => {
     const span = Math.max(...values) / Math.min(...values);
     // Close values are easier to read on even ticks.
     if (span < 5) return { type: "linear", tickformat: ",.4~r" };
     return { type: "log", dtick: span > 3000 ? 1 : span > 10 ? "D2" : "D1", tickformat: ",.3~r" };
   };
-  return { title, format, layout };
+  return { title, unit, format, layout };
 }
+
+const latencyAxis = () => logAxis("Latency in ms", "ms", fourDigits);
 
 const shareAxis = (title) => ({ title, format: percent, layout: () => ({ type: "linear", tickformat: ".0%" }) });
 

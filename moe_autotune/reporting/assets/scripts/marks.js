@@ -8,13 +8,23 @@ const SYMBOLS = [
 ];
 const DASHES = ["solid", "dash", "longdashdot"];
 
-/** Each function returns { trace, glyph, className, colour }: Plotly's style, and the legend's. */
+// When the symbols run out they start again, on other colours and with other dashes.
+const roundOf = (index) => Math.floor(index / SYMBOLS.length);
+const colourOf = (index) => COLOURS[index % COLOURS.length];
+const symbolOf = (index) => SYMBOLS[(index + roundOf(index)) % SYMBOLS.length];
+
+/** Returns the first free index whose colour and symbol the fewest of the `nearby` ones have. */
+function mostDistinctLook(nearby, taken) {
+  const count = taken.size + COLOURS.length * SYMBOLS.length;
+  const free = [...Array(count).keys()].filter((index) => !taken.has(index));
+  const [byColour, bySymbol] = [groupBy(nearby, colourOf), groupBy(nearby, symbolOf)];
+  const clashes = (index) => (byColour.get(colourOf(index))?.length ?? 0) + (bySymbol.get(symbolOf(index))?.length ?? 0);
+  return free.reduce((a, b) => (clashes(b) < clashes(a) ? b : a));
+}
+
+/** Each function below returns { trace, glyph, className, colour }: Plotly's style, and the legend's. */
 function lineMark(index) {
-  const colour = COLOURS[index % COLOURS.length];
-  const round = Math.floor(index / SYMBOLS.length);
-  // When the symbols run out they start again, on other colours and with other dashes.
-  const [symbol, glyph] = SYMBOLS[(index + round) % SYMBOLS.length];
-  const dash = DASHES[round % DASHES.length];
+  const [colour, [symbol, glyph], dash] = [colourOf(index), symbolOf(index), DASHES[roundOf(index) % DASHES.length]];
   const trace = { mode: "lines+markers", line: { color: colour, width: 1.75, dash }, marker: { symbol, size: 7 } };
   return { trace, glyph, className: dash, colour };
 }

@@ -22,7 +22,7 @@ function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = fa
   const valued = series.filter((each) => !each.isOverlay);
   const xs = unique(valued.flatMap((each) => each.x));
   if (typeof xs[0] === "number") xs.sort((a, b) => a - b);
-  const columns = valued.map((each) => ({ title: each.name, value: (x) => each.at.get(x), format: yAxis.format }));
+  const columns = valued.map((each) => ({ title: `${each.name} (${yAxis.unit})`, value: (x) => each.at.get(x), format: yAxis.format }));
   const xColumn = { title: xAxis.title, value: (x) => x, format: xAxis.format };
   const details = byId(`${id}-details`);
   details.hidden = hasOwnTable;
@@ -52,6 +52,8 @@ function buildPlot(id) {
     element("ul", { id: `${id}-legend`, className: "legend" }),
     element("details", { id: `${id}-details` }, summary, element("div", { id: `${id}-values` })),
   );
+  // A finger does not leave the plot as a pointer does, so a tap elsewhere closes the tooltip.
+  addEventListener("click", ({ target }) => canvas.contains(target) || (byId(`${id}-tip`).hidden = true));
   // The ticks depend on the width, so a plot is painted anew and not just stretched.
   new ResizeObserver(() => canvas.clientWidth && canvas.clientWidth !== canvas.layout?.width && paint(canvas)).observe(canvas);
 }
@@ -72,6 +74,8 @@ function paint(canvas) {
     xaxis: { ...axis(xAxis, xs), ...spike },
     yaxis: axis(yAxis, valued.flatMap((each) => each.y)),
     showlegend: false, hovermode: "x", hoverdistance: -1,
+    // With a drag mode, Plotly would swallow the swipes that scroll the page.
+    dragmode: false,
   };
   const traces = series.map(({ x, y, mark }) => ({ x, y, hoverinfo: "skip", ...structuredClone(mark.trace) }));
   if (valued.length > MOST_SERIES_WITH_ALL_SYMBOLS) {
@@ -86,6 +90,8 @@ function paint(canvas) {
   Plotly.react(canvas, traces, layout, { displayModeBar: false });
   if (!isNew) return;
   canvas.on("plotly_hover", ({ points: [point] }) => showTip(canvas, point));
+  // A tap counts as a click, and never as hovering. On a phone the tooltip lies below the plot.
+  canvas.on("plotly_click", ({ points: [point] }) => showTip(canvas, point).scrollIntoView({ block: "nearest", behavior: "smooth" }));
   canvas.on("plotly_unhover", () => (byId(`${drawnPlots.get(canvas).id}-tip`).hidden = true));
 }
 
@@ -102,4 +108,5 @@ function showTip(canvas, point) {
   tip.replaceChildren(heading, smallPrint(yAxis.title), element("ul", {}, ...lines));
   tip.classList.toggle("left", point.bbox.x0 > canvas.clientWidth / 2);
   tip.hidden = false;
+  return tip;
 }

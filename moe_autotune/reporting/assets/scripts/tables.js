@@ -27,7 +27,8 @@ function showTable(id, title, columns, rows, { most = Infinity, isMarked = () =>
     element("tbody", {}, ...body),
   );
   const saved = columns.filter((each) => each.value);
-  const save = () => saveCsv(id, [column(saved, "title"), ...rows.map((row) => saved.map((each) => each.value(row)))]);
+  const titles = saved.map(({ title, format }) => (format === percent ? `${title} (fraction)` : title));
+  const save = () => saveCsv(id, titles, rows.map((row) => saved.map((each) => each.value(row))));
   byId(id).append(
     element("div", { className: "scroller", tabIndex: 0, role: "region", ariaLabel: title }, table),
     element("button", { type: "button", className: "save", ariaLabel: `Save as CSV: ${title}`, onclick: save }, "Save as CSV"),

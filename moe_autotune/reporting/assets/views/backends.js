@@ -11,8 +11,17 @@ function backendChoice({ races: [race] }) {
   return `race chose ${name}${gain ? `, ${times(gain)}` : ""}`;
 }
 
-function showBackends({ races }, address) {
+/** Says where the gains of tuning hold if the race chose another kernel, and is "" otherwise. */
+function gainCaveat({ backend, decisions, races }, race = races[0]) {
+  if (!race || race.chose_this_kernel || !decisions.length) return "";
+  return `only on ${backend.replace(/^./, (letter) => letter.toUpperCase())}`;
+}
+
+function showBackends(layer, address) {
+  const { races } = layer;
   const race = races.find((each) => each.title === address.get("race")) ?? races[0];
+  const caveat = isKnown(layer.best) && gainCaveat(layer, race);
+  say("gain-caveat", caveat ? `These gains hold ${caveat}. The backend race chose ${backendName(chosenIn(race))} instead.` : "");
   const list = byId("backend-race");
   byId("race-filter").hidden = races.length < 2;
   list.replaceChildren(...races.map((each) => new Option(each.title, each.title, false, each === race)));
@@ -27,7 +36,7 @@ function showBackends({ races }, address) {
       name: backendName(each) + (each.chosen ? ", chosen" : ""), x: each.tokens, y: each.ms, mark: each.mark,
     })),
     xAxis: tokenAxis(),
-    yAxis: logAxis("Latency in ms", fourDigits),
+    yAxis: latencyAxis(),
     otherwise: "No backend race is on record. Run “moe-autotune tune --moe-backend best” to compare the backends.",
   });
 }

@@ -2,41 +2,72 @@
 
 const sourceCount = (curves) => unique(column(curves, "source")).length;
 const COMPARE_FILTERS = [
-  { name: "model", title: "Model", wide: true, hint: (curves) => ` · ${plural(sourceCount(curves), "source")}` },
+  {
+    name: "operation", title: "Operation",
+    hint: ([{ operation }]) => (operation === data.whole_layer ? " (the whole layer)" : ""),
+    isNeedless: (operations) => operations.every((operation) => operation === data.whole_layer),
+  },
+  {
+    name: "model", title: "Model", wide: true,
+    hint: (curves) => ` · ${plural(sourceCount(curves), "source")}`,
+    wasCalled: ({ sizes }, label) => label === sizes || label.endsWith(` (${sizes})`),
+  },
   { name: "layout", title: "Layout" },
-  { name: "dtype", title: "Weights", hint: ([{ dtype }]) => (dtype === "float16" ? " or bfloat16" : "") },
+  { name: "dtype", title: "Weights", hint: ([{ dtype }]) => (dtype === "float16" ? " or bfloat16" : ""), isAlike: shareNumberType },
   { name: "distribution", title: "Routing" },
 ];
-const CURVE_NAMES = unique(column(data.curves, "name"));
 const MOST_ABSENT_NAMED = 4;
 
+/** Whether two kinds of weights differ only in their scales or activations, as fp8 and fp8_block do. */
+function shareNumberType(one, other) {
+  return one.split("_").some((word) => /(fp|int)\d/.test(word) && other.split("_").includes(word));
+}
+
 function showComparison(address, news) {
-  const { chosen, values } = showFilters("compare-filters", COMPARE_FILTERS, data.curves, address, news, sourceCount);
-  const hidden = address.getAll("hide");
-  const curves = chosen.map((curve, i) => ({
-    ...curve,
-    // A source keeps its look from one selection to the next, as long as there are looks enough.
-    look: CURVE_NAMES.length > COLOURS.length ? i : CURVE_NAMES.indexOf(curve.name),
-    isShown: !hidden.includes(curve.name),
-  }));
+  if (!isKnown(data.curves[0].look)) {
+    assignLooks([...groupBy(data.curves, (curve) => JSON.stringify(linkValues(COMPARE_FILTERS, curve))).values()]);
+  }
+  const asked = new URLSearchParams(address);
+  if (!asked.has("operation") && data.curves.some(({ operation }) => operation === data.whole_layer)) {
+    asked.set("operation", data.whole_layer);
+  }
+  // The reader's next choice writes the baseline into the address, even if it is only the first source.
+  const keep = () => ({ baseline: address.get("baseline") ?? (baseline && curves.length > 1 ? identityText(baseline) : null) });
+  const { chosen, values } = showFilters("compare-filters", COMPARE_FILTERS, data.curves, asked, news, { weigh: sourceCount, keep });
+  const hidden = new Map(address.getAll("hide").map((linked) => [linked, nearestTo(linked, [...chosen, ...data.curves])?.look]));
+  const curves = chosen.map((curve) => ({ ...curve, isShown: ![...hidden.values()].includes(curve.look) }));
+  const { baseline, notice } = baselineAmong(curves, address.get("baseline"));
+  byId("comparison").hidden = !curves.length;
+  if (!curves.length) return;
   const shown = curves.filter((curve) => curve.isShown);
-  const onGpu = shown.filter((curve) => !curve.interpreted);
-  const baseline = onGpu.find((curve) => curve.name === address.get("baseline")) ?? onGpu[0];
   for (const curve of curves) curve.ratios = ratiosTo(baseline, curve);
 
   byId("emulated-rows").hidden = !curves.some((curve) => curve.interpreted);
+  say("other-operation", values.operation === data.whole_layer ? "" : `These rows time only “${values.operation}”, not the whole layer.`);
+  say("baseline-news", notice);
+  say("ratio-note", `Below 1 is faster than the baseline, ${baseline?.name}.`);
   say("absent", absentText(curves));
-  const change = (changes) => select({ ...values, ...changes });
+  describeComparison(values, shown, baseline);
+  const change = (changes) => select({ ...values, ...keep(), ...changes });
   showTable("sources", "Sources", sourceColumns(curves, baseline, hidden, change), curves);
   showPlot("latency", {
     title: "Latency",
     series: [...shown.map(latencySeries), ...rooflineSeries(shown)],
     xAxis: tokenAxis(),
-    yAxis: logAxis("Latency in ms", fourDigits),
+    yAxis: latencyAxis(),
     otherwise: "Every source is hidden. Tick one in the table above.",
   });
-  showRatios(onGpu, baseline, curves);
+  showRatios(shown.filter((curve) => !curve.interpreted), baseline, curves);
   explainRoofline(shown);
+}
+
+function describeComparison({ model, layout, dtype, distribution, operation }, shown, baseline) {
+  const devices = unique(column(shown, "device"));
+  const interpreted = column(shown.filter((curve) => curve.interpreted), "name");
+  describeCsv([model.split(" (")[0], layout, dtype, distribution, devices.length === 1 ? devices[0] : plural(devices.length, "GPU")], {
+    Model: model, Layout: layout, Weights: dtype, Routing: distribution, Operation: operation, GPU: devices.join("; "),
+    "Ratios are to": baseline?.name, Warning: interpreted.length ? `${interpreted.join("; ")}: ${data.interpreter_note}` : "",
+  });
 }
 
 function latencySeries(curve) {
@@ -59,14 +90,14 @@ function showRatios(onGpu, baseline, curves) {
     title: "Relative to the baseline",
     series: canCompare ? onGpu.map(series) : [],
     xAxis: tokenAxis(),
-    yAxis: logAxis("Time over baseline", times),
-    otherwise: `There is no ratio to plot, because ${whyNoRatio(onGpu, curves)}.`,
+    yAxis: logAxis("Time over baseline", "time over baseline", times),
+    otherwise: `There is no ratio to plot, because ${whyNoRatio(onGpu, baseline, curves)}.`,
   });
 }
 
-function whyNoRatio(onGpu, curves) {
+function whyNoRatio(onGpu, baseline, curves) {
   if (curves.length === 1) return `only ${curves[0].name} has rows for this selection`;
-  if (onGpu.length > 1) return "no other source has a token count in common with the baseline";
+  if (onGpu.some((curve) => curve !== baseline)) return "no other source has a token count in common with the baseline";
   return "fewer than two of the sources that are shown were timed on a GPU";
 }
 
@@ -83,7 +114,8 @@ function geometricMean(ratios) {
 
 function sourceColumns(curves, baseline, hidden, change) {
   const showBox = (curve) => {
-    const hide = curve.isShown ? [...hidden, curve.name] : hidden.filter((name) => name !== curve.name);
+    const others = [...hidden.keys()].filter((linked) => hidden.get(linked) !== curve.look);
+    const hide = curve.isShown ? [...others, identityText(curve)] : others;
     const box = element("input", {
       type: "checkbox", id: `show-${curves.indexOf(curve)}`, checked: curve.isShown, onchange: () => change({ hide }),
     });
@@ -92,12 +124,14 @@ function sourceColumns(curves, baseline, hidden, change) {
   };
   const baselineButton = (curve) => element("input", {
     type: "radio", name: "baseline", id: `baseline-${curves.indexOf(curve)}`, ariaLabel: `Baseline: ${curve.name}`,
-    checked: curve === baseline, disabled: curve.interpreted || !curve.isShown,
-    onchange: () => change({ baseline: curve.name }),
+    checked: curve === baseline, disabled: curve.interpreted,
+    // A source that stands in for an absent baseline is checked already, so choosing it is no change.
+    onclick: () => change({ baseline: identityText(curve) }),
   });
   const overRoofline = (curve) => geometricMean(curve.roofline_ms?.map((least, i) => curve.ms[i] / least) ?? []);
   return [
     textColumn("Source", "name", { cell: showBox }),
+    textColumn("GPU", "device", { csvOnly: true }),
     textColumn("From", "origin", { csvOnly: true }),
     textColumn("Kernel", "kernel", { csvOnly: true }),
     { title: "Baseline", value: (curve) => curve === baseline, cell: baselineButton },
@@ -106,5 +140,6 @@ function sourceColumns(curves, baseline, hidden, change) {
     { title: "Token counts", value: (curve) => curve.tokens.length, format: whole },
     { title: "Least ms", value: (curve) => Math.min(...curve.ms), format: fourDigits },
     { title: "Most ms", value: (curve) => Math.max(...curve.ms), format: fourDigits },
+    { title: "Warning", value: warningOf, csvOnly: true },
   ];
 }

@@ -1,12 +1,17 @@
 // The details of one layer group in one environment, for one workload.
 
 const LAYER_FILTERS = [
-  { name: "model", title: "Model", wide: true },
-  { name: "layer", title: "Layer" },
-  { name: "environment", title: "Environment", wide: true },
+  { name: "model", title: "Model", wide: true, wasCalled: hadModelName },
+  { name: "layer", title: "Layer", wasCalled: (layer, label) => isShortFor(label, layer.in_full.layer) },
+  { name: "environment", title: "Environment", wide: true, wasCalled: (layer, label) => isShortFor(label, layer.in_full.environment) },
   { name: "workload", title: "Workload" },
-  { name: "file", title: "File", optional: true },
+  { name: "file", title: "File", isNeedless: (files) => files.length < 2 },
 ];
+
+/** A layer's label lists all its models, and that list grows and shrinks with the cache. */
+function hadModelName(layer, label) {
+  return layer.model_names.some((name) => `, ${label}, `.includes(`, ${name}, `));
+}
 
 function showLayer(address, news) {
   const { chosen: [layer] } = showFilters("layer-filters", LAYER_FILTERS, data.layers, address, news);
@@ -17,6 +22,10 @@ function showLayer(address, news) {
   say("best", times(layer.best));
   say("winner-steps", percent(layer.winner_steps));
   say("winner-time", percent(layer.winner_time));
+  describeCsv([layer.model, layer.layer, layer.device, layer.workload], {
+    Model: layer.model, Layer: layer.in_full.layer, Layout: layer.layout, GPU: layer.device,
+    Environment: layer.environment, Workload: layer.workload, File: layer.file, Warning: warningOf(layer),
+  });
   showTraffic(layer);
   showRace(layer.decisions);
   showLoad(layer);
@@ -33,7 +42,7 @@ function showRace(decisions) {
       { name: "Roofline", x, y: column(decisions, "roofline_ms"), mark: rooflineMark(7) },
     ],
     xAxis: tokenAxis(),
-    yAxis: logAxis("Latency in ms", fourDigits),
+    yAxis: latencyAxis(),
     otherwise: "This layer has no race whose result would be served.",
   });
   const below = column(decisions.filter((each) => each.winner_ms < each.roofline_ms), "tokens");
@@ -49,7 +58,7 @@ function showLoad(layer) {
       name: `${plural(tokens, "token")}, ${active} active experts`, x: data.load_places, y: rows, mark: lineMark(i),
     })),
     xAxis: shareAxis("Place, from busiest to idlest expert"),
-    yAxis: logAxis("Tokens sent to the expert", fourDigits),
+    yAxis: logAxis("Tokens sent to the expert", "tokens", fourDigits),
     otherwise: layer.routing_expired
       ? `Expired: the routing was sampled on ${layer.routing_expired}, over ${data.retention_days} days ago.`
       : "No routing is on record. Serve with MOE_AUTOTUNE_ROUTING=1 to sample it.",

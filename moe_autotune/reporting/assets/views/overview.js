@@ -13,6 +13,8 @@ function showOverview(address) {
   if (sortedBy) found.sort(comparing(sortedBy));
 
   const most = address.has("all") ? Infinity : FIRST_ROWS;
+  byId("overview-emulated").hidden = !found.some((layer) => layer.interpreted);
+  describeCsv([find], {});
   showTable("overview", "Overview", columns, found, { most });
   const shown = Math.min(most, found.length);
   const count = shown ? `Showing ${whole(shown)} of ${plural(data.layers.length, "row")}.` : `No row matches “${find}”.`;
@@ -32,22 +34,29 @@ function searchText(layer) {
 function overviewColumns() {
   const hasSeveralFiles = unique(column(data.layers, "file")).length > 1;
   const link = (layer) => {
-    const values = Object.fromEntries(LAYER_FILTERS.map(({ name }) => [name, layer[name]]));
-    return element("a", { href: addressOf({ view: "layer", ...values }) }, layer.model);
+    const href = addressOf({ view: "layer", ...linkValues(LAYER_FILTERS, layer) });
+    return element("a", { id: `details-${data.layers.indexOf(layer)}`, href }, layer.model);
   };
+  const caveat = (layer) => (isKnown(layer.gain) ? gainCaveat(layer) : "");
+  const steps = (layer) => [percent(layer.winner_steps), smallPrint(layer.interpreted && "interpreter")];
   const csvOnly = true;
   return [
     textColumn("Model", "model", { sort: "model", cell: (layer) => [link(layer), smallPrint(layer.layer)] }),
     textColumn("Layer", "layer", { csvOnly }),
     textColumn("Environment", "environment", { sort: "environment" }),
+    textColumn("GPU", "device", { csvOnly }),
     textColumn("Workload", "workload", {
       sort: "workload",
       cell: (layer) => [layer.workload, hasSeveralFiles && smallPrint(layer.file)],
     }),
     textColumn("File", "file", { csvOnly }),
-    numberColumn("Gain", "gain", times, { sort: "gain", cell: (layer) => [times(layer.gain), smallPrint(whyNoGain(layer))] }),
+    numberColumn("Gain", "gain", times, {
+      sort: "gain",
+      cell: (layer) => [times(layer.gain), smallPrint(whyNoGain(layer) || caveat(layer))],
+    }),
+    { title: "Gain holds", value: caveat, csvOnly },
     { title: "Why no gain", value: whyNoGain, csvOnly },
-    numberColumn("Steps on a winner", "winner_steps", percent, { sort: "steps" }),
+    numberColumn("Steps on a winner", "winner_steps", percent, { sort: "steps", cell: steps }),
     textColumn("Backend", "backend", {
       sort: "backend",
       cell: (layer) => [layer.backend || "n/a", smallPrint(backendChoice(layer))],
@@ -56,6 +65,7 @@ function overviewColumns() {
     textColumn("Last timed", "date", { sort: "date", cell: (layer) => element("time", {}, layer.date || "never") }),
     textColumn("Traffic counted", "counted", { csvOnly }),
     textColumn("Traffic expired", "expired", { csvOnly }),
+    { title: "Warning", value: warningOf, csvOnly },
   ];
 }
 

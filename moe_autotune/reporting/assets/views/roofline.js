@@ -27,7 +27,7 @@ function rooflineSeries(curves) {
 }
 
 function explainRoofline(curves) {
-  const without = curves.filter((curve) => !curve.roofline_ms && !curve.interpreted);
+  const without = curves.filter((curve) => !curve.roofline_ms && !curve.interpreted && curve.operation === data.whole_layer);
   const sentences = [
     curves.some((curve) => curve.roofline_ms) && "The roofline is the least time that the device can take.",
     without.length && `No roofline is known for ${unique(column(without, "device")).join(" or ")} with these weights and this routing.`,
