@@ -1,5 +1,6 @@
 """The one table of GPUs, and all that is told from a device's name."""
 
+import functools
 import re
 from enum import Enum
 from typing import NamedTuple
@@ -56,18 +57,47 @@ GPUS = {
 }
 """The GPUs by their short names."""
 _PLATFORMS = {"cuda": r"NVIDIA", "hip": r"AMD|RADEON|INSTINCT|\bMI\d", "xpu": r"INTEL"}
-_FILLERS = {"NVIDIA", "INTEL", "R", "TM", "GRAPHICS", "SXM"}
+_FILLERS = re.compile(
+    r"\b(NVIDIA|GEFORCE|TESLA|GENERATION|AMD|INSTINCT|RADEON|AI PRO|INTEL|R|TM|GRAPHICS"
+    r"|SXM\d?|HBM\dE?)\b"
+)
+"""The words that one name of a GPU has and another leaves out."""
+_MEMORY = re.compile(r"(\d{1,4})GB")
 
 
 def find_gpu(name: str) -> Gpu | None:
     """`name` is a short name or torch's, in any letter case. `h100_sxm` is the usual H100."""
+    given = _words(name)
+    sizes = [int(size[1]) for size in map(_MEMORY.fullmatch, given) if size]
 
-    def words(text: str) -> list[str]:
-        return [word for word in _plain(text).split() if word not in _FILLERS]
+    def model(words: tuple[str, ...]) -> set[str]:
+        return {word for word in words if not _MEMORY.fullmatch(word)}
 
-    return next(
-        (g for short, g in GPUS.items() if words(name) in map(words, (short, g.name))), None
-    )
+    for short, gpu in GPUS.items():
+        # A name gives the memory in round gigabytes, which are up to a tenth more than the GiB.
+        has_memory = all(abs(size / gpu.memory_gib - 1) < 0.1 for size in sizes)
+        if has_memory and model(given) in (model(_words(short)), model(_words(gpu.name))):
+            return gpu
+    return None
+
+
+def is_same_device(one: str, other: str) -> bool:
+    """Whether two names differ only in spelling, as `AMD_Radeon_R9700` and `R9700` do."""
+    return (_words(one) or _plain(one)) == (_words(other) or _plain(other))
+
+
+def is_name_for(part: str, device: str) -> bool:
+    """Whether `part` may stand for this device.
+
+    A model's number counts only as a whole, so H20 stands for neither the H200 nor the H20-3e.
+    """
+    words = " ".join(_words(part))
+    if not re.search(r"\d", words):
+        return _plain(part) in _plain(device)
+    if "SXM" in _plain(part) and {"PCIE", "NVL"} & {*_words(device)}:
+        return False
+    gpu = find_gpu(part)
+    return f" {words} " in f" {' '.join(_words(device))} " or bool(gpu and gpu == find_gpu(device))
 
 
 def platform_of(device: str) -> str:
@@ -78,12 +108,20 @@ def platform_of(device: str) -> str:
 def device_distance(one: str, other: str) -> float:
     """Returns how unlike two devices are. It is below 1 within one generation of a vendor's."""
     names = _plain(one), _plain(other)
-    if names[0] == names[1]:
+    if is_same_device(one, other):
         return 0.0
     for patterns, distance in (([g.value for g in Generation], 0.5), (_PLATFORMS.values(), 2.5)):
         if any(all(re.search(pattern, name) for name in names) for pattern in patterns):
             return distance
     return 5.0
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(name: str) -> tuple[str, ...]:
+    """Returns the words that tell a GPU from others, each in one spelling."""
+    text = re.sub(r"\b(RT?X)(?=\d)|(\d{4})(?=(XTX?|TI|D)\b)", r"\1\2 ", _plain(name))
+    text = re.sub(r"\b(MI\d+)X\b", r"\1", text)
+    return tuple(_FILLERS.sub("", re.sub(r" (3E|GB)\b", r"\1", text)).split())
 
 
 def _plain(name: str) -> str:

@@ -26,7 +26,7 @@ def export(
     ] = None,
     engine: Annotated[str, typer.Option(help="Only this engine.")] = "",
     version: Annotated[str, typer.Option(help="Only this engine version.")] = "",
-    device: Annotated[str, typer.Option(help="Only devices whose name contains this.")] = "",
+    device: Annotated[str, typer.Option(help="Only this GPU, such as H100.")] = "",
     model: Annotated[str, typer.Option(help="Only models whose name contains this.")] = "",
     stock: Annotated[bool, typer.Option("--stock", help="Only rows from mode observe.")] = False,
     workload: Annotated[str, typer.Option(help="This pool's winners or traffic.")] = "",

@@ -57,12 +57,18 @@ def compare(
         float | None,
         typer.Option(help="Exit with 1 if any row's B / A is above this, or if no row matches."),
     ] = None,
+    min_matched: Annotated[
+        float | None,
+        typer.Option(help="Exit with 1 if a smaller share of A's rows match, such as 0.95."),
+    ] = None,
     as_json: JsonOption = False,
     cache: CacheOption = None,
 ) -> None:
     """Join two tables, caches or other files of one kind, and give B over A."""
     if fail_above is not None and not 0 < fail_above < math.inf:
         raise InputError("--fail-above must be a ratio above 0, such as 1.05 for 5% slower")
+    if min_matched is not None and not 0 <= min_matched <= 1:
+        raise InputError("--min-matched must be a share from 0 to 1, such as 0.95")
     a = a or existing_cache(cache)[0]
     result = api.compare(a, b, only_a=only_a, only_b=only_b)
     is_within = not b and not (only_a and only_b and only_a != only_b)
@@ -73,12 +79,18 @@ def compare(
         lists |= {"slower": result.slower(fail_above)} if fail_above else {}
         say_json(
             {"matched": len(result.rows), "differing": result.differing}
+            | {"matched_share": result.matched_share}
             | {"geometric_mean": result.geometric_mean, "notes": result.notes, "unit": result.unit}
             | {name: [row._asdict() for row in rows] for name, rows in lists.items()}
             | {name: [key._asdict() for key in keys] for name, keys in unmatched.items()}
         )
     else:
         _print_comparison(result, sides, summary=summary)
+    if min_matched and result.matched_share < min_matched:
+        raise AutotuneError(
+            f"only {len(result.rows)} of A's {len(result.rows) + len(result.only_a)} rows have a "
+            f"match in B, which is a smaller share than {min_matched:g}"
+        )
     if fail_above:
         _guard(result, fail_above)
 

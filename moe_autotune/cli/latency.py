@@ -35,7 +35,7 @@ def latency(
     tp: options.TpOption = 1,
     ep: options.EpOption = 1,
     engine: Annotated[str, typer.Option(help="Only this engine.")] = "",
-    device: Annotated[str, typer.Option(help="Only devices whose name contains this.")] = "",
+    device: Annotated[str, typer.Option(help="Only this GPU, such as H100.")] = "",
     dtype: Annotated[str, typer.Option(help="The rows' moe_dtype. Default: the model's.")] = "",
     distribution: Annotated[
         str, typer.Option(help="Only this routing, such as power_law_1.2.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from moe_autotune.commands.names import named
+from moe_autotune.commands.names import devices_named, named
 from moe_autotune.errors import InputError
 from moe_autotune.formats.documents import (
     KINDS,
@@ -138,7 +138,8 @@ def _narrowed(curves: list[_Curve], wanted: Wanted, dtypes: set[str]) -> list[_C
         keep(f"{flag} ", of, named(part, {of(curve.row) for curve in curves}), part)
 
     keep_named("--engine", lambda row: row.framework, wanted.engine)
-    keep_named("--device", lambda row: row.device, wanted.device)
+    devices = devices_named(wanted.device, {curve.row.device for curve in curves})
+    keep("--device ", lambda row: row.device, devices, wanted.device)
     if dtype := wanted.dtype.strip().lower():
         dtypes = {SIXTEEN_BITS if dtype == "bfloat16" else dtype}
     keep("--dtype ", lambda row: row.moe_dtype, dtypes, " or ".join(sorted(dtypes)))

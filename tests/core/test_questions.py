@@ -140,3 +140,51 @@ def test_a_whole_name_chooses_its_device_alone(run, name):
     records = [measurement(environment=on(device=d), latency_ms=ms) for d, ms in devices.items()]
     assert [r["latency"] for r in run("export", "--device", name, records=records).rows] == ["1.0"]
     assert "B / A: 2.0000" in run("compare", "--only-a", name, "--only-b", f"{name} NVL").out
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_min_matched_fails_where_too_few_rows_were_compared(run, table, form):
+    a, b = table("a", [(t, 1.0) for t in range(1, 21)]), table("b", [(1, 1.0), (99, 1.0)])
+    ended = run("compare", a, b, "--fail-above", 1.05, *form)
+    assert "warning: only 1 of A's 20 rows have a match" in ended.out and not ended.error
+    assert "only 1 of A's 20 rows" in run("compare", a, b, "--min-matched", 0.06, *form).error
+    assert not run("compare", a, b, "--min-matched", 0.05, *form).error
+    ended = run("compare", table("c", [(1, 2.0)]), a, "--min-matched", 1, *form)
+    assert "warning" not in ended.out and not ended.error
+    for share in (95, "nan", -1):
+        assert "must be a share" in run("compare", a, b, "--min-matched", share, *form).error
+
+
+@pytest.mark.parametrize(
+    ("word", "versions", "chosen"),
+    [
+        ("0.35", ["0.35.0", "0.3.5"], "0.35.0"),
+        ("v0.35.0", ["0.35.0+cu130", "0.36.0"], "0.35.0+cu130"),
+        ("0.5.1", ["0.5.14", "0.5.1.post2"], "0.5.1.post2"),
+        ("0.5.1", ["0.5.1", "0.5.1.post2"], "0.5.1"),
+        ("0.5.1", ["0.5.14", "10.5.1"], None),
+        ("0.3", ["0.35.0", "1.0.3"], None),
+    ],
+)
+def test_a_version_is_chosen_by_whole_numbers(run, table, tmp_path, word, versions, chosen):
+    for ms, version in enumerate(versions, 1):
+        table(f"b/{ms}.csv", [(1, ms)], version=version)
+    ended = run("compare", table("a", [(1, 1.0)]), tmp_path / "b", "--only-b", word)
+    if chosen:
+        assert f"B / A: {versions.index(chosen) + 1}.0000" in ended.out
+    else:
+        assert "has no rows to compare" in ended.error
+
+
+def test_no_row_is_compared_with_itself(run, cache, table):
+    for sides in (("0.35", "0.35.0"), ("vllm", "H100"), ("tuned", "vllm")):
+        asked = "compare", "--only-a", sides[0], "--only-b", sides[1]
+        assert "compared with itself" in run(*asked, records=[measurement()]).error
+    path = table("a", [(1, 1.0)])
+    assert "compared with itself" in run("compare", path, path.parent / "." / "a").error
+
+    # Stock is as fast as the tuned row at 16 tokens, and is all that there is of the other layer.
+    other = replace(measurement().shape, tp_size=2)
+    records = [measurement(), measurement(tuned=False), measurement(tuned=False, shape=other)]
+    out = run("compare", "--only-a", "stock", "--only-b", "vllm", records=records).out
+    assert "1 rows match, of which 0 differ; 1 are only in A and 0 only in B" in out

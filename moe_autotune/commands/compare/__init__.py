@@ -20,6 +20,8 @@ from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
 from moe_autotune.store.cache import Cache
 
 _UNITS = {ShapeLog: "calls", TacticCache: "tactic", ConfigFile: "config"}
+_FEW_MATCHED = 0.5
+"""A comparison warns if a smaller share of A's rows than this has a match."""
 
 
 class Pair(NamedTuple):
@@ -51,6 +53,11 @@ class Comparison:
         """The geometric mean of B over A, or None if no row has a ratio."""
         ratios = [row.ratio for row in self.rows if row.ratio]
         return statistics.geometric_mean(ratios) if ratios else None
+
+    @property
+    def matched_share(self) -> float:
+        """The share of A's rows that have a match in B."""
+        return len(self.rows) / max(1, len(self.rows) + len(self.only_a))
 
     @property
     def differing(self) -> int:
@@ -104,7 +111,14 @@ def _compare(
         raise InputError("--only-a and --only-b choose among the rows of tables and caches")
     left = _index(a, "--only-a", _points(first, second, only_a), notes)
     right = _index(b, "--only-b", _points(second, first, only_b), notes)
+    if has_latencies and a.samefile(b):
+        right = _without_own_rows(a, left, right, notes)
     matched = [(left[key], right[key]) for key in sorted(left.keys() & right.keys())]
+    if len(matched) < _FEW_MATCHED * len(left):
+        notes.append(
+            f"warning: only {len(matched)} of A's {len(left)} rows have a match in B, "
+            "and nothing is known of the others"
+        )
     interpreted = {tuple(p.source.endswith(INTERPRETER_DEVICE) for p in pair) for pair in matched}
     if any(one != other for one, other in interpreted):
         raise InputError("one side was timed on the Triton interpreter, and compares with no GPU")
@@ -149,6 +163,21 @@ def _index(path: Path, flag: str, found: Iterable[Point], notes: list[str]) -> d
     if repeats:
         notes.append(f"{path} repeats {repeats} rows; the first stands, as in AIConfigurator")
     return index
+
+
+def _without_own_rows(
+    path: Path, left: dict[Key, Point], right: dict[Key, Point], notes: list[str]
+) -> dict[Key, Point]:
+    """Returns B's rows of one file without those that are A's too, whose ratio would be 1."""
+    others = {key: point for key, point in right.items() if left.get(key) != point}
+    if not others:
+        raise InputError(
+            f"both sides are the same rows of {path}, and no row is compared with itself; "
+            "give another file, or tell the sides apart with --only-a and --only-b"
+        )
+    if own := len(right) - len(others):
+        notes.append(f"both sides chose {own} of the same rows, which count only as A's")
+    return others
 
 
 def _pair(a: Point, b: Point) -> Pair:

@@ -2,11 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moe_autotune.commands.names import is_spelled_out, named
+from moe_autotune.commands.names import is_spelled_out, named, versions_named
+from moe_autotune.devices import is_name_for
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import (
     WITH_SHARED,
@@ -41,23 +42,39 @@ class Point:
     choice: str | None = None
     """A tactic or a config."""
     source: str = ""
-    with_shared: bool = False
+    kernel: str = ""
+    tuned: bool = False
+
+    @property
+    def with_shared(self) -> bool:
+        return self.kernel.endswith(WITH_SHARED)
 
 
-def of_rows(rows: Sequence[LatencyRow], only: str = "", kind: str = "") -> Iterator[Point]:
+def of_rows(
+    rows: Sequence[LatencyRow], only: str = "", kind: str = "", tuned: Container[LatencyRow] = ()
+) -> Iterator[Point]:
     """Yields the rows whose engine, version, device, kernel or `kind` has every word of `only`."""
-    about = {c: f"{source_text(c)} {c.kernel_source} {kind}" for c in set(map(curve_of, rows))}
-    wanted = {*about.values()}.intersection(*(named(w, about.values()) for w in only.split()))
-    # No word can exclude H200 NVL in favor of H200, so a device whose whole name is given wins.
-    devices = {c.device for c in about if about[c] in wanted}
-    devices = {device for device in devices if is_spelled_out(device, only)} or devices
-    about = {c: text for c, text in about.items() if c.device in devices}
-    described = {c: (layer_text(c), source_text(c)) for c in about if about[c] in wanted}
+    chosen = _chosen_curves(set(map(curve_of, rows)), only, kind)
+    described = {curve: (layer_text(curve), source_text(curve)) for curve in chosen}
     for row in rows:
         if texts := described.get(curve_of(row)):
             key = Key(texts[0], row.num_tokens, row.distribution)
-            with_shared = row.kernel_source.endswith(WITH_SHARED)
-            yield Point(key, row.latency, source=texts[1], with_shared=with_shared)
+            yield Point(key, row.latency, None, texts[1], row.kernel_source, row in tuned)
+
+
+def _chosen_curves(curves: set[LatencyRow], only: str, kind: str) -> set[LatencyRow]:
+    # The word "on" is taken too, so that a source can be pasted from a message.
+    about = {curve: f"{curve.framework} on {curve.kernel_source} {kind}" for curve in curves}
+    chosen = set(curves)
+    for word in only.split():
+        texts = named(word, about.values())
+        versions = versions_named(word, {curve.version for curve in curves})
+        devices = {name for name in {curve.device for curve in curves} if is_name_for(word, name)}
+        chosen = {
+            c for c in chosen if about[c] in texts or c.version in versions or c.device in devices
+        }
+    # No word can exclude H200 NVL in favor of H200, so a device whose whole name is given wins.
+    return {curve for curve in chosen if is_spelled_out(curve.device, only)} or chosen
 
 
 def of_cache(cache: Cache, only: str) -> Iterator[Point]:
@@ -66,7 +83,8 @@ def of_cache(cache: Cache, only: str) -> Iterator[Point]:
     chosen = [m for m in measurements(cache) if not kind or m.tuned == (kind == "tuned")]
     # Tuned curves come first, so that they win where two backends were measured on one shape.
     tuned = set(latency_rows(m for m in chosen if m.tuned))
-    return of_rows(sorted(latency_rows(chosen), key=lambda row: row not in tuned), only, kind)
+    rows = sorted(latency_rows(chosen), key=lambda row: row not in tuned)
+    return of_rows(rows, only, kind, tuned)
 
 
 def of_log(log: ShapeLog) -> Iterator[Point]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from moe_autotune.commands.names import named
+from moe_autotune.commands.names import devices_named, named
 from moe_autotune.policy import bans
 from moe_autotune.records import (
     Decision,
@@ -49,7 +49,7 @@ class Selection:
         timed: list[Decision | Measurement | StockRange | TunedTactic]
         timed = [*self.cache.read(Decision), *self._measured, *self.cache.read(StockRange)]
         timed += self.cache.read(TunedTactic)
-        return named(self.filters.device, {each.environment.device for each in timed})
+        return devices_named(self.filters.device, {each.environment.device for each in timed})
 
     def has_shape(self, shape: LayerShape) -> bool:
         return not self.filters.model or shape in self._shapes
