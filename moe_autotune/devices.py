@@ -59,7 +59,7 @@ GPUS = {
 _PLATFORMS = {"cuda": r"NVIDIA", "hip": r"AMD|RADEON|INSTINCT|\bMI\d", "xpu": r"INTEL"}
 _FILLERS = re.compile(
     r"\b(NVIDIA|GEFORCE|TESLA|GENERATION|AMD|INSTINCT|RADEON|AI PRO|INTEL|R|TM|GRAPHICS"
-    r"|SXM\d?|HBM\dE?)\b"
+    r"|ARC( TM)?( PRO)?|SXM\d?|HBM\dE?)\b"
 )
 """The words that one name of a GPU has and another leaves out."""
 _MEMORY = re.compile(r"(\d{1,4})GB")

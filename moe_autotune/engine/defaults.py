@@ -4,6 +4,7 @@ Each plugin has a `defaults.py` with a `DEFAULTS`, which does not import the eng
 """
 
 import csv
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -13,6 +14,8 @@ from moe_autotune.devices import GPUS, Generation, Gpu
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
+
+_NARROWEST_BLOCK = 32
 
 
 class Case(NamedTuple):
@@ -37,6 +40,15 @@ class DefaultBackend(NamedTuple):
 
 def default_backend(backend: str, note: str = "") -> DefaultBackend:
     return DefaultBackend(backend, backend in ("triton", "marlin"), note)
+
+
+def narrowed_block(shape: LayerShape) -> int | None:
+    """Returns the largest part of a block that a rank's share does not split, if a kernel takes it.
+
+    An engine can repeat each scale for the parts of its block, which changes no weight.
+    """
+    block = math.gcd(shape.quant_block, shape.sharded_intermediate, shape.hidden_size)
+    return block if block >= _NARROWEST_BLOCK else None
 
 
 def read_default_backends(package: str) -> dict[tuple[str, Generation | None], str]:
@@ -74,8 +86,14 @@ class Defaults:
     """A function whose values are equal at two token counts if the default Triton config is."""
     on_loading: Mapping[str, Weights]
     """By a value of `--quantization`, what the engine makes of 16-bit experts as it loads them."""
-    device_in_name: Callable[[str], str]
-    """A function that turns a device's name into that in the names of config files."""
+    block_on_rank: Callable[[LayerShape, Model, Gpu | None, str], int | None]
+    """A function that returns the size of a rank's quantization blocks, or None for a refusal.
+
+    It is asked only about a rank's share that splits the checkpoint's blocks. Its last argument is
+    the backend that the server names, or "".
+    """
+    config_names: Callable[[LayerShape, Model, str], list[str]]
+    """A function that returns the name of a layer's config file on a device, or several guesses."""
     has_own_code: Callable[[Model], bool]
     """A function that says whether a model runs its experts without the engine's MoE layer."""
     start_timeout: tuple[str, int] | None = None

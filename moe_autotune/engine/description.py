@@ -20,14 +20,12 @@ _RACE = "`moe-autotune tune MODEL --moe-backend best` finds the fastest backend"
 
 @dataclass(frozen=True)
 class ConfigFiles:
-    """How an engine names, finds and reads its own files of tuned configs."""
+    """How an engine finds and reads its own files of tuned configs."""
 
     bundled: str
     """A pattern for the folders in the engine's package that hold the files it ships."""
     variable: str
     """The environment variable that points the engine at another folder."""
-    sizes_in_name: Callable[[LayerShape], list[tuple[int, int]]]
-    """The pairs of an expert count and a width that a file for this shape may have in its name."""
     write: Callable[[str, str, Mapping[int, Candidate]], dict[Path, bytes]]
     """A function that returns the files for a name, a Triton version and candidates by count."""
     has_down_config: bool

@@ -24,6 +24,10 @@ class Weights(NamedTuple):
     """Whether the weights have no zero points, and lie in their natural order."""
     is_known: bool = True
     """False for a method that we cannot read. `kind` is then the method's name."""
+    per_channel: bool = False
+    """Whether each output channel has a scale of its own."""
+    reordered: bool = False
+    """Whether the groups were formed in the order of the activations' sizes."""
 
 
 _Rule = tuple[Callable[[Experts], bool], Weights]
@@ -31,7 +35,7 @@ _Rule = tuple[Callable[[Experts], bool], Weights]
 
 _MODELOPT = {
     "FP8": Weights("fp8", static=True),
-    "FP8_PER_CHANNEL_PER_TOKEN": Weights("fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Weights("fp8", per_channel=True),
     "FP8_PB_WO": Weights("fp8_block", 128),
     "FP8_BLOCK_SCALES": Weights("fp8_block", 128),
     "MXFP8": Weights("mxfp8", 32),
@@ -96,7 +100,8 @@ def _by_method(config: Json, method: str, expert_dtype: str | None) -> list[_Rul
     if method in _W8A8:
         block = int((config.get("weight_block_size") or [0])[-1])
         kind = w8a8("int8" if "int8" in method else "fp8", block)
-        return [(_every, Weights(kind, block, static=config.get("activation_scheme") == "static"))]
+        static = config.get("activation_scheme") == "static"
+        return [(_every, Weights(kind, block, static=static, per_channel=method[:4] == "w8a8"))]
     if not (_GROUPED.fullmatch(method) and (config.get("bits") or config.get("w_bit"))):
         return [(_every, _unknown(method))]
     # GPTQ gives some layers other settings by `+:` and a regular expression, and none by `-:`.
@@ -124,11 +129,24 @@ def _grouped(config: Json) -> Weights:
     bits = int(config.get("bits") or config["w_bit"])
     if bits >= 16:
         return Weights()
-    if (number := config.get("data_type", "int")) != "int":
-        return _unknown(f"{number}{bits}")
+    if (number := str(config.get("data_type", "int"))) != "int":
+        return _auto_round_floats(config, number, bits)
     group = max(0, int(config.get("group_size") or config.get("q_group_size") or 0))
-    plain = config.get("sym", not config.get("zero_point")) and not config.get("desc_act")
-    return Weights(f"int{bits}_wo", group, symmetric=bool(plain))
+    reordered = bool(config.get("desc_act"))
+    plain = config.get("sym", not config.get("zero_point")) and not reordered
+    return Weights(f"int{bits}_wo", group, symmetric=bool(plain), reordered=reordered)
+
+
+def _auto_round_floats(config: Json, number: str, bits: int) -> Weights:
+    """AutoRound names a family of types, with or without its bits: `mx_fp` or `mx_fp4e2m1`."""
+    size = config.get("group_size")
+    if number in ("fp", "fp8") and bits == 8 and isinstance(size, list):
+        return Weights("fp8_block", int(size[-1]))
+    block = 32 if "mx_fp" in number else 16 if "nv_fp" in number else 0
+    if not block or bits not in (4, 8):
+        return _unknown(f"{number}{bits}")
+    activation_bits = int(config.get("act_bits") or 16)
+    return _of_numbers(f"fp{bits}", f"fp{activation_bits}" if activation_bits < 16 else "", block)
 
 
 def _modelopt(config: Json, algorithm: str) -> list[_Rule]:
@@ -163,9 +181,14 @@ def _of_group(group: Json) -> Weights:
 
     block = int(weights.get("group_size") or (weights.get("block_structure") or [0])[-1])
     made = _of_numbers(number(weights), number(activations) if activations else "", max(0, block))
-    plain = weights.get("symmetric", True) and weights.get("actorder") not in ("group", "dynamic")
+    reordered = weights.get("actorder") in ("group", "dynamic")
     static = bool(activations and not activations.get("dynamic"))
-    return made._replace(static=static, symmetric=bool(plain))
+    return made._replace(
+        static=static,
+        symmetric=bool(weights.get("symmetric", True)) and not reordered,
+        per_channel=weights.get("strategy") == "channel",
+        reordered=reordered,
+    )
 
 
 def _quark(config: Json) -> list[_Rule]:
@@ -187,7 +210,8 @@ def _of_quark(how: Json) -> Weights:
 
     block = int(weights.get("group_size") or (weights.get("block_size") or [0])[-1])
     made = _of_numbers(number(weights), number(activations) if activations else "", max(0, block))
-    return made._replace(static=bool(activations and not activations.get("is_dynamic")))
+    static = bool(activations and not activations.get("is_dynamic"))
+    return made._replace(static=static, per_channel=weights.get("qscheme") == "per_channel")
 
 
 def _of_numbers(weights: str, activations: str, block: int) -> Weights:

@@ -15,12 +15,6 @@ from moe_autotune_sglang.alike import why_never
 _FP8_BLOCK = 128
 
 
-def _sizes_in_name(shape: LayerShape) -> list[tuple[int, int]]:
-    """SGLang counts a fused shared expert, and names int4 weights by their packed width."""
-    width = shape.sharded_intermediate // (2 if shape.quantization == "int4_wo" else 1)
-    return [(shape.local_experts + shared, width) for shared in (0, 1)]
-
-
 def _as_launched(shape: LayerShape) -> LayerShape:
     """Returns the shape with the block size that limits the K tile.
 
@@ -56,7 +50,6 @@ DESCRIPTION = EngineDescription(
     files=ConfigFiles(
         bundled="srt/layers/moe/moe_runner/triton_utils/configs/triton_*",
         variable="SGLANG_MOE_CONFIG_DIR",
-        sizes_in_name=_sizes_in_name,
         write=_write,
         has_down_config=True,
         warning="that folder takes the place of SGLang's own, for every other model too",

@@ -57,7 +57,6 @@ DESCRIPTION = EngineDescription(
     files=ConfigFiles(
         bundled="model_executor/layers/fused_moe/configs",
         variable="VLLM_TUNED_CONFIG_FOLDER",
-        sizes_in_name=lambda shape: [(shape.local_experts, shape.sharded_intermediate)],
         write=_write,
         has_down_config=False,
         holds_anyway=_has_down_tma,

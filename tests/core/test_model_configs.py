@@ -196,3 +196,19 @@ def test_experts_are_split_unevenly_only_by_an_engine_that_does_so(plan):
         plan(QWEN, ep=6, engine="sglang")
     with pytest.raises(moe_autotune.AutotuneError, match="use 1 to 128"):
         plan(QWEN, ep=129)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"data_type": "mx_fp", "bits": 4, "act_bits": 4}, ("mxfp4", 32)),
+        ({"data_type": "mx_fp4e2m1", "bits": 4}, ("w4a16_mxfp4", 32)),
+        ({"data_type": "mx_fp", "bits": 8, "act_bits": 8}, ("mxfp8", 32)),
+        ({"data_type": "nv_fp", "bits": 4, "act_bits": 4, "group_size": 16}, ("nvfp4", 16)),
+        ({"data_type": "fp", "bits": 8, "group_size": [128, 128]}, ("fp8_block", 128)),
+    ],
+)
+def test_auto_rounds_floating_point_weights_are_known(plan, settings, weights):
+    quantization = {"quant_method": "auto-round", "group_size": 32} | settings
+    made = plan(QWEN | {"quantization_config": quantization})
+    assert (made.shape.quantization, made.shape.quant_block) == weights and not made.notes

@@ -88,7 +88,7 @@ def plan(
     shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
     outlook, limits, stock = None, None, None
     if engine:
-        check_layout(engine, shape)
+        shape = check_layout(engine, shape, found, options.device)
         if options.device:
             outlook, limits, stock = outlook_of(engine, found, shape, options)
     elif shape.num_experts % ep:
@@ -122,7 +122,7 @@ def plan(
         [bucket.tokens for bucket in first if traffic and bucket.share],
         [_coverage(start, scope, server, largest) for scope in scopes],
         {
-            f"{e.name} {importlib.metadata.version(e.name)}": list(bundled_files(e, shape))
+            f"{e.name} {importlib.metadata.version(e.name)}": list(bundled_files(e, shape, found))
             for e in installed_engines()
         },
         [dataclasses.replace(other, tp_size=tp, ep_size=ep) for other in found.shapes[1:]],

@@ -6,11 +6,14 @@ import importlib.metadata
 import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_autotune.commands.plan.blocks import on_a_rank
+from moe_autotune.commands.plan.bundled import bundled_files as bundled_files
+from moe_autotune.commands.plan.bundled import loaded_file
 from moe_autotune.devices import GPUS, find_gpu
 from moe_autotune.engine.defaults import (
     OWN_CODE,
@@ -21,7 +24,7 @@ from moe_autotune.engine.defaults import (
 )
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
-from moe_autotune.formats.engine_config import NAME, layer_of, read_config_file
+from moe_autotune.formats.engine_config import read_config_file
 from moe_autotune.formats.model_config import Model
 from moe_autotune.kernels import marlin
 from moe_autotune.offline.installed import installed_engines
@@ -57,7 +60,7 @@ class Outlook:
     note: str
     """Why the backend is not known, or what may change it."""
     bundled: list[Path] | None
-    """The engine's own config files for this layer and GPU, if the engine is installed."""
+    """The engine's own config file that it would load, if the engine is installed."""
     roofline_ms: dict[int, float]
     """By token count, the least time of one layer under uniform routing. It is empty if unknown."""
     next_command: str
@@ -95,7 +98,17 @@ def as_loaded(model: Model, engine: EngineDescription, flag: str) -> Model:
     return dataclasses.replace(model, shapes=shapes, weights=weights)
 
 
-def check_layout(engine: EngineDescription, shape: LayerShape) -> None:
+def check_layout(
+    engine: EngineDescription,
+    shape: LayerShape,
+    model: Model | None = None,
+    device: str = "",
+    backend: str = "",
+) -> LayerShape:
+    """Refuse a layout that the engine would refuse, and return the shape as a rank holds it.
+
+    Quantization blocks are checked only with a `model`. `backend` is the one that the server names.
+    """
     defaults, ranks = plugin_of(engine).DEFAULTS, shape.tp_size * shape.ep_size
     if shape.num_experts % shape.ep_size and not defaults.splits_unevenly:
         raise InputError(
@@ -107,16 +120,9 @@ def check_layout(engine: EngineDescription, shape: LayerShape) -> None:
             f"{engine.title} splits either each expert or the set of them; "
             f"use --tp {ranks}, or --ep {ranks} alone"
         )
-
-
-def bundled_files(engine: EngineDescription, shape: LayerShape) -> Iterator[Path]:
-    """Yields the installed engine's own config files for this shape, on any device."""
-    wanted = [(shape.quantization, *sizes) for sizes in engine.files.sizes_in_name(shape)]
-    for folder in engine.config_folders():
-        for path in sorted(folder.glob("E=*.json")):
-            name = NAME.fullmatch(path.name)
-            if name and not name["down"] and layer_of(name)[1:] in wanted:
-                yield path
+    if model is None:
+        return shape
+    return on_a_rank(engine, shape, model, find_gpu(device), "" if backend == "auto" else backend)
 
 
 def outlook_of(
@@ -148,9 +154,7 @@ def outlook_of(
 
     files = None
     if installed and _release(installed) == _release(version):
-        part = re.sub(r"[ /]", "_", f",device_name={defaults.device_in_name(device)}")
-        pattern = re.compile(rf"{re.escape(part)}(,|\.json$)")
-        files = [path for path in bundled_files(engine, shape) if pattern.search(path.name)]
+        device, files = loaded_file(engine, shape, model, device)
     roofline = roofline_of(device, shape)
     least = (
         {t: roofline.ms(t, shape.active_experts(t)) for t in _ROOFLINE_TOKENS} if roofline else {}
@@ -217,7 +221,7 @@ def _stock(
     if chosen.backend == marlin.NAME:
         share = shape.local_experts / shape.num_experts
         return lambda t: marlin.usual(math.ceil(t * share) * shape.topk / shape.local_experts)
-    file = read_config_file(files[-1]) if files else None
+    file = read_config_file(files[0]) if files else None
 
     @functools.cache
     def stock(tokens: int) -> Candidate:
