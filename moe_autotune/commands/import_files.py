@@ -9,9 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from moe_autotune.devices import platform_of
 from moe_autotune.errors import AutotuneError, InputError, describe
 from moe_autotune.formats.documents import KINDS, read_document, with_folders_opened
-from moe_autotune.formats.engine_config import NAME, ConfigFile, layer_of, read_config_file, twins
+from moe_autotune.formats.engine_config import (
+    NAME,
+    ConfigFile,
+    layer_of,
+    read_config_file,
+    twins,
+    why_another_kernels,
+)
 from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.sizes import Sizes
@@ -20,6 +28,7 @@ from moe_autotune.kernels import triton_knobs
 from moe_autotune.quantization import is_tunable
 from moe_autotune.records import (
     Candidate,
+    Config,
     ImportedConfig,
     ImportedTraffic,
     Knob,
@@ -34,6 +43,11 @@ Counts = dict[Sizes, Counter[int]]
 _MOST_RANKS = 1024
 _UNGROUPED: dict[str, Knob] = {triton_knobs.GROUP_M: 1}
 """The group size for files that leave it out, as some of vLLM's for XPU do."""
+_AMD_KNOBS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+
+
+class _NoLayerError(InputError):
+    """A sound log or tactic cache that has nothing for us."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +63,18 @@ def import_files(
     paths: Sequence[Path], cache: Path, model: Model | None, workload: str, *, skip_bad: bool
 ) -> Imported:
     """Without `skip_bad`, one bad file leaves the cache as it was."""
-    changes, imported, now = Cache(), Imported([], []), time.time()
+    changes, imported, now = Cache(), Imported([], []), 0.0
     # A server would set a damaged cache aside. Reading it first makes that an error here.
     known = {dataclasses.replace(each, at=0) for each in read_cache(cache).read(ImportedConfig)}
+    without_layers: list[str] = []
     for path in with_folders_opened(paths, (ConfigFile, ShapeLog, TacticCache)):
+        # A race tells imported files apart by their dates, so no two files get the same.
+        now = max(time.time(), math.nextafter(now, math.inf))
         try:
             records, what = _records(path, model, workload, now)
+        except _NoLayerError as error:
+            # FlashInfer keeps the tactics of other ops in files beside those of the MoE layers.
+            (imported.refused if path in paths else without_layers).append(describe(error))
         except AutotuneError as error:
             imported.refused.append(describe(error))
         else:
@@ -62,7 +82,9 @@ def import_files(
             if not all(dataclasses.replace(record, at=0) in known for record in records):
                 changes.add(records)
             imported.taken.append(f"{path}: {what}")
-    if imported.refused and not (skip_bad and imported.taken):
+    is_stopped = not imported.taken or (bool(imported.refused) and not skip_bad)
+    imported.refused.extend(without_layers)
+    if imported.refused and is_stopped:
         others = f" (and {len(imported.refused) - 1} more)" if len(imported.refused) > 1 else ""
         hint = "; nothing was imported, and --skip-bad takes the rest" if imported.taken else ""
         raise InputError(imported.refused[0] + others + hint)
@@ -73,6 +95,8 @@ def import_files(
 def _records(
     path: Path, model: Model | None, workload: str, now: float
 ) -> tuple[Sequence[Record], str]:
+    if refusal := why_another_kernels(path):
+        raise refusal
     document = read_document(path)
     if isinstance(document, ConfigFile):
         configs = _as_candidates(path, document, now)
@@ -82,7 +106,7 @@ def _records(
         raise InputError(f"{path} is {KINDS[type(document)]}, which cannot be imported; {hint}")
     layers, others = _counts(document)
     if not layers:
-        raise InputError(f"{path} has no call of a MoE layer whose sizes can be told")
+        raise _NoLayerError(f"{path} has no call of a MoE layer whose sizes can be told")
     if model:
         layers = _of_model(path, layers, model)
     what = "; ".join(f"{len(counts)} token counts for {sizes}" for sizes, counts in layers.items())
@@ -164,12 +188,22 @@ def _as_candidates(path: Path, file: ConfigFile, now: float) -> list[ImportedCon
     downs = read_config_file(down_path) if down_path.exists() else ups
     entries = []
     for tokens, knobs in ups.configs.items():
-        up = triton_knobs.as_launched(_UNGROUPED | knobs)
-        if not triton_knobs.is_complete(up):
-            raise InputError(f"{up_path}, at {tokens} tokens: not a config of the Triton kernel")
-        down = triton_knobs.as_launched(
-            _UNGROUPED | downs.at(tokens) | {triton_knobs.BLOCK_M: up[triton_knobs.BLOCK_M]}
-        )
+        up = _as_launched(knobs, name["device"])
+        if faults := triton_knobs.faults_of(up):
+            raise InputError(
+                f"{up_path}, at {tokens} tokens: not a config of the Triton kernel, "
+                f"as {' and '.join(faults)}"
+            )
+        shared = {triton_knobs.BLOCK_M: up[triton_knobs.BLOCK_M]}
+        down = _as_launched(downs.at(tokens) | shared, name["device"])
         candidate = Candidate(triton_knobs.NAME, up, down if triton_knobs.is_complete(down) else up)
         entries.append(ImportedConfig(*layer_of(name), tokens, candidate, now))
     return entries
+
+
+def _as_launched(knobs: dict[str, Knob], device: str) -> Config:
+    platform = "hip" if knobs.keys() & _AMD_KNOBS else platform_of(device)
+    # Before Triton 3.2, 0 stages switched on AMD's pipelining, which 2 stages do now.
+    if platform == "hip" and knobs.get(triton_knobs.STAGES) == 0:
+        knobs = knobs | {triton_knobs.STAGES: 2}
+    return triton_knobs.as_launched(_UNGROUPED | knobs, platform)

@@ -32,7 +32,8 @@ _PACKED = {
 _SUFFIXES = (".msgpack", ".parquet", ".csv", ".tsv", ".txt", ".log", ".json", ".py")
 """The files of a folder that are looked at."""
 _HEAD_BYTES = 1 << 16
-_TACTIC_KEY = re.compile(r""" "\s*\(\s*' """, re.VERBOSE)
+_TACTIC_KEY = re.compile(r""" "\s*\(\s*' | "_records"\s*: """, re.VERBOSE)
+"""The key of a tactic, or that of FlashInfer's other records, which come first and may be long."""
 _SIZE_IN_NAME = re.compile(r"^E=|\bE=\d+,N=\d|\bexpert_num=\d", re.IGNORECASE)
 _NESTED = (dict, tactics.TacticCache, engine_config.ConfigFile)
 WITH_LATENCIES = (Cache, LatencyTable)
@@ -68,8 +69,12 @@ def read_document(path: Path) -> Document:
 
 def files_in(folder: Path, kinds: Collection[type] = KINDS) -> list[Path]:
     """Returns the files of these kinds at any depth. A managed store counts as one file."""
-    if found := [path for path, kind in _walk(folder) if kind in kinds]:
+    walked = list(_walk(folder))
+    if found := [path for path, kind in walked if kind in kinds]:
         return found
+    refusals = (engine_config.why_another_kernels(path) for path, _ in walked)
+    if engine_config.ConfigFile in kinds and (refusal := next(filter(None, refusals), None)):
+        raise refusal
     raise InputError(f"the folder {folder} holds no file that is {_one_of(kinds)}")
 
 

@@ -31,6 +31,15 @@ NAME = re.compile(
 )
 _LIGHTLLM_NAME = re.compile(r"expert_num=\d+|topk_num=\d+")
 _LIGHTLLM_KNOB = "NEED_TRANS"
+_OTHER_KERNELS = {
+    r"(?<![a-z\d,])N=\d+,K=\d+,.*dtype=int8": "the dense int8 GEMM",
+    r"(?<![a-z\d,])N=\d+,K=\d+,.*fp8": "the dense fp8 GEMM",
+    r"(?<![a-z\d,])N=\d+,K=\d+,": "a dense GEMM",
+    r"headdim=\d+,dstate=\d+": "a Mamba layer's kernel",
+    r"lora.*(shrink|expand)|_(shrink|expand)(_true|_false)?\.json": "a LoRA kernel",
+    r"^(?!.*\bE=\d+,N=\d).*=.*,device_name=": "another kernel",
+}
+"""By a pattern of their names, what the engines' other files of configs by token count tune."""
 _WHOLE = re.compile(r"\s*(-?\d{1,9})(\.0*)?\s*", re.ASCII)
 _TEXT_KNOB = "grf_mode"
 _WHOLE_KNOBS = re.compile(r"BLOCK_SIZE_[MNK]|GROUP_SIZE_M|num_warps|num_stages")
@@ -58,6 +67,16 @@ class ConfigFile:
 
 def is_config_file(path: Path, content: Mapping[str, Any]) -> bool:
     return bool(NAME.fullmatch(path.name)) or any(map(TOKENS.fullmatch, content))
+
+
+def why_another_kernels(path: Path) -> InputError | None:
+    """Returns the refusal of a file that is named as an engine's for another of its kernels."""
+    if path.suffix.lower() != ".json" or NAME.fullmatch(path.name):
+        return None
+    for pattern, kernel in _OTHER_KERNELS.items():
+        if re.search(pattern, path.name, re.IGNORECASE):
+            return InputError(f"{path} is for {kernel}, and its configs do not fit a MoE layer")
+    return None
 
 
 def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> ConfigFile:
@@ -104,8 +123,8 @@ def _refuse_other_kernels(path: Path, content: Mapping[str, Any]) -> None:
     sections = (n for config in configs for n, knobs in config.items() if isinstance(knobs, dict))
     if names := list(dict.fromkeys(sections)):
         raise InputError(
-            f"{path} has a section for each GEMM ({quoted(', '.join(names))}), as a fork of an "
-            "engine writes it for a kernel of its own; the engines here read one config a count"
+            f"{path} has a section for each GEMM ({quoted(', '.join(names))}), so it is for "
+            "another kernel; the one that is tuned here reads one config a count"
         )
 
 

@@ -23,6 +23,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SIGNED = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
 """A signed number that an extra column holds as text. It is no formula, and is not escaped."""
 _PLAIN_WHOLE, _PLAIN_FRACTION = re.compile(r"0|-?[1-9]\d{0,14}"), re.compile(r"-?\d+\.\d+(e.\d+)?")
+_BOOLEANS = {"true": True, "false": False, "": None}
 
 
 def find_header(text: str) -> tuple[int, str] | None:
@@ -134,7 +135,9 @@ def _decimal_mark(columns: dict[str, list[str]], separator: str) -> str | None:
 
 
 def _typed(column: Sequence[str], mark: str | None) -> list[Any]:
-    """Returns an extra column as numbers, unless that would alter a cell such as `007`."""
+    """Returns an extra column as Booleans or numbers, unless that would alter a cell like `007`."""
+    if all(cell.casefold() in _BOOLEANS for cell in set(column)):
+        return [_BOOLEANS[cell.casefold()] for cell in column]
     values: dict[str, Any] = {"": None}
     for cell in set(column) - {""}:
         dotted = cell.replace(mark or ".", ".")

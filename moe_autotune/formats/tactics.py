@@ -15,6 +15,12 @@ from moe_autotune.formats.text import check_nesting, place_of, quoted, unique
 
 ASSIGNMENT = re.compile(r"^[ \t]*best_configs\s*=\s*(?=\{)", re.MULTILINE | re.IGNORECASE)
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+_CUTLASS_OP = re.compile(r"trtllm::fused_moe::gemm")
+_CUTE_DSL_OP = re.compile(r"CuteDsl(FusedMoE::run_moe|MoEWrapper::run)")
+_ROUTED_OP = re.compile(r"flashinfer::(trtllm|prims_ts)_\w+_moe(_partitioned)?$")
+_OP_OF_KEY = re.compile(r"""\s*\(\s*['"]([^'"]+)['"]\s*,(.*)""", re.DOTALL)
+_OBJECT = re.compile(r"<[\w.]+[: ][^<>]*>")
+"""How Python prints a value that has no literal, such as `<ActivationType.Swiglu: 3>`."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -43,13 +49,18 @@ class Tactic:
     def decoded(self) -> tuple[int, Sizes] | None:
         """Returns the token count and the layer's sizes, or None unless this is a known MoE op."""
         shapes, ranks = self.shapes, [len(shape) for shape in self.shapes]
-        if self.op.startswith("trtllm::fused_moe::gemm") and ranks[:2] + ranks[3:4] == [2, 3, 3]:
-            # The inputs are x, w1, its bias and w2. Both weights pack their last size alike, and
-            # w2's rows are not packed.
-            (tokens, _), (_, _, packed_hidden), _, (experts, hidden, packed_inter) = shapes[:4]
-            whole = min(packed_hidden, packed_inter, hidden) > 0 and hidden % packed_hidden == 0
-            sizes = Sizes(experts, hidden, packed_inter * hidden // packed_hidden if whole else 0)
-        elif re.fullmatch(r"flashinfer::trtllm_\w+_moe", self.op) and ranks[:1] == [2]:
+        if _CUTLASS_OP.match(self.op) and ranks[:2] + ranks[3:4] == [2, 3, 3]:
+            # The inputs are x, w1, its bias and w2.
+            tokens, sizes = shapes[0][0], _sizes_of_weights(shapes[1], shapes[3])
+        elif _CUTE_DSL_OP.match(self.op):
+            # The inputs begin with x. Scales lie between the top-k ids, w1 and w2 where they exist.
+            op = self.op.lower()
+            places = (1, 3, 4) if "_sm90" in op else (1, 3, 6) if "w4a16" in op else (2, 4, 8)
+            if [ranks[at] for at in places if at < len(ranks)] != [2, 3, 3]:
+                return None
+            (tokens, topk), w1, w2 = (shapes[at] for at in places)
+            sizes = _sizes_of_weights(w1, w2)._replace(topk=topk)
+        elif _ROUTED_OP.match(self.op) and ranks[:1] == [2]:
             # The inputs are the output buffer, then the router's logits and its top-k ids, either
             # of which may be absent.
             widths = [s[1] if len(s) == 2 else 0 for s in (*shapes[1:3], (), ())]
@@ -72,6 +83,13 @@ class Tactic:
             return 0
         is_packed = "fp4" in self.op and len(scales) == 2 and states[1] == 8 * scales[1]
         return states[1] * (2 if is_packed else 1)
+
+
+def _sizes_of_weights(w1: tuple[int, ...], w2: tuple[int, ...]) -> Sizes:
+    """Both weights pack their last size alike, and w2's rows are not packed."""
+    (_, _, packed_hidden), (experts, hidden, packed_inter) = w1, w2
+    whole = min(packed_hidden, packed_inter, hidden) > 0 and hidden % packed_hidden == 0
+    return Sizes(experts, hidden, packed_inter * hidden // packed_hidden if whole else 0)
 
 
 @dataclass(frozen=True)
@@ -150,7 +168,20 @@ def _tactics(path: Path, text: str, content: dict[str, Any], dialect: Dialect) -
             try:
                 yield _tactic(dialect, section, key, value)
             except InputError as error:
-                raise InputError(f"{place_of(path, text, key)}: {error}") from None
+                if not (other := _of_another_op(section, key, value)):
+                    raise InputError(f"{place_of(path, text, key)}: {error}") from None
+                yield other
+
+
+def _of_another_op(section: str, key: str, value: Any) -> Tactic | None:
+    """Returns an entry that we do not need, whatever its form, or None for any other.
+
+    FlashInfer stores such things as the results of its tuning protocols beside the tactics.
+    """
+    op = _OP_OF_KEY.match(key)
+    if not op or any(known.match(op[1]) for known in (_CUTLASS_OP, _CUTE_DSL_OP, _ROUTED_OP)):
+        return None
+    return Tactic(op[1], "", (), _plain(value), op[2].strip().removesuffix(")"), section)
 
 
 def _tactic(dialect: Dialect, section: str, key: str, value: Any) -> Tactic:
@@ -167,7 +198,7 @@ def _tactic(dialect: Dialect, section: str, key: str, value: Any) -> Tactic:
 
 def _parse_key(key: str, dialect: Dialect) -> tuple[str, str, Shapes, str]:
     try:
-        tree = ast.parse(key.strip(), mode="eval").body
+        tree = _expression(key.strip())
         parts = list(tree.elts) if isinstance(tree, ast.Tuple) else []
         at = 3 if dialect is Dialect.TRTLLM else 2
         op, runner, shapes = (ast.literal_eval(parts[i]) for i in (0, 1, at))
@@ -179,6 +210,13 @@ def _parse_key(key: str, dialect: Dialect) -> tuple[str, str, Shapes, str]:
     except (*_NOT_A_LITERAL, IndexError):
         pass
     raise InputError(f"{quoted(key)} does not name an op, a runner and shapes")
+
+
+def _expression(key: str) -> ast.expr:
+    try:
+        return ast.parse(key, mode="eval").body
+    except SyntaxError:
+        return ast.parse(_OBJECT.sub(lambda found: repr(found[0]), key), mode="eval").body
 
 
 def _plain(tactic: Any) -> str:

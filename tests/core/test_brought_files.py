@@ -14,10 +14,13 @@ from moe_autotune.errors import InputError
 from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
+from moe_autotune.kernels.base import H100
+from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.policy.seeds import Imports
 from moe_autotune.records import ImportedConfig
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
-from tests.samples import ENVIRONMENT, config, decision, measurement
+from tests.samples import ENVIRONMENT, MIXTRAL, config, decision, measurement
 
 LAYER = "E=8,N=3584,device_name=NVIDIA_H200"
 (ROW,) = latency_rows([measurement()])
@@ -154,3 +157,139 @@ def test_a_small_parquet_file_cannot_fill_the_memory(tmp_path, monkeypatch, stor
     assert path.stat().st_size < 15_000
     with pytest.raises(InputError, match="unpacks to more than 1 MiB"):
         read_document(path)
+
+
+def raced(cache, device):
+    shape = replace(MIXTRAL, tp_size=4)
+    imports = Imports(read_cache(cache), replace(ENVIRONMENT, device=device), shape)
+    return [seed.up for seed in imports.seeds(TritonFamily(shape, H100), 1)]
+
+
+def test_two_runs_under_one_name_are_both_raced(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1.8e9)
+    for day, n in (("monday", 32), ("tuesday", 128)):
+        write(tmp_path / f"in/{day}/{LAYER}.json", {"1": config(n=n).to_dict()})
+    moe_autotune.import_files([tmp_path / "in"])
+    assert raced(cache, "NVIDIA H200") == [config(n=128), config(n=32)]
+
+
+def test_a_file_is_raced_on_its_gpu_under_torchs_name(cache, tmp_path):
+    name = LAYER.replace("NVIDIA_H200", "AMD_Radeon_R9700")
+    moe_autotune.import_files([write(tmp_path / f"{name}.json", {"1": config().to_dict()})])
+    assert raced(cache, "AMD Radeon AI PRO R9700") == [config()]
+    assert raced(cache, "AMD Radeon PRO W7900") == []
+
+
+@pytest.mark.parametrize(
+    ("device", "extra"), [("AMD_Instinct_MI250X", {}), ("", {"waves_per_eu": 0})]
+)
+def test_amds_zero_stages_are_taken_as_two(run, cache, tmp_path, device, extra):
+    name, knobs = LAYER.replace("NVIDIA_H200", device), config().to_dict() | {"num_stages": 0}
+    write(tmp_path / f"{name}_down.json", {"1": knobs | extra | {"BLOCK_SIZE_N": 32}})
+    assert not run("import", write(tmp_path / f"{name}.json", {"1": knobs | extra})).error
+    (entry,) = read_cache(cache).read(ImportedConfig)
+    assert entry.candidate.up["num_stages"] == entry.candidate.down["num_stages"] == 2
+    assert entry.candidate.down["BLOCK_SIZE_N"] == 32
+    assert (
+        "as num_stages is 0" in run("import", write(tmp_path / f"{LAYER}.json", {1: knobs})).error
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("N=512,K=7168,device_name=H,dtype=fp8_w8a8,block_shape=[128, 128]", "the dense fp8 GEMM"),
+        ("Copy of N=512,K=7168,device_name=H,dtype=int8_w8a8", "the dense int8 GEMM"),
+        ("headdim=64,dstate=128,device_name=H,cache_dtype=float16", "a Mamba layer's kernel"),
+        ("NVIDIA_H200_FUSED_MOE_LORA_W13_SHRINK", "a LoRA kernel"),
+        ("epilogue,E=8,topk=2,device_name=H", "another kernel"),
+    ],
+)
+def test_a_file_for_another_of_the_engines_kernels_is_named_as_such(run, tmp_path, name, kernel):
+    path = write(tmp_path / f"in/{name}.json", {"1": config().to_dict()})
+    for given in (path, path.parent):
+        assert f"is for {kernel}" in run("import", given).error
+    write(tmp_path / f"in/{LAYER}.json", {"1": config().to_dict()})
+    assert not run("import", path.parent).error
+
+
+X, IDS, SCALES = (8, 1024), (8, 4), (32, 4, 8, 4, 16, 16)
+W1, W2, PACKED_W1, PACKED_W2 = (16, 512, 1024), (16, 1024, 256), (16, 512, 512), (16, 1024, 128)
+SM90 = "CuteDslFusedMoE::run_moe_sm90::Swiglu", "Runner", (X, IDS, IDS, W1, W2, X)
+LAYER_OF_SM90 = "1 token counts for 16 experts, hidden 1024, intermediate 256 per rank, top-4"
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        SM90[::2],
+        (
+            "CuteDslFusedMoE::run_moe_w4a16::Swiglu::SwapAB",
+            (X, IDS, IDS, PACKED_W1, SCALES, (16,), PACKED_W2, SCALES, (16,), X),
+        ),
+        (
+            "CuteDslMoEWrapper::run::w4a4::Swiglu",
+            ((8, 512), (8, 64), IDS, IDS, PACKED_W1, SCALES, (16,), (1,), PACKED_W2, SCALES, X),
+        ),
+    ],
+)
+def test_cute_dsl_tactics_give_their_layer(run, tmp_path, op, shapes):
+    path = write(tmp_path / "t.json", {str((op, "Runner", shapes, ())): ["Runner", [128, [1]]]})
+    assert LAYER_OF_SM90 in run("import", path).out
+
+
+def test_records_that_we_do_not_need_spoil_no_others(run, tmp_path):
+    entries = {
+        f"{str(SM90)[:-1]}, (<ActivationType.Swiglu: 3>, torch.bfloat16))": ["Runner", 1, ["hot"]],
+        str(("__protocol__", "moe_ep", "tokens=8")): ["moe_ep", {"winner": 3}],
+        "('fp4_gemm', 'Runner', (torch.Size([8, 64]), None), ())": ["Runner", 2],
+    }
+    others = {"_metadata": {}, "_generation": "a", "_records": {"notes": {"a": "x" * 70_000}}}
+    path = write(tmp_path / "file/t.json", others | entries)
+    write(tmp_path / "store/manifest.json", {})
+    for name, (entry, (runner, tactic, *_)) in enumerate(entries.items()):
+        content = {"key": entry, "runner": runner, "tactic": tactic}
+        write(tmp_path / f"store/entries/{name}.json", content)
+    for given in (path, path.parent, tmp_path / "store"):
+        assert f"{LAYER_OF_SM90}; passed over 2 entries" in run("import", given).out
+        assert "__protocol__" in run("show", given).out
+    assert json.loads(run("convert", path, "-").out) == others | entries
+
+    gemms = write(tmp_path / "file/gemms.json", dict([entries.popitem()]))
+    assert LAYER_OF_SM90 in run("import", gemms.parent).out
+    assert "has no call of a MoE layer" in run("import", path, gemms).error
+    path.unlink()
+    assert "has no call of a MoE layer" in run("import", gemms.parent).error
+    assert "does not name an op" in run("show", write(path, {str(SM90[:2]): ["R", 1]})).error
+
+
+def test_a_boolean_column_comes_back_from_csv(run, tmp_path):
+    eligible = [True, False, None]
+    table = pa.table(LatencyTable([ROW] * 3, {"default_eligible": eligible}).columns())
+    pq.write_table(table, tmp_path / "a.parquet")
+    run("convert", tmp_path / "a.parquet", csv_path := tmp_path / "a.csv")
+    # A spreadsheet saves the cells in capitals.
+    for text in (csv_path.read_text(), csv_path.read_text().replace("True", "TRUE")):
+        csv_path.write_text(text)
+        run("convert", csv_path, tmp_path / "b.parquet")
+        column = pq.read_table(tmp_path / "b.parquet")["default_eligible"]
+        assert (column.type, column.to_pylist()) == (pa.bool_(), eligible)
+
+
+@pytest.mark.parametrize("package", ["aiconfigurator_core", "aisimulate_core", "aisim_core"])
+@pytest.mark.parametrize("found_by", ["option", "command", "import"])
+def test_export_finds_the_planner_under_each_name(run, tmp_path, monkeypatch, package, found_by):
+    packages = tmp_path / "venv/lib/python3.12/site-packages"
+    systems = packages / package / "systems"
+    for name in ("../__init__.py", "h100_sxm.yaml", "data/h100_sxm/gemm/vllm/rows"):
+        write((systems / name).resolve(), {})
+    (folder := systems / "data/h100_sxm/moe/vllm/0.24.0").mkdir(parents=True)
+    pq.write_table(pa.table({"device": [ENVIRONMENT.device]}), folder / "moe_perf.parquet")
+    write(tmp_path / "venv/bin" / package.removesuffix("_core"), {}).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / ("venv/bin" if found_by == "command" else "none")))
+    if found_by == "import":
+        monkeypatch.syspath_prepend(packages)
+    option = ["--aiconfigurator", tmp_path / "venv"] if found_by == "option" else []
+    asked = "export", "--format", "aiconfigurator", "-o", tmp_path / "root", *option
+    assert "NVIDIA's rows for another version of vllm" in run(*asked, records=[measurement()]).out
+    assert (tmp_path / "root/data/h100_sxm/moe/vllm/0.35.0/moe_perf.parquet").exists()

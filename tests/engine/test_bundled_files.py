@@ -22,7 +22,7 @@ def test_every_config_file_is_imported_or_refused_with_a_reason(tmp_path):
     imported = import_files([folder_of(NAME)], tmp_path / "cache", None, "default", skip_bad=True)
     assert len(imported.taken) + len(imported.refused) == len(files) > 300
     assert len(imported.refused) < 20
-    reasons = ("not a config of the Triton kernel", "is for the down GEMM alone")
+    reasons = ("not a config of the Triton kernel", "is for the down GEMM alone", "another kernel")
     assert all(any(reason in line for reason in reasons) for line in imported.refused)
 
     (mixtral, *_) = (f for f in files if f.name == "E=8,N=7168,device_name=NVIDIA_H200.json")

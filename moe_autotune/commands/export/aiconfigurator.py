@@ -1,4 +1,7 @@
-"""A systems root for NVIDIA's AIConfigurator: its own data for one GPU, with our MoE table."""
+"""A systems root for NVIDIA's AIConfigurator: its own data for one GPU, with our MoE table.
+
+By its source, AISimulate reads the same folder, and keeps the command `aiconfigurator`.
+"""
 
 import importlib.util
 import json
@@ -25,7 +28,9 @@ from moe_autotune.measure.routing import POWER_LAWS
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.records import LatencyRow, Measurement
 
-_PACKAGE = "aiconfigurator_core"
+_PACKAGES = ("aiconfigurator_core", "aisimulate_core", "aisim_core")
+"""The package that holds the data. AISimulate, the successor, has the two later names."""
+_COMMANDS = ("aiconfigurator", "aisimulate", "aisim")
 _MARKER = ".moe-autotune"
 _SHARED_FILES = ("attention_lane_defaults.yaml", "perf_data_reuse_manifest.yaml")
 
@@ -60,6 +65,10 @@ def export_root(
     _add_table(root, system, engine, version, rows)
 
     notes = [f"wrote {len(rows)} rows of {engine} {version} on {environment.device} to {root}"]
+    notes.append(
+        "warning: a layer or layout that is not listed below was not measured, and will be "
+        f"answered from NVIDIA's rows for another version of {engine}"
+    )
     curves: dict[LatencyRow, list[LatencyRow]] = defaultdict(list)
     for row in rows:
         curves[curve_of(row)].append(row)
@@ -90,17 +99,24 @@ def _of_one_environment(measurements: Sequence[Measurement]) -> list[Measurement
 def _find_systems(installed: Path | None) -> Path:
     """Find AIConfigurator's data. It pins its dependencies, so it is usually in another venv."""
     places = [installed] if installed else []
-    if not installed and (spec := importlib.util.find_spec(_PACKAGE)) and spec.origin:
-        places.append(Path(spec.origin).parent)
-    if not installed and (command := shutil.which("aiconfigurator")):
-        places.append(Path(command).resolve().parents[1])
+    if not installed:
+        specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+        places += [Path(spec.origin).parent for spec in specs if spec.origin]
+        commands = filter(None, map(shutil.which, _COMMANDS))
+        places += [Path(command).resolve().parents[1] for command in commands]
     for place in places:
-        inside = place.glob(f"lib/*/*-packages/{_PACKAGE}/systems")
-        for systems in (place, place / "systems", place / _PACKAGE / "systems", *inside):
+        inside = [
+            systems
+            for package in _PACKAGES
+            for folder in ("", "lib/*/*-packages/")
+            for systems in place.glob(f"{folder}{package}/systems")
+        ]
+        for systems in (place, place / "systems", *inside):
             if (systems / "data").is_dir() and any(systems.glob("*.yaml")):
                 return systems
     raise AutotuneError(
-        f"found no AIConfigurator {f'in {installed}' if installed else 'here or on the PATH'}; "
+        "found neither AIConfigurator nor AISimulate "
+        f"{f'in {installed}' if installed else 'here or on the PATH'}; "
         "install aiconfigurator==0.12.0, and give its environment as --aiconfigurator DIR"
     )
 
