@@ -33,11 +33,15 @@ class SetAside(NamedTuple):
     @property
     def outcome(self) -> str:
         """The words that complete "an earlier start with it"."""
+        return f"{self.ending}; {self.term}"
+
+    @property
+    def term(self) -> str:
         end = "`moe-autotune cache retry`"
         if 0 < self.until < _LAST_DATE:
             end = f"{datetime.fromtimestamp(self.until, UTC):%Y-%m-%d %H:%M} UTC, or {end}"
         servers = f", for servers with the flags {self.flags}," if self.flags else ""
-        return f"{self.ending}; it is set aside{servers} until {end}"
+        return f"it is set aside{servers} until {end}"
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,8 @@ class GroupState:
         suspects = suspects_of(self._deaths, time.time(), this_launch().flags)
         for each in suspects.set_aside:
             if isinstance(each.subject, Candidate):
-                log.warn_once(
-                    f"skipping {label(each.subject)}: an earlier start with it {each.outcome}"
-                )
+                suspect = f"{label(each.subject)}, which was running when a process died"
+                log.warn_once(f"skipping {suspect}; {each.term}")
         self._has_journal = self._can_keep_journal()
         journal = self.journal if self._has_journal else None
         self.runner = Runner(adapter, pool, journal, self.save, suspects.candidates)

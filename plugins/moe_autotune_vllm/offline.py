@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -58,6 +59,10 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
         ):
             state.init_distributed_environment(tp, 0, "", device.index or 0, "fake")
             state.initialize_model_parallel(tp)
+        if dp > 1:
+            # The layers only ask this for the number of ranks, since a race exchanges no tokens.
+            manager = SimpleNamespace(world_size=tp * dp, rank=0)
+            state.get_ep_group().device_communicator = SimpleNamespace(all2all_manager=manager)
         symbols.init_workspace(device)
         with without_weights(symbols.RoutedExperts, config.model_config.dtype, device):
             model = symbols.initialize_model(config)

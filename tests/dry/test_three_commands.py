@@ -8,11 +8,12 @@ import sys
 import time
 
 import pytest
+import yaml
 
 import start as benchmark
 from moe_autotune.commands.serving import serving
 from moe_autotune.offline.plugin import Launch
-from tests import ENGINE_NAME
+from tests import ENGINE_NAME, ROOT
 from tests.dry.stand_ins import SLOW_FAMILY
 from tests.dry.starts import MODEL, quantized
 from tests.engine.checkpoints import int4_experts
@@ -60,3 +61,24 @@ def test_the_printed_line_serves_the_winner_of_a_backend_race(tmp_path):
     )
     assert "triton" in backends and "taking the backend triton" in log
     assert 'chosen_by="plugin"' in metrics
+
+
+@pytest.mark.only("vllm")
+def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
+    items = yaml.safe_load((ROOT / "examples/kubernetes.yaml").read_text())["items"]
+    job, pod = (item["spec"]["template"]["spec"]["containers"][0] for item in items[1:3])
+    small = "--max-num-batched-tokens=32 --max-model-len=64 --max-num-seqs=2 --load-format=dummy"
+    server = [
+        *job["args"][:2],
+        str(MODEL),
+        *job["args"][3:],
+        *small.split(),
+        "--skip-tokenizer-init",
+    ]
+    variables = os.environ | benchmark.compile_caches_in(tmp_path) | {"DRY_GPU": "a100"}
+    variables |= {each["name"]: each["value"] for each in job["env"]}
+    variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache")
+    subprocess.run([*DRY, *job["command"], *server], env=variables, check=True)
+    launch = Launch([*DRY, *pod["command"], *server], variables)
+    with serving(launch, tmp_path / "server.log", print) as started:
+        assert any("cached [" in line and " 0 timings " in line for line in started.plugin_log)

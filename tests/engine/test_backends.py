@@ -301,7 +301,7 @@ def test_a_start_restores_tactics_before_it_tunes_and_then_records_the_engines(m
 
     started = start(mixtral, tmp_path, BEST, before=before, linger_s=SAVED_S, **SMALL)
     assert started.launched() and not started.lines_with("not restoring")
-    assert started.log.index("restoring for 2") < started.log.index(
+    assert started.log.index("restoring for 2 layers") < started.log.index(
         started.lines_with("tuned [")[0]
     )
     assert [tactic.op for tactic in started.cache.read(TunedTactic)] == ["op"]

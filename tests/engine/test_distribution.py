@@ -103,7 +103,7 @@ def assert_demo_runs(bin_folder, model, folder):
     # The server's own warmup request and its health checks are not traffic.
     for workload in read_cache(folder / "out/cache.msgpack").read(Traffic):
         assert {count.padded_tokens for count in workload.counts} == {1, 8, 16}
-        assert sum(count.steps for count in workload.counts) <= 8
+        assert sum(count.steps for count in workload.counts) <= 2 * 8, "from both starts"
 
 
 def test_the_wheel_runs_the_mixtral_demo(source, engine_environment, tmp_path):

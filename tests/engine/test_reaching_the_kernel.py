@@ -158,7 +158,7 @@ def test_triton_is_tuned_at_the_token_counts_for_which_another_backend_falls_bac
     )
     wrapper.is_sm100, kernel.impl.fused_experts = True, wrapper
     (group,) = model.groups(64)
-    assert (group.max_tokens, group.why_untuned) == (8, "")
+    assert (group.max_tokens, group.why_untuned) == (wrapping._SM100_TRITON_MAX_M, "")
     assert group.kernel_source == "vllm_triton_or_cutlass_experts"
     stock = model.serve(layer, *inputs())
     (decision,) = tune(model, tmp_path).read(Decision)

@@ -115,6 +115,7 @@ def plan_model(
     settings: Settings,
     options: ServerOptions,
     with_flags: Callable[[Limits], Limits] = lambda usual: usual,
+    backend: str = "",
 ) -> Plan:
     model, engine = found.name, engine_for(options)
     if engine:
@@ -122,7 +123,7 @@ def plan_model(
     shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
     outlook, limits, stock = None, None, None
     if engine:
-        shape = check_layout(engine, shape, found, options.device)
+        shape = check_layout(engine, shape, found, options.device, backend)
         if options.device:
             outlook, limits, stock = outlook_of(engine, found, shape, options)
     elif shape.num_experts % ep:

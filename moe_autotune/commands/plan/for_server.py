@@ -40,7 +40,8 @@ def plan_server(
         return Limits(batch * flags.gathered, [size * flags.gathered for size in sizes])
 
     options = ServerOptions(engine.name, version, device or _gpu_here(server), flags.quantization)
-    made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits)
+    named = "" if flags.backend == DEFAULT_BACKEND else flags.backend
+    made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits, named)
     tune = tune_line(server, settings)
     why = "it races the backends, tunes the winner, and prints the line to serve with"
     outlook = made.outlook
