@@ -1,6 +1,6 @@
 """The types that the cache stores and every other module passes around.
 
-Field names are part of the cache format (docs/cache.md). A new field needs a default.
+Field names are part of the cache format (docs/commands.md). A new field needs a default.
 `at` is the Unix time at which a record was made; of two with one key, the later is kept.
 """
 

@@ -23,8 +23,8 @@ HELP = {
     "mode": "tune, use, observe or off.",
     "workload": "A name that keeps the traffic of different pools apart.",
     "routing": "1 to sample the experts' loads while serving, and tune for them.",
-    "backend": "keep, or best to take the backend that `tune --moe-backend best` found fastest.",
-    "pin": "Digests of the config tables to serve, one for each layer group, with commas between.",
+    "backend": "keep, or best for the backend that `tune` found fastest.",
+    "pin": "Digests of the config tables to serve, with commas between.",
 }
 """Each setting, with a line for the help of an engine that has a flag for it."""
 NAMES = tuple(HELP)

@@ -22,9 +22,15 @@ from moe_autotune.cli import (
 )
 from moe_autotune.cli.printing import printable
 from moe_autotune.errors import AutotuneError, describe
+from moe_autotune.settings import HELP, SWITCH
+
+_SETTINGS = [f"  {SWITCH}_{name.upper():<9} {text}" for name, text in HELP.items()]
 
 app = typer.Typer(
-    help="Tunes an inference server's fused MoE kernels while it starts (MOE_AUTOTUNE=1).",
+    help="Makes a server's MoE layers faster. Begin with plan, tune and ab.",
+    # Click wraps no paragraph that begins with a backspace.
+    epilog="\n".join(["\b", f"A server's settings, after {SWITCH}=1:", *_SETTINGS]),
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -35,7 +41,10 @@ for command in (
 ):
     app.command()(command)
 app.command("import")(files.import_)
-app.add_typer(cache.app, name="cache")
+app.add_typer(cache.app, name="cache", short_help=cache.app.info.help)
+# Without this, the list of commands would cut each summary to one line.
+for info in (*app.registered_commands, *cache.app.registered_commands):
+    info.short_help = (info.callback.__doc__ or "").partition("\n")[0]
 
 
 def _print_version(asked: bool) -> None:

@@ -19,7 +19,7 @@ from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import PATIENT, changing, update_cache
 
 app = typer.Typer(
-    help="Merge, prune or verify a cache, list the tables that were served, or ban a winner.",
+    help="Maintain a cache, list the tables that were served, or ban a winner.",
     rich_markup_mode=None,
 )
 

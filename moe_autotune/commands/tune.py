@@ -40,7 +40,11 @@ class Tuned:
     unfinished: int
     """The number of buckets and latency rows that are left. Tuning again goes on with them."""
     backends: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
-    """After a backend race, a row for each backend, with the default first (docs/backends.md)."""
+    """After a backend race, a row for each backend, with the default first.
+
+    Its keys are `backend`, `flag`, `kernel`, `latency_ms` (by token count), `memory_mib`, `gain`,
+    `on_traffic`, `chosen` and `objection`.
+    """
     variables: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The variables with which a server finds these results."""
     command: str = ""

@@ -1,4 +1,4 @@
-"""Synthetic routing, as the common schema defines it (docs/export.md)."""
+"""Synthetic routing, as the common schema defines it (docs/commands.md)."""
 
 import math
 

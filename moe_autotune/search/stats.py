@@ -12,7 +12,7 @@ MIN_PAIRS = 3
 _PROOF_SIGMAS = 3.5
 """The standard errors that a gain must reach. It is high, as the test runs after every pair."""
 _ROUTING_LUCK = 0.015
-"""How far one timing's draws of routing may favour a tile over another (docs/search.md)."""
+"""How far one timing's draws of routing may favour a tile over another (docs/how-it-works.md)."""
 _GIVE_UP_SIGMAS = 1.5
 _OUTLIER_SIGMAS = 6
 _LEAST_OUTLIER = math.log(1.15)

@@ -1,6 +1,6 @@
 """The backends that may take each other's place in vLLM. This module does not import it.
 
-`docs/backends.md` says why each of the others is left out.
+`docs/support.md` says why each of the others is left out.
 """
 
 from moe_autotune.backends.swaps import weights_of, why_unlisted

@@ -68,7 +68,7 @@ def tables_of(data):
 
 
 def file_of(tables, version=1, **envelope):
-    """Written from docs/cache.md, without our encoder."""
+    """Written from docs/commands.md, without our encoder."""
     body = msgpack.packb({name: msgpack.packb(table) for name, table in tables.items()})
     checksum = hashlib.sha256(f"moe-autotune {version}\n".encode() + body).hexdigest()
     fields = {"format": "moe-autotune", "version": version, "checksum": checksum, "body": body}

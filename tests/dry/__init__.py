@@ -1,1 +1,1 @@
-"""The dry device: a CUDA device that keeps the books and runs no kernel (docs/development.md)."""
+"""The dry device: a CUDA device that keeps the books and runs no kernel (docs/contributing.md)."""

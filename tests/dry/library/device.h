@@ -1,4 +1,4 @@
-// What the parts of the dry device share. docs/development.md says what the device is for.
+// What the parts of the dry device share. docs/contributing.md says what the device is for.
 #pragma once
 
 #include <cuda.h>
