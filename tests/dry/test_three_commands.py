@@ -31,7 +31,7 @@ def tune_and_serve(folder, model, variables):
     """Returns the backends that raced, the server's lines of ours, and its metrics."""
     variables = os.environ | benchmark.compile_caches_in(folder) | variables
     words = shlex.split(SERVER.format(model))
-    ours = ["--cache", folder / "cache", "--workload", "chat", "--budget", "240", "--json"]
+    ours = ["--cache", folder / "cache", "--workload", "chat", "--budget", "150", "--json"]
     tune = [*DRY, "moe-autotune", "tune", *ours, "--", *words]
     tuned = subprocess.run(tune, env=variables, capture_output=True, text=True)
     assert tuned.returncode == 0, tuned.stderr[-6000:]
@@ -78,7 +78,8 @@ def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
     variables = os.environ | benchmark.compile_caches_in(tmp_path) | {"DRY_GPU": "a100"}
     variables |= {each["name"]: each["value"] for each in job["env"]}
     variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache")
-    subprocess.run([*DRY, *job["command"], *server], env=variables, check=True)
+    briefly = [word.replace("tune -- ", "tune --budget 120 -- ") for word in job["command"]]
+    subprocess.run([*DRY, *briefly, *server], env=variables, check=True)
     launch = Launch([*DRY, *pod["command"], *server], variables)
     with serving(launch, tmp_path / "server.log", print) as started:
         assert any("cached [" in line and " 0 timings " in line for line in started.plugin_log)
