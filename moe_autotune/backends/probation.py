@@ -16,6 +16,7 @@ from moe_autotune.errors import CacheError, CandidateFaultError, DeviceLostError
 from moe_autotune.records import Environment, LayerShape
 from moe_autotune.store.deaths import BEAT_S, Change, Death, Ending, in_time
 from moe_autotune.store.journal import Journal
+from moe_autotune.store.launcher import this_launch
 
 _held: dict[str, tuple[TextIO, threading.Event]] = {}
 """The entries that this process has written. While one is open, replicas see that we are alive."""
@@ -33,6 +34,8 @@ class Probation:
     entry: str = ""
     """The entry's path. Only one rank has it, and only until the probation has ended."""
     is_over: bool = False
+    flags: str = dataclasses.field(default_factory=lambda: this_launch().flags)
+    """The first rank's, since a rank on another node may have no launcher."""
 
     def begin(self) -> None:
         """Raises CacheError if the entry cannot be written."""
@@ -66,7 +69,7 @@ class Probation:
 
     @property
     def _journal(self) -> Journal:
-        return Journal(self.cache, self.environment, self.shape)
+        return Journal(self.cache, self.environment, self.shape, self.flags)
 
 
 @contextlib.contextmanager
@@ -75,16 +78,27 @@ def blaming(probations: Callable[[], Iterable[Probation]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
         ending = Ending.DEVICE_FAULT if isinstance(error, DeviceLostError) else Ending.RAISED
         for probation in probations():
             with contextlib.suppress(CacheError):
                 if isinstance(error, CandidateFaultError):
                     probation.withdraw()
-                # A collective fails when another rank has died, for a reason unknown to this one.
-                elif "/torch/distributed/" not in frames[-1].filename:
+                elif not _comes_from_elsewhere(error):
                     probation.fail(ending)
         raise
+
+
+def _comes_from_elsewhere(error: BaseException | None) -> bool:
+    """A collective fails when another rank has died, and a disk or a download may fail at any time.
+
+    Such a death stays unexplained. An engine may raise its own error in the first one's place.
+    """
+    while error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, OSError) or any("/torch/distributed/" in f for f in files[-1:]):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _beat(file: TextIO, ended: threading.Event) -> None:

@@ -53,6 +53,7 @@ class Flags:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self.positional: list[str] = []
+        """The words that belong to no flag. Reading a flag may show that there are more."""
         self._given: list[tuple[str, list[Any]]] = []
         self._read: set[str] = set()
         values: list[Any] = self.positional
@@ -84,12 +85,15 @@ class Flags:
 
     def is_on(self, *names: str) -> bool:
         values = self.values(*names)
+        if values and str(values[0]).lower() not in ("true", "false", "1", "0"):
+            self.positional += values
         return values is not None and str([*values, ""][0]).lower() not in ("false", "0")
 
     def text(self, *names: str) -> str:
         values = self.values(*names)
         if values == []:
             raise InputError(f"{names[0]} needs a value")
+        self.positional += (values or [])[1:]
         return str(values[0]) if values else ""
 
     def dtype(self) -> str:
@@ -97,17 +101,10 @@ class Flags:
         return _DTYPES.get(given, given)
 
     def number(self, *names: str, default: int = 1, least: int = 1) -> int:
-        return self.numbers(*names, least=least)[0] if self.text(*names) else default
+        return _number(names[0], given, least) if (given := self.text(*names)) else default
 
-    def numbers(self, *names: str, least: int = 1) -> list[int]:
-        """`8k` is 8,000 and `8K` is 8,192."""
-        numbers: list[int] = []
-        for value in self.values(*names) or ():
-            match = re.fullmatch(r"(-?\d{1,9})([kK]?)", str(value))
-            if not match or int(match[1]) < least:
-                raise InputError(f"{names[0]} {value!r} must be a whole number from {least}")
-            numbers.append(int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]])
-        return numbers
+    def numbers(self, name: str) -> list[int]:
+        return [_number(name, str(value), 1) for value in self.values(name) or ()]
 
     def json(self, *names: str) -> dict[str, Any]:
         """Returns an object, with any fields that are given as in `--name.field value`."""
@@ -125,6 +122,14 @@ class Flags:
                     inner = inner.setdefault(key, {})
                 inner[keys[-1]] = _json_or_text(values[0])
         return whole
+
+
+def _number(name: str, value: str, least: int) -> int:
+    """`8k` is 8,000 and `8K` is 8,192."""
+    match = re.fullmatch(r"(-?\d{1,9})([kK]?)", value)
+    if not match or int(match[1]) < least:
+        raise InputError(f"{name} {value!r} must be a whole number from {least}")
+    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]]
 
 
 def _json_or_text(text: str) -> Any:

@@ -32,6 +32,8 @@ class Target(NamedTuple):
     arguments: tuple[str, ...] = ()
     """The server's own. If there are any, the engine goes by them and by no other field
     than `moe_backend` and `fuse_shared`."""
+    flags: str = ""
+    """The digest by which the crash journal knows the server's command line."""
 
     @property
     def ranks(self) -> int:

@@ -13,8 +13,10 @@ from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
 from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.settings import SWITCH, Settings, settings_for_command
+from moe_autotune.store.launcher import flags_digest
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_WRAPPERS = {"docker", "podman", "nerdctl", "kubectl", "ssh", "sudo"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,21 @@ class ServerCommand:
     arguments: Sequence[str]
     """Those of `words` that the engine's parser reads."""
     flags: ServerFlags
+    digest: str
+    """As `Launch.flags` will be for this server."""
 
     @property
     def target(self) -> Target:
         flags = self.flags
         options = flags.quantization, flags.backend, flags.trust_remote_code
-        return Target(flags.model, flags.tp, flags.ep, *options, arguments=tuple(self.arguments))
+        return Target(
+            flags.model,
+            flags.tp,
+            flags.ep,
+            *options,
+            arguments=tuple(self.arguments),
+            flags=self.digest,
+        )
 
     @property
     def environment(self) -> dict[str, str]:
@@ -70,7 +81,13 @@ def read_command(given: Sequence[str]) -> ServerCommand:
                 flags = plugin_of(engine).read_flags(Flags(arguments), {**os.environ, **variables})
                 if not flags.model:
                     raise InputError("the server's command names no model")
-                return ServerCommand(engine, variables, words, arguments, flags)
+                if wrappers := _WRAPPERS.intersection(names[:start]):
+                    raise InputError(
+                        f"{min(wrappers)} would not pass our variables on to the server",
+                        fix="run this where the server runs, with the server's own command",
+                    )
+                digest = flags_digest(words[start + 1 :])
+                return ServerCommand(engine, variables, words, arguments, flags, digest)
     usual = " or ".join(f"`{engine.launchers[0]} ...`" for engine in known_engines().values())
     raise InputError(
         f"{shlex.join(words[:3])!r} starts no server that we know",

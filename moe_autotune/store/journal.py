@@ -51,7 +51,10 @@ def record_stops(cache: Path) -> None:
 class Journal:
     """One layer group's crash journal, and the lock by which replicas take turns to race it."""
 
-    def __init__(self, cache: Path, environment: Environment, shape: LayerShape) -> None:
+    def __init__(
+        self, cache: Path, environment: Environment, shape: LayerShape, flags: str = ""
+    ) -> None:
+        self._flags = flags or this_launch().flags
         self._cache, self._scope = cache, scope_name(environment, shape)
         self._scope_of_changes = scope_name(of_changes(environment), shape)
         self._resolved: Path | None = None
@@ -86,10 +89,9 @@ class Journal:
 
     def begin(self, subject: Subject, ending: Ending = Ending.UNEXPLAINED) -> TextIO:
         """Write an entry. It counts as a death once the file is closed without being deleted."""
-        launch = this_launch()
         entry = {"candidate": encoded(subject), "at": time.time()}
         entry |= {"device_fault": ending is Ending.DEVICE_FAULT, "raised": ending is Ending.RAISED}
-        entry |= {"launch": launch.id, "flags": launch.flags}
+        entry |= {"launch": this_launch().id, "flags": self._flags}
         name = f"{self._scope_of(subject)}-{uuid.uuid4().hex[:12]}.json"
         return self._write(name, json.dumps(entry))
 
@@ -101,7 +103,7 @@ class Journal:
 
     def record_success(self, subjects: Collection[Subject], earlier: Iterable[Death]) -> None:
         """These have come through a start. `earlier` are the deaths from before it began."""
-        folder, flags = self.folder, ("", this_launch().flags)
+        folder, flags = self.folder, ("", self._flags)
 
         def record() -> None:
             for scope in {*map(self._scope_of, subjects)}:

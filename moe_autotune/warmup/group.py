@@ -16,11 +16,11 @@ from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import token_ladder
 from moe_autotune.policy.forecast import Forecast
 from moe_autotune.policy.suspects import Suspects, suspects_of
-from moe_autotune.records import Bucket, Candidate, Decision, Record
+from moe_autotune.records import BackendCurve, Bucket, Candidate, Decision, Record, TunedTactic
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.deaths import Deaths, in_time
+from moe_autotune.store.deaths import BACKEND, TACTICS, Change, Deaths, Subject, in_time
 from moe_autotune.store.file import verify_folder, verify_writable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.launcher import this_launch
@@ -71,7 +71,7 @@ class GroupState:
         self.summary = Summary(
             *self.scope, self.mode, adapter.why_untuned, adapter.max_tokens, self.decisions
         )
-        self.summary.set_aside = list(suspects.barred)
+        self.summary.set_aside = [*self._in_use(cache).intersection(suspects.barred)]
         self.to_race: list[Bucket] = []
         """The buckets that this rank is to race, the most urgent first."""
         self.variants = Variants()
@@ -133,6 +133,15 @@ class GroupState:
         """
         if not isinstance(error, DeviceLostError):
             self.runner.close(key for group in groups for key in group.variants)
+
+    def _in_use(self, cache: Cache) -> set[Subject]:
+        """Returns what a start would run but for the journal, which also has what is long gone."""
+        in_use: set[Subject] = {d.winner for d in cache.read(Decision, *self.scope)}
+        if self.context.settings.takes_best:
+            curves = cache.read(BackendCurve, shape=self.adapter.shape)
+            in_use |= {Change(BACKEND, curve.backend, str(curve.at)) for curve in curves}
+            in_use |= {Change(TACTICS, t.libraries) for t in cache.read(TunedTactic, *self.scope)}
+        return in_use
 
     def _can_keep_journal(self) -> bool:
         """Nothing is raced without a journal, because a crash could then repeat at every start.

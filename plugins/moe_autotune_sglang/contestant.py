@@ -1,6 +1,7 @@
 """Describes a model that SGLang has built outside a server to a backend race."""
 
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -83,7 +84,9 @@ def _limit_deep_gemm(group: LayerGroup) -> None:
     if runner and group.device.type == "cuda":
         total = torch.cuda.get_device_properties(group.device).total_memory
         free = total * (1 - symbols.option(None, "mem_fraction_static"))
-        runner.set_masked_standard_layout_memory_budget(int(free), all_rank=True)
+        limit = runner.set_masked_standard_layout_memory_budget
+        takes_ranks = "all_rank" in inspect.signature(limit).parameters
+        limit(int(free), **{"all_rank": True} if takes_ranks else {})
 
 
 def _run(module: Any, router: Any, hidden: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

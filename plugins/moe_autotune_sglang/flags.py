@@ -10,6 +10,11 @@ from moe_autotune_sglang import FLAG
 
 def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     """SGLang's TP size counts all ranks, and its other sizes divide those."""
+    if flags.positional and not flags.passed_over:
+        raise InputError(
+            "given only a model, SGLang may take its flags from its Cookbook",
+            fix="give the command that it prints, or at least --tp",
+        )
     ranks = flags.number("--tp-size", "--tensor-parallel-size")
     ep = flags.number("--ep-size", "--expert-parallel-size")
     copies = flags.number("--moe-dp-size", "--moe-data-parallel-size")
@@ -25,6 +30,8 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
                 f"SGLang's --tp {ranks} counts all of a server's GPUs, "
                 f"so the {name}-parallel size, {size}, must divide it"
             )
+    if min(ep, copies) > 1 and ep * copies != ranks:
+        raise InputError("SGLang needs --ep times --moe-dp-size to equal --tp")
     is_deterministic = variables.get("SGLANG_ENABLE_DETERMINISTIC_INFERENCE") in ("1", "true")
     reasons = {
         f"ranks exchange tokens inside the layer, by {exchange}": exchange not in ("", "none"),
@@ -44,6 +51,8 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         ),
     }
     notes = []
+    if flags.is_on("--enable-dp-attention"):
+        notes.append("SGLang 1.0 refuses --enable-dp-attention, and has --attn-dp-size for it")
     if flags.is_on("--enable-eplb"):
         notes.append("under EPLB no backend is chosen, and redundant experts stop all tuning")
     if flags.text("--speculative-algorithm"):
@@ -54,14 +63,15 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     settings = {name: flags.values(f"{FLAG}-{name}") for name in NAMES}
     model = flags.text("--model-path")
     return ServerFlags(
-        model=next(iter(flags.positional), model),
         tp=ranks // ep // copies,
         ep=ep,
         attention_ranks=ranks // dp // cp,
         gathered=dp,
         batch=(unchunked if chunk < 0 else chunk) // dp,
         graph_sizes=sorted(flags.numbers("--cuda-graph-bs-decode")),
-        largest_graph=-1 if flags.is_on("--disable-cuda-graph") else largest,
+        largest_graph=-1
+        if flags.is_on("--disable-decode-cuda-graph", "--disable-cuda-graph")
+        else largest,
         dtype=flags.dtype(),
         quantization=flags.text("--quantization"),
         backend=flags.text("--moe-runner-backend") or "auto",
@@ -72,6 +82,7 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         trust_remote_code=flags.is_on("--trust-remote-code"),
         tokenizer=flags.text("--tokenizer-path"),
         api_key=flags.text("--api-key"),
+        model=next(iter(flags.positional), model),
         passed_over=[name for name in flags.passed_over if name != FLAG],
         shares_usual_batch=True,
     )

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from moe_autotune.offline.first_rank import Built
 
+_WARMUP_CONTEXT = 64
+"""SGLang's own warmup request needs this context, where a token is a byte."""
+
 emulate = emulation.enter
 
 
@@ -56,7 +59,7 @@ def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(setup.model), FLAG]
     command += ["--moe-runner-backend", setup.backend]
     command += ["--max-running-requests", str(setup.max_requests)]
-    command += ["--context-length", str(setup.context)]
+    command += ["--context-length", str(max(setup.context, _WARMUP_CONTEXT))]
     command += ["--chunked-prefill-size", str(setup.max_tokens), "--disable-radix-cache"]
     command += ["--enable-metrics"]
     if setup.emulated:

@@ -73,7 +73,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
 
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
-    parser, words = argparse.ArgumentParser(prog="sglang serve"), list(arguments)
+    parser, words = argparse.ArgumentParser("sglang serve", argparse.SUPPRESS), list(arguments)
     symbols.ServerArgs.add_cli_args(parser)
     add_our_flags(parser)
     words = words if words[0].startswith("-") else ["--model-path", *words]

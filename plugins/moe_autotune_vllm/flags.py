@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from moe_autotune.engine.flags import Flags, ServerFlags
+from moe_autotune.errors import InputError
 from moe_autotune_vllm import NAME
 
 _GATHERING = ("", "auto", "allgather_reducescatter", "naive")
@@ -30,6 +31,13 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
             variables.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
         ),
     }
+    if has_eplb and not over_experts:
+        raise InputError("vLLM's --enable-eplb needs --enable-expert-parallel")
+    if over_experts and dp > 1 and exchange in ("", "auto"):
+        notes.append(
+            "on a B200, vLLM may choose an all-to-all exchange, behind which the plugin does "
+            "nothing; `--all2all-backend allgather_reducescatter` can be tuned"
+        )
     if has_eplb:
         notes.append("under EPLB no backend is chosen, and redundant experts stop all tuning")
     if flags.json("--speculative-config", "-sc"):
@@ -40,7 +48,6 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     largest = flags.number("--max-cudagraph-capture-size", default=0)
     model = flags.text("--model")
     return ServerFlags(
-        model=next(iter(flags.positional), model),
         tp=1 if over_experts else tp * dp,
         ep=tp * dp if over_experts else 1,
         attention_ranks=tp,
@@ -62,5 +69,6 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         trust_remote_code=flags.is_on("--trust-remote-code"),
         tokenizer=flags.text("--tokenizer"),
         api_key=flags.text("--api-key") or variables.get("VLLM_API_KEY", ""),
+        model=next(iter(flags.positional), model),
         passed_over=flags.passed_over,
     )

@@ -9,16 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from torch.distributed import HashStore
 
 import moe_autotune
 from moe_autotune.backends import probation
 from moe_autotune.backends.loading import decide
 from moe_autotune.errors import CandidateFaultError, DeviceLostError
+from moe_autotune.offline.server_command import read_command
 from moe_autotune.policy.bans import measurements
 from moe_autotune.records import Decision, Rejection, Table, Traffic
 from moe_autotune.settings import Mode, Settings
-from moe_autotune.store import writer
+from moe_autotune.store import launcher, writer
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache
 from moe_autotune.store.launcher import flags_digest
@@ -50,7 +52,7 @@ def takes_the_backend(settings, while_loading=lambda: None, flags=USUAL):
             if tuner.before_loading(SERVER, Ranks()):
                 noted.touch()
                 while_loading()
-        tuner.after_capture(None)
+        tuner.after_capture(Simulated().as_model())
 
     launch(settings.cache, start, flags)
     return noted.exists()
@@ -65,7 +67,7 @@ def raising(error):
 
 @pytest.fixture
 def proven(best):
-    assert takes_the_backend(best)
+    assert takes_the_backend(best) and [*best.cache.parent.glob("*.journal/*.proven")]
     return best
 
 
@@ -141,6 +143,31 @@ def test_a_proven_backend_that_crashes_one_configuration_costs_it_one_start(
     for _ in range(3):
         assert takes_the_backend(proven) and not takes_the_backend(proven, flags=OTHER)
         calendar.wait(1000)
+
+
+@pytest.mark.parametrize("cause", [lambda: Path("/no/such/shard").read_bytes(), dist.barrier])
+def test_a_failed_read_or_collective_costs_only_an_hour(proven, calendar, cause):
+    def load():
+        try:
+            cause()
+        except (OSError, ValueError):
+            raise RuntimeError("other ranks have not finished loading") from None
+
+    assert takes_the_backend(proven, load) and not takes_the_backend(proven)
+    calendar.wait(1.1)
+    assert takes_the_backend(proven)
+
+
+def test_a_rank_without_a_launcher_blames_only_its_own_configuration(proven, monkeypatch):
+    with monkeypatch.context() as launched:
+        launched.setenv(launcher.VARIABLE, f"0 id {flags_digest(OTHER)}")
+        leaders = decide(proven, SERVER).probation
+    leaders.on_another_rank(proven.cache).fail()
+    leaders.withdraw()
+    assert takes_the_backend(proven) and not takes_the_backend(proven, flags=OTHER)
+    assert read_command(["vllm", "serve", "M", "--port", "1"]).digest == flags_digest(
+        ["serve", "M"]
+    )
 
 
 def test_a_candidates_fault_is_not_held_against_the_backend(proven):

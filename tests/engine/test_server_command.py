@@ -20,7 +20,7 @@ LAUNCH = {
     "sglang": "python -m sglang.launch_server --model-path {model} --chunked-prefill-size 16"
     " --moe-runner-backend triton",
 }[NAME]
-TWO, FEWER = {"ranks": 2}, {"num_experts_per_tok": 1}
+TWO, MORE = {"ranks": 2}, {"num_experts_per_tok": 3}
 CASES = {
     # The model, vLLM's flags, SGLang's flags, and the same as the test driver's options.
     "plain": ("mixtral", "", "", {}),
@@ -28,7 +28,7 @@ CASES = {
     "TP": ("mixtral", "-tp 2", "--tp 2", TWO),
     "TP in full": ("deepseek", "--tensor_parallel_size=2", "--tensor-parallel-size=2", TWO),
     "EP": ("mixtral", "-tp 2 -ep", "--tp 2 --ep 2", TWO | {"ep": True}),
-    "DP": ("mixtral", "-dp 2", "--tp 2 --dp 2 --enable-dp-attention", TWO | {"dp": True}),
+    "DP": ("mixtral", "-dp 2", "--tp 2 --attn-dp-size 2", TWO | {"dp": True}),
     "DP and EP": (
         *("mixtral", "-dp 2 --enable-expert-parallel", "--tp 2 --attn-dp-size 2 --ep-size 2"),
         TWO | {"dp": True, "ep": True},
@@ -37,10 +37,10 @@ CASES = {
     "a quantization": ("fp8", "-q fp8", "--quantization fp8", {"quantization": "fp8"}),
     "a config file": ("mixtral", "--config {file}", "--config {file}", TWO),
     "overrides": (
-        *("mixtral", "--hf-overrides {fewer}", "--json-model-override-args {fewer}"),
-        {"hf_overrides": FEWER}
+        *("mixtral", "--hf-overrides {more}", "--json-model-override-args {more}"),
+        {"hf_overrides": MORE}
         if NAME == "vllm"
-        else {"json_model_override_args": json.dumps(FEWER)},
+        else {"json_model_override_args": json.dumps(MORE)},
     ),
     "a draft model": (
         "mixtral",
@@ -65,7 +65,7 @@ def test_plan_and_tune_find_the_shape_that_the_server_builds(models, tmp_path, c
         model = models(kind)
     (file := tmp_path / "server.yaml").write_text("tensor-parallel-size: 2\n")
     line = f"{LAUNCH} {flags[NAME == 'sglang']}"
-    words = shlex.split(line.format(model=model, file=file, fewer=shlex.quote(json.dumps(FEWER))))
+    words = shlex.split(line.format(model=model, file=file, more=shlex.quote(json.dumps(MORE))))
 
     options = driver.draft(model) if options.get("draft") else options
     counting = ON | {"MOE_AUTOTUNE_MODE": "observe", "MOE_AUTOTUNE_BUDGET": "2"}

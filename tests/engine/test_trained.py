@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from moe_autotune.engine.group import LayerGroup
+from moe_autotune.monitor import reporter
 from moe_autotune.policy.observed import band_of, step_sums
 from moe_autotune.records import Routing
 from moe_autotune.store.cache import Cache
@@ -106,6 +107,7 @@ def test_the_whole_model_answers_as_stock_and_transformers_do(tmp_path):
 def test_the_sampled_routing_is_that_of_transformers(two_layers, tmp_path):
     reference = trained.Reference(two_layers)
     prompts = [reference.tokenizer.encode(text) for text in (PROMPT, SENTENCE)]
+    reporter.MIN_STEPS = 1  # Each band is then saved at once, however long a step takes here.
     # A step's routing is collected when the next step begins, so one more prompt follows.
     sampling = USE | {"MOE_AUTOTUNE_ROUTING": "1"}
     started = serve(two_layers, tmp_path, sampling, [*prompts, prompts[0][:1]], 1, linger_s=SAVED_S)

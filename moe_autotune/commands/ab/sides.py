@@ -35,7 +35,7 @@ def what_b_serves(server: ServerCommand, settings: Settings) -> list[str]:
     flags, engine = server.flags, choose_engine(server.engine.name)
     if flags.left_alone:
         raise AutotuneError(f"{_SAME}, as the plugin leaves this server alone: {flags.left_alone}")
-    start = NextStart(cache := read_cache(settings.cache), settings)
+    start = NextStart(cache := read_cache(settings.cache), settings, server.digest)
     is_alike = alike_in(cache, flags.model, model_of(flags).sharded(flags.tp, flags.ep))
     version = importlib.metadata.version(engine.name).partition("+")[0]
 

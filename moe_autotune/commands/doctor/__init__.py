@@ -108,13 +108,15 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
         return Diagnosis(findings)
     # A damaged cache has had its finding.
     with contextlib.suppress(CacheError):
-        start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path))
+        start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path), target.flags)
         here = _versions(engine, device)
         if settings.takes_best and not is_fixed:
             finding, chosen = race_finding(start, here, shapes)
+            if finding.status == "ok" and shapes:
+                # The race has the last word on the backend, even on one that we do not tune.
+                findings = [each for each in findings if each.topic != "backend"]
             if chosen:
-                # The layers were built on the default, which such a server does not run.
-                findings, scopes = [f for f in findings if f.topic != "backend"], []
+                scopes = []  # These are the default's, which such a server does not run.
             findings.append(finding)
         if settings.mode is Mode.USE:
             findings.append(winners_finding(start, here, scopes))

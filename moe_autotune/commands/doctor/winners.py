@@ -80,7 +80,7 @@ def set_aside_findings(path: Path) -> list[Finding]:
         lines = list(set_aside_lines(NextStart(read_cache(path), Settings(path))))
     except CacheError:
         return []  # The finding about the cache has this error.
-    return [Finding("journal", "note", line) for line in lines]
+    return [Finding("journal", "note", line, is_harmless=True) for line in lines]
 
 
 def race_finding(
@@ -91,6 +91,10 @@ def race_finding(
     for race in races:
         if here.fit(race[0].environment) and race[0].libraries == installed_libraries():
             choice = choice_for(start, race)
+            if aside := choice.set_aside:
+                return Finding(
+                    "race", "note", aside.objection, "race again to give it a try"
+                ), False
             text = f"the race for [{race[0].shape}] chooses {choice.chosen.curve.backend}"
             return Finding("race", "ok", text), bool(shapes) and not choice.keeps_default
     others = _versions_of([(race[0].environment, race[0].shape) for race in races])
