@@ -21,10 +21,20 @@ from tests.engine.checkpoints import int4_experts
 pytestmark = pytest.mark.full
 DRY = [sys.executable, "-m", "tests.dry"]
 SERVER = {
-    "vllm": "vllm serve {} --max-num-batched-tokens 32 --max-model-len 64 --max-num-seqs 2",
-    "sglang": "python -m sglang.launch_server --model-path {} --chunked-prefill-size 32"
-    " --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 32 --enable-metrics",
+    "vllm": "vllm serve {} --max-num-batched-tokens 2 --max-model-len 64 --max-num-seqs 2",
+    "sglang": "python -m sglang.launch_server --model-path {} --chunked-prefill-size 2"
+    " --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 2 --enable-metrics",
 }[ENGINE_NAME] + " --load-format dummy --skip-tokenizer-init"
+
+
+def to_its_end(command, variables):
+    """On a slow host the budget runs out, and the command is run again, as a Job would be."""
+    for _ in range(4):
+        ended = subprocess.run(command, env=variables, capture_output=True, text=True)
+        if "run the same command to resume" not in ended.stderr:
+            break
+    assert ended.returncode == 0, ended.stdout + ended.stderr[-6000:]
+    return ended.stdout
 
 
 def tune_and_serve(folder, model, variables):
@@ -33,9 +43,7 @@ def tune_and_serve(folder, model, variables):
     words = shlex.split(SERVER.format(model))
     ours = ["--cache", folder / "cache", "--workload", "chat", "--budget", "150", "--json"]
     tune = [*DRY, "moe-autotune", "tune", *ours, "--", *words]
-    tuned = subprocess.run(tune, env=variables, capture_output=True, text=True)
-    assert tuned.returncode == 0, tuned.stderr[-6000:]
-    found = json.loads(tuned.stdout)
+    found = json.loads(to_its_end(tune, variables))
     launch = Launch([*DRY, "env", *shlex.split(found["command"])], variables)
     with serving(launch, folder / "server.log", print) as server:
         log = "\n".join(server.plugin_log)
@@ -67,7 +75,7 @@ def test_the_printed_line_serves_the_winner_of_a_backend_race(tmp_path):
 def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
     items = yaml.safe_load((ROOT / "examples/kubernetes.yaml").read_text())["items"]
     job, pod = (item["spec"]["template"]["spec"]["containers"][0] for item in items[1:3])
-    small = "--max-num-batched-tokens=32 --max-model-len=64 --max-num-seqs=2 --load-format=dummy"
+    small = "--max-num-batched-tokens=2 --max-model-len=64 --max-num-seqs=2 --load-format=dummy"
     server = [
         *job["args"][:2],
         str(MODEL),
@@ -79,7 +87,7 @@ def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
     variables |= {each["name"]: each["value"] for each in job["env"]}
     variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache")
     briefly = [word.replace("tune -- ", "tune --budget 120 -- ") for word in job["command"]]
-    subprocess.run([*DRY, *briefly, *server], env=variables, check=True)
+    to_its_end([*DRY, *briefly, *server], variables)
     launch = Launch([*DRY, *pod["command"], *server], variables)
     with serving(launch, tmp_path / "server.log", print) as started:
         assert any("cached [" in line and " 0 timings " in line for line in started.plugin_log)
