@@ -1,5 +1,6 @@
 """What the commands ask of vLLM, as `offline.plugin.Plugin` describes it."""
 
+import importlib.util
 import json
 import sys
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> l
     if server.trust_remote_code:
         options.append("--trust-remote-code")
     if load.prompts:
+        if not importlib.util.find_spec("pandas"):
+            raise InputError("vLLM's client needs pandas to read prompts", fix="install it here")
         prompts = result.with_name("prompts.jsonl")
         prompts.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in load.prompts))
         options += ["--dataset-name", "custom", "--dataset-path", prompts, "--skip-chat-template"]

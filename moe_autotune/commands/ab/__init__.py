@@ -19,7 +19,7 @@ from moe_autotune.commands.serving import Client, serving
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError
 from moe_autotune.monitor import metrics
-from moe_autotune.offline.plugin import Launch, Load
+from moe_autotune.offline.plugin import Endpoint, Launch, Load, plugin_of
 from moe_autotune.offline.server_command import ServerCommand, serving_variables
 from moe_autotune.settings import SWITCH, Settings
 from moe_autotune.store.file import replace_file
@@ -59,6 +59,9 @@ def compare_starts(
 ) -> Outcome:
     """Each run is a start of its own. The same command goes on after an interruption."""
     order, flags, served = order_of(starts), server.flags, sides.what_b_serves(server, settings)
+    # What the client lacks should show before a server has spent minutes on its start.
+    with tempfile.TemporaryDirectory(prefix="moe-autotune-") as folder:
+        plugin_of(server.engine).benchmark_client(Endpoint("", "", ""), load, 0, Path(folder, "a"))
     variables = {"A": {SWITCH: "0"}, "B": serving_variables(settings) | {f"{SWITCH}_MODE": "use"}}
 
     def run(number: int, side: str) -> Run:
