@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moe_autotune.errors import InputError
 from moe_autotune.offline.plugin import Endpoint, Launch, Load, Setup, Target
 from moe_autotune_vllm import emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
