@@ -33,7 +33,7 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
 
 
 def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
-    options: list[object] = ["--backend", "sglang-oai", "--base-url", server.url, "--seed", seed]
+    options: list[object] = ["--base-url", server.url, "--seed", seed]
     options += ["--model", server.tokenizer, "--served-model-name", server.model]
     options += ["--num-prompts", load.requests, "--max-concurrency", load.concurrency]
     options += ["--warmup-requests", load.concurrency, "--output-file", result]
@@ -43,11 +43,19 @@ def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> l
         turns = ({"conversations": [{"content": text}, {"content": ""}]} for text in texts)
         prompts = result.with_name("prompts.jsonl")
         prompts.write_text("".join(json.dumps(each) + "\n" for each in turns))
-        options += ["--dataset-name", "custom", "--dataset-path", prompts]
+        options += [
+            "--backend",
+            "sglang-oai",
+            "--dataset-name",
+            "custom",
+            "--dataset-path",
+            prompts,
+        ]
         options += ["--sharegpt-output-len", load.output_tokens]
     else:
-        options += ["--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio", 1]
-        options += ["--random-input-len", load.input_tokens]
+        # Only token ids have an exact length, and the client sends them only to SGLang's own API.
+        options += ["--backend", "sglang", "--dataset-name", "random-ids", "--tokenize-prompt"]
+        options += ["--random-range-ratio", 1, "--random-input-len", load.input_tokens]
         options += ["--random-output-len", load.output_tokens]
     source = DESCRIPTION.installed_at() or Path()
     is_renamed = (source / "benchmark/server_traffic.py").exists()

@@ -83,7 +83,9 @@ def of_known_speed(tokenizer, token_s):
                 time.sleep(max(0, began + done * token_s - time.monotonic()))
                 self.wfile.write(f"data: {json.dumps(answer)}\n\n".encode())
             usage = {"choices": [], "usage": {"completion_tokens": count, "prompt_tokens": 1}}
-            self.wfile.write(f"data: {json.dumps(usage)}\n\ndata: [DONE]\n\n".encode())
+            if asked.get("stream_options", {}).get("include_usage"):
+                self.wfile.write(f"data: {json.dumps(usage)}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
 
         def begin(self, kind):
             self.send_response(200)
