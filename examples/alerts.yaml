@@ -2,6 +2,13 @@
 groups:
   - name: moe-autotune
     rules:
+      - alert: MoePluginSilent
+        # Give the job under which you scrape the servers that have the plugin.
+        expr: up{job="moe-server"} == 1 unless on (job, instance) moe_autotune_layer_info
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin is off, or cannot work in this engine. `moe-autotune doctor` says why.
       - alert: MoePinRefused
         expr: moe_autotune_layer_info{reason="pin refused"}
         labels: {severity: warning}

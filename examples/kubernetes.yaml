@@ -2,7 +2,7 @@
 # set of variables, so change each in one place. The image is the target `plugin` of the Dockerfile.
 #
 #   kubectl apply -f kubernetes.yaml -l step=tune
-#   kubectl wait --for=condition=complete --timeout=2h job/moe-tune
+#   kubectl wait --for=condition=complete --timeout=3h job/moe-tune
 #   kubectl apply -f kubernetes.yaml -l step=serve
 #
 # To upgrade, change the image, delete the old Job, and take the same three steps.
@@ -20,7 +20,7 @@ items:
     kind: Job
     metadata: {name: moe-tune, labels: {step: tune}}
     spec:
-      backoffLimit: 3  # A restarted `tune` resumes.
+      backoffLimit: 3  # A restarted `tune` keeps the races that it has finished.
       template:
         spec:
           restartPolicy: Never

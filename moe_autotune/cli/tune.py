@@ -32,7 +32,9 @@ def tune(
         list[str] | None, typer.Option(help="Race only these counts, such as 1,8,64.")
     ] = None,
     max_tokens: options.MaxTokensOption = None,
-    budget: Annotated[float, typer.Option(help="Seconds at most.")] = api.TUNE_BUDGET_S,
+    budget: Annotated[
+        float, typer.Option(help="Seconds to spend. Kernel builds can add to them.")
+    ] = api.TUNE_BUDGET_S,
     trust_remote_code: options.TrustOption = False,
     workload: options.WorkloadOption = "",
     cache: options.CacheOption = None,

@@ -114,7 +114,10 @@ def test_ten_percent_between_two_servers_are_found(mixtral, tmp_path, speed, cod
 def alerts_beside(server, folder):
     """Returns the alerts that fire once Prometheus has seen the server's verdict."""
     assert shutil.which("prometheus"), "install Debian's prometheus, as `make test-full` does"
-    target = {"job_name": "server", "static_configs": [{"targets": [server.url[len("http://") :]]}]}
+    target = {
+        "job_name": "moe-server",
+        "static_configs": [{"targets": [server.url[len("http://") :]]}],
+    }
     config = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}}
     config |= {"scrape_configs": [target], "rule_files": [str(ROOT / "examples/alerts.yaml")]}
     (folder / "prometheus.yml").write_text(json.dumps(config))
@@ -150,3 +153,26 @@ def test_a_refused_pin_fires_its_alert_and_a_healthy_server_none(mixtral, tmp_pa
     ) as server:
         server.complete("ab", 2)
         assert alerts_beside(server, tmp_path) == alerts
+
+
+@pytest.mark.parametrize(
+    ("alert", "series", "values"),
+    [
+        ("MoePluginSilent", 'up{job="moe-server",instance="other"}', "1x20"),
+        ("MoeNotTuned", 'moe_autotune_layer_info{reason="failed"}', "1x20"),
+        ("MoeSetAside", 'moe_autotune_set_aside{kind="backend"}', "1x20"),
+        ("MoeRanksDiffer", "moe_autotune_ranks_differing", "1x20"),
+        ("MoeSavesFail", "moe_autotune_failed_saves_total", "0+1x20"),
+    ],
+)
+def test_each_other_fault_fires_its_own_alert_alone(tmp_path, alert, series, values):
+    healthy = '{job="moe-server",instance="healthy"}'
+    inputs = {f"up{healthy}": "1x20", f"moe_autotune_layer_info{healthy}": "1x20", series: values}
+    query = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "20m"}
+    query["exp_samples"] = [{"labels": f'{{alertname="{alert}"}}', "value": 1}]
+    case = {"interval": "1m", "promql_expr_test": [query]}
+    case["input_series"] = [{"series": name, "values": each} for name, each in inputs.items()]
+    suite = {"rule_files": [str(ROOT / "examples/alerts.yaml")], "tests": [case]}
+    (file := tmp_path / "suite.yml").write_text(json.dumps(suite))
+    ended = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
