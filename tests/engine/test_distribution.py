@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from moe_autotune.monitor.metrics import HELP
 from moe_autotune.records import LatencyRow, Traffic
 from moe_autotune.store.file import read_cache
 from tests.engine.engine import NAME, PLAIN_VARIABLES
@@ -88,13 +89,7 @@ def assert_demo_runs(bin_folder, model, folder):
     for text in (first, second):
         gauges = dict(re.findall(r"/metrics: moe_autotune_(\w+).* (\S+)$", text, re.M))
         assert f'digest="{digest}"' in text
-        assert gauges.keys() == {
-            "table_info",
-            "buckets_tuned",
-            "ranks_differing",
-            "tuned_step_ratio",
-            "tuning_seconds",
-        }
+        assert {*HELP} ^ gauges.keys() == {"layer_gain_ratio"}, "a CPU's timings give no gain"
         assert f"{float(gauges['buckets_tuned']):.0f} of 6 buckets serve a winner" in text
     assert 'POST /v1/completions HTTP/1.1" 200' in (folder / "out/first-start.log").read_text()
     with (folder / "out/moe_perf.csv").open() as file:
