@@ -108,9 +108,10 @@ def test_the_sampled_routing_is_that_of_transformers(two_layers, tmp_path):
     reference = trained.Reference(two_layers)
     prompts = [reference.tokenizer.encode(text) for text in (PROMPT, SENTENCE)]
     reporter.MIN_STEPS = 1  # Each band is then saved at once, however long a step takes here.
-    # A step's routing is collected when the next step begins, so one more prompt follows.
+    # Sampling begins and ends between two steps, so other prompts come first and last.
+    other = reference.tokenizer.encode(" and")
     sampling = USE | {"MOE_AUTOTUNE_ROUTING": "1"}
-    started = serve(two_layers, tmp_path, sampling, [*prompts, prompts[0][:1]], 1, linger_s=SAVED_S)
+    started = serve(two_layers, tmp_path, sampling, [other, *prompts, other], 1, linger_s=SAVED_S)
     sampled = {routing.band: routing.sums for routing in started.cache.read(Routing)}
     for prompt in prompts:
         first, middle = (step_sums(len(prompt), reference.loads(prompt, n)) for n in (0, 1))
