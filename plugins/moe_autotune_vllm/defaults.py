@@ -54,8 +54,6 @@ def _row_of(case: Case) -> str:
         return "fp8 of compressed-tensors"
     if kind == "fp8_block" and case.shape.ep_size > 1:
         return "fp8_block with EP"
-    if kind == "int4_wo" and weights.block == 32 and weights.symmetric:
-        return "int4_wo in symmetric groups of 32"
     if kind == "w4a16_mxfp4":
         return f"{kind} of {case.model_type}"
     return kind or "16 bits"

@@ -15,7 +15,7 @@ from unittest import mock
 
 from moe_autotune_vllm.alike import KERNELS
 from tests import ROOT
-from tests.engine.quantizations import QUANTIZATIONS, compressed, grouped
+from tests.engine.quantizations import QUANTIZATIONS
 
 GPUS = "A100", "L40S", "H100", "B200"
 QWEN = json.loads((ROOT / "benchmarks/models/qwen3-30b-a3b/config.json").read_text())
@@ -39,16 +39,12 @@ ROWS = {
     "fp8 with static scales": quantized(QUANTIZATIONS["fp8 static"]),
     "fp8 of compressed-tensors": quantized(QUANTIZATIONS["fp8 per channel"]),
     "int4_wo": quantized(QUANTIZATIONS["compressed int4"]),
-    "int4_wo in symmetric groups of 32": quantized(
-        compressed(grouped(4, "int", 32), layout="pack-quantized")
-    ),
     "w4a16_mxfp4 of gpt_oss": GPT_OSS,
     "w4a8_mxfp4_mxfp8": quantized(QUANTIZATIONS["fp8 with fp4 experts"]),
     "nvfp4": quantized(QUANTIZATIONS["ModelOpt nvfp4"]),
 }
 NAMES = {kernel: flag for flag, kernels in KERNELS.items() for kernel in kernels}
 NAMES |= {kernel: "triton, with OpenAI's kernels" for kernel in NAMES if "oaitriton" in kernel}
-NAMES["vllm_trt_llm_mxfp4_mxfp8_experts_modular"] = "flashinfer_trtllm_afp8"
 
 
 class Selected(Exception):
