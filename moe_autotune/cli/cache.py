@@ -39,8 +39,9 @@ def prune(
     keep_versions: Annotated[int, typer.Option(min=1, help="Per engine and device.")] = 2,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Drop what was measured on older engine versions.
+    """Drop what was measured on engine versions that are no longer used.
 
+    The versions that a server or `tune` has used last are kept, even if they are not the newest.
     Bans stay, and so do the latest results of every layer that still has traffic.
     """
     path, contents = existing_cache(cache, any_size=True)

@@ -10,8 +10,9 @@ from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision
 from moe_autotune.settings import Mode
 from moe_autotune.store.codec import short_id
 
+_MORE_BUDGET = "raise MOE_AUTOTUNE_BUDGET (for `tune`, --budget)"
 _WHY_NOTHING = {
-    Mode.TUNE: "no race finished; see any warning above, or raise MOE_AUTOTUNE_BUDGET",
+    Mode.TUNE: f"no race finished; see any warning above, or {_MORE_BUDGET}",
     Mode.USE: (
         "the cache has no decision for this layer on this engine and device; "
         "start once with MOE_AUTOTUNE_MODE=tune and a cache that can be written"
@@ -96,7 +97,7 @@ def _left(summary: Summary) -> list[str]:
     unfinished = {
         t for t in wanted & decisions.keys() if t not in summary.raced or not decisions[t].final
     }
-    more_time = "restart, or raise MOE_AUTOTUNE_BUDGET"
+    more_time = f"start again, or {_MORE_BUDGET}"
     why_not_raced = (
         "a start in mode tune would race them"
         if summary.mode is Mode.USE

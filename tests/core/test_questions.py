@@ -174,6 +174,7 @@ def test_a_version_is_chosen_by_whole_numbers(run, table, tmp_path, word, versio
         assert f"B / A: {versions.index(chosen) + 1}.0000" in ended.out
     else:
         assert "has no rows to compare" in ended.error
+        assert all(version in ended.error.split("has rows from")[1] for version in versions)
 
 
 def test_no_row_is_compared_with_itself(run, cache, table):

@@ -109,8 +109,8 @@ def _compare(
         raise InputError(f"{a} is {KINDS[type(first)]}, and {b} is {KINDS[type(second)]}")
     if not has_latencies and (only_a or only_b):
         raise InputError("--only-a and --only-b choose among the rows of tables and caches")
-    left = _index(a, "--only-a", _points(first, second, only_a), notes)
-    right = _index(b, "--only-b", _points(second, first, only_b), notes)
+    left = _index(a, "--only-a", _chosen(a, first, second, only_a), notes)
+    right = _index(b, "--only-b", _chosen(b, second, first, only_b), notes)
     if has_latencies and a.samefile(b):
         right = _without_own_rows(a, left, right, notes)
     matched = [(left[key], right[key]) for key in sorted(left.keys() & right.keys())]
@@ -132,6 +132,14 @@ def _compare(
     return Comparison(
         [_pair(*pair) for pair in matched], *only, notes, _UNITS.get(type(first), "ms")
     )
+
+
+def _chosen(path: Path, document: Document, other: Document, only: str) -> list[Point]:
+    if found := list(_points(document, other, only)):
+        return found
+    sources = sorted({point.source for point in _points(document, other, "")})
+    others = f" for {only!r}; it has rows from {'; '.join(sources)}" if sources else ""
+    raise InputError(f"{path} has no rows to compare{others}")
 
 
 def _points(document: Document, other: Document, only: str) -> Iterable[Point]:
@@ -158,8 +166,6 @@ def _index(path: Path, flag: str, found: Iterable[Point], notes: list[str]) -> d
                 f"{path} has one shape from {held.source} and from {point.source}; "
                 f"choose with {flag} and a word of its name"
             )
-    if not index:
-        raise InputError(f"{path} has no rows to compare; check {flag}, or `show` it")
     if repeats:
         notes.append(f"{path} repeats {repeats} rows; the first stands, as in AIConfigurator")
     return index

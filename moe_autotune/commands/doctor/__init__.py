@@ -182,7 +182,7 @@ def _switching_on(engine: EngineDescription) -> Iterator[Finding]:
         fix = f"unset it, or set {variable}={','.join([*allowed, _PLUGIN])}"
         yield Finding("plugin", "fail", f"{variable} hides it", fix)
     elif _PLUGIN in allowed or os.environ.get(SWITCH, "").strip():
-        yield Finding("plugin", "ok", f"{engine.name} will load it")
+        yield Finding("plugin", "ok", f"{engine.name} finds it")
     else:
         fix = f"set {SWITCH}=1, unless the server's command line has the flag"
         yield Finding("plugin", "note", "no variable switches it on", fix)
