@@ -97,7 +97,7 @@ def _left(summary: Summary) -> list[str]:
     unfinished = {
         t for t in wanted & decisions.keys() if t not in summary.raced or not decisions[t].final
     }
-    more_time = f"start again, or {_MORE_BUDGET}"
+    more_time = f"restart, or {_MORE_BUDGET}"
     why_not_raced = (
         "a start in mode tune would race them"
         if summary.mode is Mode.USE

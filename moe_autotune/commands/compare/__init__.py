@@ -137,7 +137,7 @@ def _compare(
 def _chosen(path: Path, document: Document, other: Document, only: str) -> list[Point]:
     if found := list(_points(document, other, only)):
         return found
-    sources = sorted({point.source for point in _points(document, other, "")})
+    sources = sorted({f"{p.source} {p.kernel}".strip() for p in _points(document, other, "")})
     others = f" for {only!r}; it has rows from {'; '.join(sources)}" if sources else ""
     raise InputError(f"{path} has no rows to compare{others}")
 
