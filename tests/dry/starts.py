@@ -19,6 +19,8 @@ TOPK, MAX_TOKENS = 8, 256
 PROMPTS, NEW_TOKENS = (11, 100, 201), 4
 BUDGET_S = 80
 """Several times what deciding every bucket takes, so that a slow host changes no result."""
+ONLY_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+"""Other all-reduces, like the engines' custom ones, map another GPU's memory. A dry GPU cannot."""
 _LIMITS = {
     "vllm": {"max_num_batched_tokens": MAX_TOKENS, "max_model_len": 512, "max_num_seqs": 8},
     "sglang": {

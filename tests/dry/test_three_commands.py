@@ -15,7 +15,7 @@ from moe_autotune.commands.serving import serving
 from moe_autotune.offline.plugin import Launch
 from tests import ENGINE_NAME, ROOT
 from tests.dry.stand_ins import SLOW_FAMILY
-from tests.dry.starts import MODEL, quantized
+from tests.dry.starts import MODEL, ONLY_NCCL, quantized
 from tests.engine.checkpoints import int4_experts
 
 pytestmark = pytest.mark.full
@@ -76,18 +76,17 @@ def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
     items = yaml.safe_load((ROOT / "examples/kubernetes.yaml").read_text())["items"]
     job, pod = (item["spec"]["template"]["spec"]["containers"][0] for item in items[1:3])
     small = "--max-num-batched-tokens=2 --max-model-len=64 --max-num-seqs=2 --load-format=dummy"
-    server = [
-        *job["args"][:2],
-        str(MODEL),
-        *job["args"][3:],
-        *small.split(),
-        "--skip-tokenizer-init",
-    ]
-    variables = os.environ | benchmark.compile_caches_in(tmp_path) | {"DRY_GPU": "a100"}
+    small += " --skip-tokenizer-init --disable-custom-all-reduce"
+    server = [*job["args"][:2], str(MODEL), *job["args"][3:], *small.split()]
+    variables = os.environ | benchmark.compile_caches_in(tmp_path) | {"DRY_GPU": "a100"} | ONLY_NCCL
     variables |= {each["name"]: each["value"] for each in job["env"]}
     variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache")
     briefly = [word.replace("tune -- ", "tune --budget 120 -- ") for word in job["command"]]
-    to_its_end([*DRY, *briefly, *server], variables)
-    launch = Launch([*DRY, *pod["command"], *server], variables)
+    of_job, of_pod = (
+        variables | {"DRY_GPU_COUNT": str(each["resources"]["limits"]["nvidia.com/gpu"])}
+        for each in (job, pod)
+    )
+    to_its_end([*DRY, *briefly, *server], of_job)
+    launch = Launch([*DRY, *pod["command"], *server], of_pod)
     with serving(launch, tmp_path / "server.log", print) as started:
         assert any("cached [" in line and " 0 timings " in line for line in started.plugin_log)

@@ -4,7 +4,7 @@ import pytest
 
 from moe_autotune.records import Decision, Routing
 from tests import ENGINE_NAME
-from tests.dry.starts import quantized, start
+from tests.dry.starts import ONLY_NCCL, quantized, start
 from tests.engine.checkpoints import CONFIGS
 
 pytestmark = pytest.mark.full
@@ -17,8 +17,6 @@ _TWO_RANKS = {
     },
     "sglang": {"tp_size": 2, "disable_custom_all_reduce": True},
 }
-_ONLY_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
-"""With the options above. Other all-reduces map another GPU's memory, which a dry GPU cannot."""
 
 
 def assert_sound(started):
@@ -49,7 +47,7 @@ def test_marlin_int4_on_an_a100(tmp_path):
 
 
 def test_two_ranks_on_two_devices_share_the_race_and_serve_the_same_winners(tmp_path):
-    started = start(tmp_path, {"DRY_GPU_COUNT": "2", **_ONLY_NCCL}, **_TWO_RANKS[ENGINE_NAME])
+    started = start(tmp_path, {"DRY_GPU_COUNT": "2", **ONLY_NCCL}, **_TWO_RANKS[ENGINE_NAME])
     assert_sound(started)
     assert started.log.count("tuning [") == 2
     served = {}

@@ -214,6 +214,7 @@ type means that the checkpoint brings its config class. An empty key means that 
 TYPES = {
     "Step5ForConditionalGeneration": "step5_vl",
     "KimiK3LinearForCausalLM": "kimi_linear",
+    "Qwen4MoeForConditionalGeneration": "qwen4_exp",
 }
 """The model types that cannot be told from their architectures' names."""
 WITHOUT_OWN_EXPERTS = r"Qwen3_5For|MiniCPMV"

@@ -181,6 +181,8 @@ def load(architecture):
         models = registry.ModelRegistry
         model = models.models[architecture].load_model_cls()
         models.register_model(architecture, model)
+        # Several models import this as they are built, too late for `leave_out_all_but_moe`.
+        importlib.import_module("vllm.model_executor.models.deepseek_v2")
         # A model may look up its image token as it is built, and these configs have no tokenizer.
         for kind in model.__mro__[:-1]:
             inspect.getmodule(kind).cached_tokenizer_from_config = mock.MagicMock()

@@ -27,7 +27,7 @@ UNCHECKED_ARCHITECTURES = {
         # They need code or files from their checkpoints, besides the config.
         "NemotronHPuzzle|Ovis2_6_Moe|Step3p7",
         # We have no config of theirs that is complete enough.
-        "HYV4VL|MuseSpark|Nemotron4",
+        "Gemma4ForSlotDecision|HYV4VL|MuseSpark|Nemotron4",
     ],
     "sglang": [
         # Their code refuses to be built without a GPU.
