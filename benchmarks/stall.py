@@ -80,7 +80,7 @@ def serve(path: Path, *, just_tuned: bool) -> tuple[counter.StepCounter, CacheWr
             Measurement(ENVIRONMENT, SHAPE, True, t, "", winner, "", 1, now) for t in TOKEN_GRID
         )
     reporter = Reporter("default", writer)
-    group: Any = SimpleNamespace(shape=SHAPE)
+    group: Any = SimpleNamespace(shape=SHAPE, kernel_source="vllm_marlin_moe")
     summary = Summary(ENVIRONMENT, SHAPE, Mode.TUNE, "", MOST_TOKENS, decisions, winners=winners)
     reporter.add(summary, group, sample_routing=False)
     counter.TICK_S = 86_400  # `measure` does the ticking.
