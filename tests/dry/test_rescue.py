@@ -155,7 +155,9 @@ def test_a_server_that_dies_before_the_hook_serves_on_the_exported_cure(tmp_path
 def test_a_server_that_reaches_the_hook_is_rescued_as_it_starts(tmp_path):
     """vLLM sizes its KV cache on the largest batch, whose config fits here."""
     variables = on_an_l40s(tmp_path, {1: TIGHT, 256: SMALL}) | {"MOE_AUTOTUNE_MODE": "use"}
-    started = start(tmp_path, variables)
+    # On an L40S, SGLang would build FlashInfer's attention, which the installed nvcc cannot.
+    options = {"attention_backend": "triton"} if ENGINE_NAME == "sglang" else {}
+    started = start(tmp_path, variables, **options)
     assert "takes its place as stock" in started.log
     assert configs_served(started) == {SMALL.up, candidate(n=256, k=64, warps=8, stages=2).up}
     assert started.summary["compiled_while_serving"] == 0
