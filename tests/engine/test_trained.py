@@ -100,7 +100,7 @@ def test_the_first_layers_answer_as_stock_and_transformers_do(two_layers, tmp_pa
 @pytest.mark.only("vllm")
 @forked
 def test_the_whole_model_answers_as_stock_and_transformers_do(tmp_path):
-    assert assert_answers_agree(trained.download(), tmp_path, steps=1) == " Paris"
+    assert assert_answers_agree(trained.download(), tmp_path, steps=2) == " Paris"
 
 
 @forked
