@@ -134,7 +134,9 @@ def test_a_build_that_runs_out_of_time_is_no_loss_and_the_next_run_tries_only_th
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_an_interrupted_race_leaves_nothing_running_and_keeps_its_curves(race, tmp_path, name):
     def tune():
+        # A test run in the background or under `nohup` inherits these two signals as ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         stop_as_on_ctrl_c()
         with contextlib.suppress(KeyboardInterrupt):
             race("model", "works", "refused", "builds")
