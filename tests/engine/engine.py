@@ -4,12 +4,13 @@ Tests fork this process for every start, which saves importing the engine each t
 """
 
 import importlib
+import json
 import os
 
 from tests import ENGINE_NAME as NAME
 
-PLAIN_VARIABLES = dict(os.environ)
-"""As they were before emulation."""
+PLAIN_VARIABLES = json.loads(os.environ.setdefault("TEST_PLAIN", json.dumps(dict(os.environ))))
+"""As they were before emulation. Parallel workers start in it, so their parent hands these on."""
 
 emulation = importlib.import_module(f"moe_autotune_{NAME}.emulation")
 emulation.enter()
