@@ -74,8 +74,8 @@ def distance(ours, theirs):
     return np.abs(np.exp(ours) - np.exp(theirs)).sum() / 2
 
 
-def assert_answers_agree(model, folder, steps):
-    """Returns the answer."""
+def assert_answers_agree(model, folder, steps, from_stock=0.3):
+    """Returns the answer. No log-probability may differ from stock's by `from_stock` or more."""
     reference = trained.Reference(model)
     prompt = reference.tokenizer.encode(PROMPT)
     tuned = serve(model, folder / "tuned", USE, [prompt], steps)
@@ -85,7 +85,8 @@ def assert_answers_agree(model, folder, steps):
     for ours, theirs in zip(tuned.logprobs, stock.logprobs, strict=True):
         true = reference.logprobs(prompt + answer)
         # Both engines compute in bfloat16, whose steps are 0.125 at the size of the larger logits.
-        assert np.abs(np.subtract(ours, theirs)).max() < 0.3 and distance(ours, theirs) < 0.02
+        assert np.abs(np.subtract(ours, theirs)).max() < from_stock
+        assert distance(ours, theirs) < 0.02
         assert np.abs(ours - true).max() < 0.75 and distance(ours, true) < 0.04
         answer.append(int(np.argmax(ours)))
     return reference.tokenizer.decode(answer)
@@ -100,7 +101,8 @@ def test_the_first_layers_answer_as_stock_and_transformers_do(two_layers, tmp_pa
 @pytest.mark.only("vllm")
 @forked
 def test_the_whole_model_answers_as_stock_and_transformers_do(tmp_path):
-    assert assert_answers_agree(trained.download(), tmp_path, steps=2) == " Paris"
+    # Rounding adds up over 24 layers, so the limit is four of bfloat16's steps.
+    assert assert_answers_agree(trained.download(), tmp_path, steps=2, from_stock=0.5) == " Paris"
 
 
 @forked
