@@ -10,7 +10,11 @@ import os
 from tests import ENGINE_NAME as NAME
 
 PLAIN_VARIABLES = json.loads(os.environ.setdefault("TEST_PLAIN", json.dumps(dict(os.environ))))
-"""As they were before emulation. Parallel workers start in it, so their parent hands these on."""
+"""The environment variables as they were before emulation began.
+
+Pytest's parallel workers inherit emulation's variables from the main test process. That process
+therefore saves the earlier variables in `TEST_PLAIN`, where the workers read them.
+"""
 
 emulation = importlib.import_module(f"moe_autotune_{NAME}.emulation")
 emulation.enter()
