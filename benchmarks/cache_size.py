@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from moe_autotune.errors import CacheError
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.records import Environment, LayerShape, Measurement
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import MAX_BYTES, read_cache

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.kernels.base import H100, DeviceLimits
-from moe_autotune.kernels.triton import TritonFamily
-from moe_autotune.kernels.triton_knobs import REQUIRED
-from moe_autotune.kernels.triton_ranker import Ranker
+from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_knobs import REQUIRED
+from moe_autotune.families.triton_ranker import Ranker
 from moe_autotune.records import LayerShape
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.warmup.learned import advice_of

@@ -14,7 +14,7 @@ from gpu_results import Report, Row
 from gpu_timing import open_runner, time_side_by_side
 from moe_autotune.engine.description import known_engines
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.kernels import label, triton_knobs
+from moe_autotune.families import label, triton_knobs
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.records import Candidate, Config, Rejection
 from moe_autotune.server import Server

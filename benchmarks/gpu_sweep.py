@@ -14,7 +14,7 @@ from gpu_results import Report, Row
 from gpu_timing import open_runner, time_side_by_side
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.kernels import triton, triton_knobs
+from moe_autotune.families import triton, triton_knobs
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench

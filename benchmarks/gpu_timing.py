@@ -13,7 +13,7 @@ import torch
 import gpu_layers
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.inputs import Inputs

@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from cases import Case, Knobs, Question, first_configs, hit_rates, read_cases
 from moe_autotune.errors import describe
-from moe_autotune.kernels.base import Floats
-from moe_autotune.kernels.triton import TritonFamily
-from moe_autotune.kernels.triton_features import GRID, features
-from moe_autotune.kernels.triton_model import Tiles
-from moe_autotune.kernels.triton_ranker import Gpu, Network, Ranker, covers, gpu_of, grid_configs
+from moe_autotune.families.base import Floats
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_features import GRID, features
+from moe_autotune.families.triton_model import Tiles
+from moe_autotune.families.triton_ranker import Gpu, Network, Ranker, covers, gpu_of, grid_configs
 from moe_autotune.search.prior import Example
 from moe_autotune.warmup.examples import read_folder
 from moe_autotune.warmup.learned import RANKER

@@ -13,9 +13,9 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import NAME, TritonFamily
-from moe_autotune.kernels.triton_knobs import BLOCK_M
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import NAME, TritonFamily
+from moe_autotune.families.triton_knobs import BLOCK_M
 from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.prior import Prior

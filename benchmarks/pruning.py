@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import offline
-from moe_autotune.kernels.base import DeviceLimits
-from moe_autotune.kernels.triton import NAME, TritonFamily
+from moe_autotune.families.base import DeviceLimits
+from moe_autotune.families.triton import NAME, TritonFamily
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune.warmup.examples import read_folder
 

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from cache_size import write
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.monitor import counter
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.monitor.summary import Summary

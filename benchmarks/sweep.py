@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.kernels.base import H100, DeviceLimits, KernelFamily
-from moe_autotune.kernels.triton import NAME, TritonFamily
+from moe_autotune.families.base import H100, DeviceLimits, KernelFamily
+from moe_autotune.families.triton import NAME, TritonFamily
 from moe_autotune.measure.routing import draws_per_timing
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import HEATS, Bench, State

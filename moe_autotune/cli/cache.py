@@ -14,7 +14,7 @@ from moe_autotune.commands.paths import cache_path, existing_cache
 from moe_autotune.commands.show import date_of, subject_name
 from moe_autotune.commands.show.text import heading, layer_name
 from moe_autotune.errors import CacheError
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import PATIENT, changing, update_cache
 

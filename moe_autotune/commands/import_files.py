@@ -11,6 +11,7 @@ from pathlib import Path
 
 from moe_autotune.devices import platform_of
 from moe_autotune.errors import AutotuneError, InputError, describe
+from moe_autotune.families import triton_knobs
 from moe_autotune.formats.documents import KINDS, read_document, with_folders_opened
 from moe_autotune.formats.engine_config import (
     NAME,
@@ -24,7 +25,6 @@ from moe_autotune.formats.model_config import Model
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.sizes import Sizes
 from moe_autotune.formats.tactics import TacticCache
-from moe_autotune.kernels import triton_knobs
 from moe_autotune.quantization import is_tunable
 from moe_autotune.records import (
     Candidate,

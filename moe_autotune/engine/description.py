@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.kernels import Features
+from moe_autotune.families import Features
 from moe_autotune.records import BackendCurve, Candidate, LayerShape
 
 _RACE = (

@@ -10,8 +10,8 @@ import torch
 from moe_autotune import log
 from moe_autotune.engine.layer import Layer
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.families import family_of
 from moe_autotune.formats.latency import WITH_SHARED
-from moe_autotune.kernels import family_of
 from moe_autotune.measure.device import describe_environment, read_limits
 from moe_autotune.records import Candidate
 

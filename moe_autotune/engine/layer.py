@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from moe_autotune.engine.description import EngineDescription
-from moe_autotune.kernels import Features, untuned
+from moe_autotune.families import Features, untuned
 from moe_autotune.records import Candidate, LayerShape
 
 

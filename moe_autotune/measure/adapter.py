@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from moe_autotune.kernels.base import DeviceLimits, KernelFamily
+from moe_autotune.families.base import DeviceLimits, KernelFamily
 from moe_autotune.records import Candidate, Environment, LayerShape
 
 

@@ -12,7 +12,7 @@ import torch
 import triton
 
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.kernels.base import H100, DeviceLimits
+from moe_autotune.families.base import H100, DeviceLimits
 from moe_autotune.records import INTERPRETER_DEVICE, Environment
 
 _CU_LIMIT_STACK_SIZE = 0

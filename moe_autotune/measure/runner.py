@@ -21,7 +21,7 @@ from moe_autotune.errors import (
     UnsupportedError,
     describe,
 )
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs

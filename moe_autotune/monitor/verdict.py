@@ -3,7 +3,7 @@
 import functools
 
 from moe_autotune import log
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.monitor.summary import Reason, Summary
 from moe_autotune.policy.pins import Pin
 from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision

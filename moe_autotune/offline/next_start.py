@@ -7,8 +7,8 @@ import time
 
 from moe_autotune.devices import platform_of
 from moe_autotune.engine.description import known_engines
-from moe_autotune.kernels import Features, as_held, family_of, marlin, untuned
-from moe_autotune.kernels.base import H100, DeviceLimits
+from moe_autotune.families import Features, as_held, family_of, marlin, untuned
+from moe_autotune.families.base import H100, DeviceLimits
 from moe_autotune.policy.buckets import MOST_TOKENS, distance
 from moe_autotune.policy.forecast import Forecast, forecast
 from moe_autotune.policy.served import Served

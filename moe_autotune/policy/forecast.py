@@ -10,7 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from moe_autotune.errors import CacheError
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.policy.bans import ruled_out
 from moe_autotune.policy.buckets import plan_ahead, plan_buckets
 from moe_autotune.policy.observed import Observed

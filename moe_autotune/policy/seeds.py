@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from moe_autotune.devices import device_distance
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.policy.buckets import distance
 from moe_autotune.records import Candidate, Decision, Environment, ImportedConfig, LayerShape
 from moe_autotune.store.cache import Cache

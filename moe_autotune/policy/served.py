@@ -13,7 +13,7 @@ from moe_autotune.records import (
 )
 
 if TYPE_CHECKING:
-    from moe_autotune.kernels.base import KernelFamily
+    from moe_autotune.families.base import KernelFamily
 
 Source = Decision | TableRange
 """Why a winner is served: it has won a race, or a pinned table has it."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moe_autotune.errors import CacheError
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.policy.buckets import Stock
 from moe_autotune.records import Candidate, Table
 from moe_autotune.store.cache import Cache, Scope

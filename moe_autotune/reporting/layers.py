@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.backends.forecast import BackendRace, backend_races
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (

@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import State
 from moe_autotune.search.field import Field, Heats

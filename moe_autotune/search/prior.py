@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe_autotune.devices import device_distance
-from moe_autotune.kernels.base import Advice, Floats, KernelFamily
+from moe_autotune.families.base import Advice, Floats, KernelFamily
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from moe_autotune.kernels.base import Floats, KernelFamily
+from moe_autotune.families.base import Floats, KernelFamily
 from moe_autotune.records import Candidate, Config
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Race

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import Bench, State
 from moe_autotune.search.field import Field, Heats

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.records import Config
 from moe_autotune.search.prior import similarity
 

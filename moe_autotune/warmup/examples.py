@@ -7,8 +7,8 @@ from pathlib import Path
 
 from moe_autotune import log
 from moe_autotune.errors import describe
+from moe_autotune.families import triton_knobs
 from moe_autotune.formats.engine_config import NAME, TOKENS, layer_of
-from moe_autotune.kernels import triton_knobs
 from moe_autotune.records import (
     Candidate,
     Config,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moe_autotune import log
 from moe_autotune.engine.boundary import logging_errors
 from moe_autotune.errors import CacheError, DeviceLostError, describe
-from moe_autotune.kernels import label
+from moe_autotune.families import label
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Variants
 from moe_autotune.measure.pool import CompilerPool

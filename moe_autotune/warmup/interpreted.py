@@ -3,7 +3,7 @@
 One call of such a layer takes seconds there, and the prior's narrow tiles take longest.
 """
 
-from moe_autotune.kernels import triton_knobs as knobs
+from moe_autotune.families import triton_knobs as knobs
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Candidate, Config, LayerShape
 

@@ -5,8 +5,8 @@ import json
 
 from moe_autotune import log
 from moe_autotune.errors import describe
-from moe_autotune.kernels.base import Advice, DeviceLimits, KernelFamily
-from moe_autotune.kernels.triton_ranker import Ranker, RankerAdvice, covers
+from moe_autotune.families.base import Advice, DeviceLimits, KernelFamily
+from moe_autotune.families.triton_ranker import Ranker, RankerAdvice, covers
 from moe_autotune.records import LayerShape
 from moe_autotune.warmup.examples import SHIPPED
 

@@ -10,10 +10,10 @@ import time
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
-from moe_autotune.kernels import label
-from moe_autotune.kernels.triton import TritonFamily
-from moe_autotune.kernels.triton_fit import shrunk, surely_fits
-from moe_autotune.kernels.triton_knobs import is_complete
+from moe_autotune.families import label
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_fit import shrunk, surely_fits
+from moe_autotune.families.triton_knobs import is_complete
 from moe_autotune.measure.builder import Priority
 from moe_autotune.policy.bans import ruled_out
 from moe_autotune.records import Candidate, Rejection

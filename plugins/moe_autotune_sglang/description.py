@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moe_autotune.engine.description import ConfigFiles, EngineDescription
+from moe_autotune.families import Features
 from moe_autotune.formats.engine_config import ConfigFile
-from moe_autotune.kernels import Features
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_sglang.alike import why_never
 

@@ -8,7 +8,7 @@ import torch
 
 from moe_autotune.engine.layer import Backend, Slot, on_other_backend
 from moe_autotune.errors import UnsupportedError, describe
-from moe_autotune.kernels import triton
+from moe_autotune.families import triton
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import backends, symbols
 from moe_autotune_sglang.description import DESCRIPTION

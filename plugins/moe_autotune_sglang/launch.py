@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.kernels import marlin, triton, triton_knobs
+from moe_autotune.families import marlin, triton, triton_knobs
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.slots import slot_for

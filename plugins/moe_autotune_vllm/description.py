@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moe_autotune.engine.description import ConfigFiles, EngineDescription
+from moe_autotune.families import Features
+from moe_autotune.families.triton_knobs import USE_TMA
 from moe_autotune.formats.engine_config import ConfigFile
-from moe_autotune.kernels import Features
-from moe_autotune.kernels.triton_knobs import USE_TMA
 from moe_autotune.records import Candidate, Knob
 from moe_autotune_vllm.alike import why_never
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.kernels.triton_knobs import BLOCK_M, BLOCK_N, USE_TMA
+from moe_autotune.families.triton_knobs import BLOCK_M, BLOCK_N, USE_TMA
 from moe_autotune.records import Config, Knob, LayerShape
 from moe_autotune_vllm import symbols
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.engine.layer import Slot
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune_vllm import symbols
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import triton
 
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
 from moe_autotune.measure import timers
 from moe_autotune.measure.builds import Build
 from moe_autotune.policy.buckets import token_range

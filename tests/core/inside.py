@@ -4,9 +4,9 @@ They are gathered here so that a change of layout edits this file, and leaves th
 """
 
 from moe_autotune import log, records, settings
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.store.cache import Cache
 from moe_autotune.tuner import Tuner
 from tests.core import release

@@ -8,8 +8,8 @@ import zlib
 
 import torch
 
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
 from moe_autotune.measure import timers
 from moe_autotune.records import INTERPRETER_DEVICE, LayerShape
 from moe_autotune.server import Server

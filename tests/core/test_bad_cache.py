@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 from moe_autotune.engine.boundary import falling_back_to_stock
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.records import Decision
 from moe_autotune.store import file
 from moe_autotune.store.cache import Cache

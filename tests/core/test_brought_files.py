@@ -11,11 +11,11 @@ import pytest
 
 import moe_autotune
 from moe_autotune.errors import InputError
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.policy.seeds import Imports
 from moe_autotune.records import ImportedConfig
 from moe_autotune.store.cache import Cache

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily, as_launched
 from moe_autotune.formats.documents import read_document
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily, as_launched
 from moe_autotune.policy.seeds import Imports
 from moe_autotune.records import Ban, Candidate, StockRange
 from moe_autotune.store.file import read_cache

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from moe_autotune.kernels.base import H100, DeviceLimits
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.records import Candidate, Config
 from tests.samples import MIXTRAL, STOCK, candidate, config
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from moe_autotune.deadline import Deadline
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.routing import RACE_ROUTING, draw_routing, draws_per_timing

@@ -12,7 +12,7 @@ import pytest
 from torch.distributed import HashStore
 
 from moe_autotune.errors import SettingError
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.monitor import metrics
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.policy.bans import banned

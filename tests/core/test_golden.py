@@ -8,7 +8,7 @@ import pytest
 
 from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.policy.bans import banned
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache

@@ -20,7 +20,7 @@ from gpu_layers import Device
 from gpu_results import OtherResultsError, Results, Stopped
 from gpu_visit import Visit
 from moe_autotune.deadline import Deadline
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from tests.core.simulated import SHAPE, Simulated, use_clock
 
 TOKENS = 64

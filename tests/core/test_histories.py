@@ -11,9 +11,9 @@ from torch.distributed import HashStore
 
 import moe_autotune
 from moe_autotune.commands.doctor.winners import Versions, winners_finding
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.formats.engine_config import read_config_file
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
 from moe_autotune.offline.next_start import NextStart, RecordedGroup
 from moe_autotune.records import Ban, LayerShape, Table
 from moe_autotune.reporting.layers import CacheFile, layers_of

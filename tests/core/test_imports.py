@@ -20,7 +20,7 @@ ENGINE = re.compile(r"vllm|sglang|(?<![a-z])sgl(?![a-z])", re.IGNORECASE)
 ORDER = [
     *("cli", "api", "commands", "reporting", "tuner", "backends"),
     *("offline", "warmup", "monitor", "engine"),
-    *("measure", "search", "policy", "kernels", "formats", "store"),
+    *("measure", "search", "policy", "families", "kernels", "formats", "store"),
 ]
 """A part may import the parts after it, and the top-level modules, which come last."""
 FRONT_DOORS = {"moe_autotune", "moe_autotune.__main__"}

@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 
-from moe_autotune.kernels import label, marlin
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.marlin import MarlinFamily
+from moe_autotune.families import label, marlin
+from moe_autotune.families.base import H100
+from moe_autotune.families.marlin import MarlinFamily
 from moe_autotune.records import Candidate, Config, LayerShape
 from tests.samples import STOCK
 

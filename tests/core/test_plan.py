@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.policy.buckets import MAX_BUCKETS, plan_buckets, token_range
 from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.served import Rules, what_is_served

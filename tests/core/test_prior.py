@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.records import INTERPRETER_DEVICE, Candidate
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.store.cache import Cache

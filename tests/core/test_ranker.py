@@ -9,10 +9,10 @@ import pytest
 
 import learn_prior
 from cases import Case, Question, first_configs, read_cases
-from moe_autotune.kernels.base import H100, DeviceLimits
-from moe_autotune.kernels.marlin import MarlinFamily
-from moe_autotune.kernels.triton import TritonFamily
-from moe_autotune.kernels.triton_ranker import Ranker
+from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.families.marlin import MarlinFamily
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_ranker import Ranker
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.warmup import learned

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from moe_autotune.errors import CacheError, DeviceLostError
-from moe_autotune.kernels.base import H100
+from moe_autotune.families.base import H100
 from moe_autotune.measure.builds import Build
 from moe_autotune.policy.suspects import QUARANTINE_S
 from moe_autotune.records import Decision, Measurement, Rejection

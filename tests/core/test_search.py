@@ -8,8 +8,8 @@ import zlib
 
 import pytest
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.records import Bucket
 from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.field import Field

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 import moe_autotune
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily, as_launched
 from moe_autotune.formats.documents import read_document
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily, as_launched
 from moe_autotune.records import (
     BANNED,
     Ban,

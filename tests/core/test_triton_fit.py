@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
-from moe_autotune.kernels.triton_fit import shrunk, surely_fits
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_fit import shrunk, surely_fits
 from moe_autotune.records import Candidate
 from tests.samples import MIXTRAL, candidate, config
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch.distributed import HashStore
 
-from moe_autotune.kernels.base import H100
-from moe_autotune.kernels.triton import TritonFamily
+from moe_autotune.families.base import H100
+from moe_autotune.families.triton import TritonFamily
 from moe_autotune.measure.builder import Priority
 from moe_autotune.policy.seeds import Inherited
 from moe_autotune.records import Ban, Candidate, Decision, StepCount, Table, Traffic

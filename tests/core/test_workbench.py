@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moe_autotune
-from moe_autotune.kernels.untuned import AS_IT_IS
+from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.offline.random_weights import fill
 from moe_autotune.policy.buckets import TOKEN_GRID, plan_ahead, plan_buckets
 from moe_autotune.records import Decision, Measurement, ModelName, Start, StepCount, Traffic

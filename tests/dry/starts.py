@@ -7,7 +7,7 @@ from pathlib import Path
 
 import start as benchmark
 from moe_autotune import log
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.records import Decision
 from moe_autotune.store.file import read_cache
 from starting.notes import Notes

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from moe_autotune.kernels.triton_knobs import USE_TMA
+from moe_autotune.families.triton_knobs import USE_TMA
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.records import Candidate, LayerShape
 from tests.samples import config

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 import moe_autotune
 import start as benchmark
 from moe_autotune.engine.description import known_engines
-from moe_autotune.kernels import triton_knobs
+from moe_autotune.families import triton_knobs
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune.server import Server

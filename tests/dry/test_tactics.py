@@ -16,7 +16,7 @@ from torch.distributed import HashStore
 import moe_autotune
 from moe_autotune.backends import tactics
 from moe_autotune.backends.tactic_tuning import tune_tactics
-from moe_autotune.kernels import untuned
+from moe_autotune.families import untuned
 from moe_autotune.records import TunedTactic
 from moe_autotune.server import unwatched
 from moe_autotune.settings import BackendPolicy, Mode, Settings

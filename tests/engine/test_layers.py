@@ -7,8 +7,8 @@ import torch
 
 from moe_autotune.commands.export import export
 from moe_autotune.commands.export.filters import Filters
+from moe_autotune.families import marlin
 from moe_autotune.formats.latency import latency_rows
-from moe_autotune.kernels import marlin
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.kernels import marlin
-from moe_autotune.kernels.base import H100
+from moe_autotune.families import marlin
+from moe_autotune.families.base import H100
 from moe_autotune.records import LayerShape
 from moe_autotune.settings import Mode, Settings, load_settings
 from tests.engine.forks import forked, run

@@ -12,7 +12,7 @@ import pytest
 import moe_autotune
 from moe_autotune import cli
 from moe_autotune.commands.demo.model import write_model
-from moe_autotune.kernels.untuned import AS_IT_IS
+from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.records import Decision, Measurement
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache

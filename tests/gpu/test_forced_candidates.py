@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpu_layers
-from moe_autotune.kernels import label, marlin
+from moe_autotune.families import label, marlin
 from moe_autotune.records import Candidate, LayerShape
 from tests import ENGINE_NAME
 from tests.samples import candidate, config

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe_autotune
+from moe_autotune.families import Features, family_of
+from moe_autotune.families.base import H100
 from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.latency_csv import csv_bytes
-from moe_autotune.kernels import Features, family_of
-from moe_autotune.kernels.base import H100
 from moe_autotune.measure.routing import draw_routing
 from moe_autotune.policy.served import Rules, what_is_served
 from moe_autotune.policy.traffic import weighted_gain

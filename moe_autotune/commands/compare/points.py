@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from moe_autotune.commands.names import is_spelled_out, named, versions_named
 from moe_autotune.devices import is_name_for
+from moe_autotune.families import triton_knobs
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import (
     WITH_SHARED,
@@ -18,7 +19,6 @@ from moe_autotune.formats.latency import (
 )
 from moe_autotune.formats.shape_log import ShapeLog
 from moe_autotune.formats.tactics import Tactic, TacticCache
-from moe_autotune.kernels import triton_knobs
 from moe_autotune.policy.bans import measurements
 from moe_autotune.records import Candidate, Knob, LatencyRow
 from moe_autotune.store.cache import Cache

@@ -19,8 +19,8 @@ from moe_autotune.commands.plan.outlook import (
 )
 from moe_autotune.engine.defaults import Limits
 from moe_autotune.errors import InputError
+from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.formats.model_config import Model, read_model
-from moe_autotune.kernels.untuned import AS_IT_IS
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.next_start import NextStart, RecordedGroup
 from moe_autotune.offline.server_command import cache_options, layout_note

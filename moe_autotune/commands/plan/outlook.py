@@ -24,9 +24,9 @@ from moe_autotune.engine.defaults import (
 )
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
+from moe_autotune.families import marlin
 from moe_autotune.formats.engine_config import read_config_file
 from moe_autotune.formats.model_config import Model
-from moe_autotune.kernels import marlin
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.policy.buckets import Stock

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from moe_autotune import records as r
-from moe_autotune.kernels import marlin
+from moe_autotune.families import marlin
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import update_cache
 from tests.core.simulated import SHAPE, Simulated, use_clock

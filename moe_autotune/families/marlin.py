@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_autotune.kernels.base import DeviceLimits, Floats
+from moe_autotune.families.base import DeviceLimits, Floats
 from moe_autotune.records import Candidate, Config, LayerShape
 
 NAME = "marlin"

@@ -1,7 +1,7 @@
 """Whether a Triton candidate is sure to fit a device's shared memory, and how to make it fit."""
 
-from moe_autotune.kernels.base import DeviceLimits
-from moe_autotune.kernels.triton_knobs import BLOCK_K, BLOCK_M, BLOCK_N, STAGES
+from moe_autotune.families.base import DeviceLimits
+from moe_autotune.families.triton_knobs import BLOCK_K, BLOCK_M, BLOCK_N, STAGES
 from moe_autotune.quantization import scheme_of
 from moe_autotune.records import Candidate, Config, LayerShape
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_autotune.kernels.base import DeviceLimits, Floats
-from moe_autotune.kernels.triton_knobs import REQUIRED
+from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.families.triton_knobs import REQUIRED
 from moe_autotune.quantization import scheme_of
 from moe_autotune.records import Config, LayerShape
 

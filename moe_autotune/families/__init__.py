@@ -6,11 +6,11 @@ The families need numpy, so they are imported on first use, which keeps most com
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from moe_autotune.kernels import triton_knobs
+from moe_autotune.families import triton_knobs
 from moe_autotune.records import Candidate, LayerShape
 
 if TYPE_CHECKING:
-    from moe_autotune.kernels.base import DeviceLimits, KernelFamily
+    from moe_autotune.families.base import DeviceLimits, KernelFamily
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def family_of(
     name: str, shape: LayerShape, limits: "DeviceLimits", features: Features
 ) -> "KernelFamily":
     """Returns the named family. `shape` must have the weights' sizes with the engine's padding."""
-    from moe_autotune.kernels import marlin, triton, untuned
+    from moe_autotune.families import marlin, triton, untuned
 
     if name == triton.NAME:
         has_tma = shape.quantization in features.tma_weights and limits.capability // 10 in (9, 10)
@@ -50,6 +50,6 @@ def label(candidate: Candidate) -> str:
     """Returns a short description of a candidate of any family, for logs and tables."""
     if candidate.family == triton_knobs.NAME:
         return triton_knobs.label(candidate)
-    from moe_autotune.kernels import marlin, untuned
+    from moe_autotune.families import marlin, untuned
 
     return marlin.label(candidate) if candidate.family == marlin.NAME else untuned.LABEL

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_autotune.kernels import triton_model
-from moe_autotune.kernels.base import DeviceLimits, Floats
-from moe_autotune.kernels.triton_knobs import (
+from moe_autotune.families import triton_model
+from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.families.triton_knobs import (
     BLOCK_K,
     BLOCK_M,
     BLOCK_N,
@@ -22,7 +22,7 @@ from moe_autotune.kernels.triton_knobs import (
     WARPS,
     as_launched,
 )
-from moe_autotune.kernels.triton_model import Tiles
+from moe_autotune.families.triton_model import Tiles
 from moe_autotune.quantization import scheme_of
 from moe_autotune.records import Candidate, Config, Knob, LayerShape
 

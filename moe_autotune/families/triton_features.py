@@ -6,10 +6,10 @@ They describe the up GEMM, which is all that the ranker's data timed. After a ch
 
 import numpy as np
 
-from moe_autotune.kernels import triton_model
-from moe_autotune.kernels.base import DeviceLimits, Floats
-from moe_autotune.kernels.triton_knobs import BLOCK_K, BLOCK_M, BLOCK_N, GROUP_M, STAGES, WARPS
-from moe_autotune.kernels.triton_model import Tiles
+from moe_autotune.families import triton_model
+from moe_autotune.families.base import DeviceLimits, Floats
+from moe_autotune.families.triton_knobs import BLOCK_K, BLOCK_M, BLOCK_N, GROUP_M, STAGES, WARPS
+from moe_autotune.families.triton_model import Tiles
 from moe_autotune.records import LayerShape
 
 GRID: dict[str, tuple[int, ...]] = {

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_autotune.kernels.base import H100, DeviceLimits, Floats, KernelFamily
-from moe_autotune.kernels.triton_features import GRID, features
-from moe_autotune.kernels.triton_knobs import NAME
-from moe_autotune.kernels.triton_model import Tiles
+from moe_autotune.families.base import H100, DeviceLimits, Floats, KernelFamily
+from moe_autotune.families.triton_features import GRID, features
+from moe_autotune.families.triton_knobs import NAME
+from moe_autotune.families.triton_model import Tiles
 from moe_autotune.records import Config, LayerShape
 
 _LEAST_WIDTH = 512

@@ -1,6 +1,6 @@
 """The family of every backend that we only measure. Its one candidate is the backend itself."""
 
-from moe_autotune.kernels.base import KernelFamily
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.records import UNTUNED, Candidate, Config
 
 AS_IT_IS = Candidate(UNTUNED, Config({}), Config({}))
