@@ -57,7 +57,7 @@ def compare(group: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Pa
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty),
     ):
         if not group.environment.interpreted:
-            group.kernel.device_caches.clear()
+            group.backend.kernel.device_caches.clear()
         tuning = tune(group, tokens, budget_s, cache)
         picks = {t: group.layers[0].slot.winners.get(t) or group.stock(t) for t in tokens}
         with open_runner(group, cache) as runner:

@@ -101,12 +101,16 @@ def summarize(taken: notes.Notes) -> dict[str, Any]:
         totals = (sum(w[key] for w in warmups if w["process"] == rank) for rank in ranks)
         return round(float(max(totals, default=0)), 2)
 
+    # A layer that our kernels cannot stand in front of is not seen when it is captured.
+    graphs = (note["served"] for kind in ("graphs", "captured") for note in taken.of(kind))
+    served = {int(tokens): source for each in graphs for tokens, source in each.items()}
     return {
         "kv_tokens": taken.of("started")[0]["kv_tokens"],
         "plugin_seconds": slowest_rank("seconds"),
         "engine_build_seconds": slowest_rank("engine_builds_s"),
         "planned": planned,
         "decided": [tokens for tokens in planned if tokens not in left],
+        "served": dict(sorted(served.items())),
         "timings": sum(group["timings"] for group in groups),
         "compiled_while_serving": sum(n["in_moe_layer"] for n in taken.while_serving("compiled")),
     }

@@ -25,6 +25,8 @@ BANNED = "an operator banned it"
 """The `reason` by which the cache file, and the output of `show`, tell a ban from a rejection."""
 WITHOUT_DEEP_GEMM = "no usable DeepGEMM"
 """A switch of an environment. Some releases of the plugin left it out of their keys."""
+OWN_KERNELS = "our kernels"
+"""What the last switch begins with in an environment of our own kernels."""
 DEFAULT_BACKEND = "auto"
 """The value of an engine's backend flag that leaves the choice to the engine."""
 
@@ -104,6 +106,16 @@ class Environment:
         """This environment, and then the other key that earlier releases gave it, if any."""
         former = self.kernel_hash.replace(f"+{WITHOUT_DEEP_GEMM}", "")
         return list(dict.fromkeys([self, replace(self, kernel_hash=former)]))
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this is the environment of our own kernels, in front of a backend."""
+        return f"+{OWN_KERNELS}" in self.kernel_hash
+
+    @property
+    def beneath(self) -> Environment:
+        """The backend's environment. It is this one, unless `is_ours`."""
+        return replace(self, kernel_hash=self.kernel_hash.partition(f"+{OWN_KERNELS}")[0])
 
     @property
     def interpreted(self) -> bool:
@@ -206,6 +218,9 @@ class Decision:
     """The workload whose traffic it was raced on. Others use it until they have their own."""
     unsplit: Candidate | None = None
     """If the winner's two configs differ, the best that beat stock with one config for both."""
+    spread: bool | None = None
+    """It is True if the winner is only safe while the tokens are spread over the experts, and False
+    if a faster candidate was left out because the workload's were not known to be."""
 
     @property
     def stock_won(self) -> bool:
@@ -446,6 +461,11 @@ class TunedTactic:
     tactic: str
     """FlashInfer's value for the entry, as JSON."""
     at: float
+
+
+def group_name(environment: Environment, shape: LayerShape) -> str:
+    """Returns what the log and the metrics call a layer group."""
+    return f"{shape}, {OWN_KERNELS}" if environment.is_ours else str(shape)
 
 
 Record = (Decision | Rejection | Measurement | Traffic | Routing | Table | Start | ModelName) | (

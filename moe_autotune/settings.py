@@ -25,6 +25,7 @@ HELP = {
     "routing": "1 to sample the experts' loads while serving, and tune for them.",
     "backend": "keep, or best for the backend that `tune` found fastest.",
     "pin": "Digests of the config tables to serve, with commas between.",
+    "kernels": "all, or engine to leave the plugin's own kernels out.",
 }
 """Each setting, with a line for the help of an engine that has a flag for it."""
 NAMES = tuple(HELP)
@@ -47,6 +48,13 @@ class BackendPolicy(StrEnum):
     BEST = "best"
 
 
+class Kernels(StrEnum):
+    """Whether our own kernels may stand in front of the engine's."""
+
+    ALL = "all"
+    ENGINE = "engine"
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of an enabled plugin."""
@@ -59,6 +67,11 @@ class Settings:
     backend: BackendPolicy = BackendPolicy.KEEP
     pin: tuple[str, ...] = ()
     """If there are any digests here, a layer group serves the table of one, or else stock."""
+    kernels: Kernels = Kernels.ALL
+
+    @property
+    def has_own_kernels(self) -> bool:
+        return self.kernels is Kernels.ALL and self.mode is not Mode.OBSERVE
 
     @property
     def takes_best(self) -> bool:
@@ -90,6 +103,7 @@ def settings_for_command(
         mode=Mode.USE if sources.get("mode", _mode) is Mode.USE else Mode.TUNE,
         workload=workload or sources.get("workload", _text) or Settings.workload,
         pin=sources.get("pin", _digests) or Settings.pin,
+        kernels=sources.get("kernels", _kernels) or Settings.kernels,
     )
 
 
@@ -119,12 +133,13 @@ def load_settings(
         routing=sources.get("routing", _switch) or Settings.routing,
         backend=sources.get("backend", _backend) or Settings.backend,
         pin=sources.get("pin", _digests) or Settings.pin,
+        kernels=sources.get("kernels", _kernels) or Settings.kernels,
     )
 
 
 def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
-    parsers = _path, _seconds, _mode, _text, _switch, _backend, _digests
+    parsers = _path, _seconds, _mode, _text, _switch, _backend, _digests, _kernels
     dict(zip(NAMES, parsers, strict=True))[name](value)
 
 
@@ -222,6 +237,13 @@ def _backend(value: object) -> BackendPolicy:
         return BackendPolicy(str(value).strip().lower())
     except ValueError:
         raise ValueError("must be keep or best; the engine's own flag names a backend") from None
+
+
+def _kernels(value: object) -> Kernels:
+    try:
+        return Kernels(str(value).strip().lower())
+    except ValueError:
+        raise ValueError(f"must be {' or '.join(Kernels)}") from None
 
 
 def _digests(value: object) -> tuple[str, ...]:

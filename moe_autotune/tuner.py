@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,6 +18,7 @@ from moe_autotune.engine.boundary import (
     logging_errors,
 )
 from moe_autotune.engine.group import LayerGroup
+from moe_autotune.engine.own_group import OwnGroup, with_own_groups
 from moe_autotune.measure.device import without_gradients
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
@@ -29,6 +31,8 @@ from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
+
+Group = LayerGroup | OwnGroup
 
 _LAST_SAVE_TIMEOUT_S = 2.0
 _LEAST_SHARE = 0.1
@@ -50,6 +54,8 @@ class LoadedModel:
     """How much it may take of what earlier models have left of the budget."""
     is_backend_named: bool = False
     """Whether the engine's own flag names the backend."""
+    tunes_flashinfer: bool = False
+    """Whether the engine runs FlashInfer's tuner only after `before_capture`."""
 
     def groups(self) -> Sequence[LayerGroup]:
         with self.context():
@@ -94,11 +100,15 @@ class Tuner:
         if engines_tuning:
             engines_tuning()
 
-        def groups_to_warm_up() -> Sequence[LayerGroup]:
-            groups = model.find()
+        def groups_to_warm_up() -> Sequence[Group]:
+            found = model.find()
+            groups = with_own_groups(found) if self._settings.has_own_kernels else found
             if engines_tuning:
                 return groups
-            self._unmeasured = [group for group in groups if group.why_untuned]
+            for own in (g for g in groups if isinstance(g, OwnGroup) and model.tunes_flashinfer):
+                sizes = model.server.capture_sizes
+                own.before_race = functools.partial(tactics.tune_rival, own.beneath, sizes)
+            self._unmeasured = [group for group in found if group.why_untuned]
             return [group for group in groups if not group.why_untuned]
 
         self._unmeasured = None if engines_tuning else []
@@ -147,13 +157,13 @@ class Tuner:
 
     @falling_back_to_stock()
     def _warm_up(
-        self, model: LoadedModel, find: Callable[[], Sequence[LayerGroup]], share: float
+        self, model: LoadedModel, find: Callable[[], Sequence[Group]], share: float
     ) -> None:
-        whole_s, groups = self._settings.budget_s, dict[Scope, LayerGroup]()
+        whole_s, groups = self._settings.budget_s, dict[Scope, Group]()
         budget = Budget(max(share * (whole_s - self._spent_s), _LEAST_SHARE * whole_s))
         settings = dataclasses.replace(self._settings, budget_s=budget.seconds)
 
-        def prepared() -> Sequence[LayerGroup]:
+        def prepared() -> Sequence[Group]:
             found = find()
             groups.update({(group.environment, group.shape): group for group in found})
             if self._restored:
@@ -174,4 +184,4 @@ class Tuner:
         for summary in summaries:
             group = groups[summary.environment, summary.shape]
             self._reporter.add(summary, group, sample_routing=settings.routing)
-            self._first_led = self._first_led or (summary.environment, summary.shape)
+            self._first_led = self._first_led or (summary.environment.beneath, summary.shape)

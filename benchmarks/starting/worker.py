@@ -10,6 +10,8 @@ import torch
 import triton
 
 from moe_autotune import tuner
+from moe_autotune.engine.front import Front
+from moe_autotune.families.own_names import kernel_source
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.offline.random_weights import fill
 from starting import notes
@@ -24,18 +26,47 @@ def fill_experts(modules: Iterable[Any], moe_class: type, hidden_size: int) -> N
         fill(module, hidden_size, device, seed)
 
 
+class _Captures:
+    """Notes which kernel serves each call that the engine captures in a graph after our warmup."""
+
+    def __init__(self) -> None:
+        self.backend, self.is_ours = "", False
+        serve = Front.serve
+
+        def noted(front: Front, read: Any, hidden: torch.Tensor, *rest: Any) -> Any:
+            output, tokens = serve(front, read, hidden, *rest), hidden.size(0)
+            if self.backend and not self.is_ours and torch.cuda.is_current_stream_capturing():
+                source = (
+                    self.backend if output is None else kernel_source(front.winners[tokens].family)
+                )
+                notes.write("captured", served={tokens: source})
+            return output
+
+        Front.serve = noted  # type: ignore[assignment]
+
+
 @functools.cache
 def watch() -> None:
     """Takes notes of every Triton kernel that this process builds or loads, and of our warmups."""
     triton.knobs.compilation.listener = _note_compilation
-    warm_up = tuner.warm_up  # type: ignore[attr-defined]
+    warm_up, captures = tuner.warm_up, _Captures()  # type: ignore[attr-defined]
 
     def noted(*call: Any) -> Any:
         began, free_bytes, budget = time.monotonic(), _free_bytes(), call[-1]
-        led = []
+        led, (find, server, *rest) = [], call
+        captures.is_ours = True
+
+        def find_and_note() -> Any:
+            groups = find()
+            if backends := [getattr(group, "beneath", group) for group in groups]:
+                captures.backend = backends[0].kernel_source
+                notes.write("graphs", served=dict.fromkeys(server.capture_sizes, captures.backend))
+            return groups
+
         try:
-            return (led := warm_up(*call))
+            return (led := warm_up(find_and_note, server, *rest))
         finally:
+            captures.is_ours = False
             notes.write(
                 "warmed_up",
                 seconds=time.monotonic() - began - budget.engine_builds_s,

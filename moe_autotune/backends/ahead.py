@@ -1,12 +1,14 @@
 """Builds a model in this process and tunes its layers on one backend, ahead of a server."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from moe_autotune import log
+from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import AutotuneError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
@@ -69,16 +71,16 @@ def building(job: Job) -> Iterator["Built"]:
 def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGroup", Left]:
     """Returns how much is left to do, for each group that this process has led.
 
-    Other backends than ours and FlashInfer are left out. They may tune themselves in a server, so
-    a latency from here would be too high.
+    A backend that we do not tune gets no latency rows. It may tune itself in a server, so those
+    from here would be too high.
     """
     from moe_autotune.backends.tactic_tuning import tune_tactics
+    from moe_autotune.engine.own_group import with_own_groups
     from moe_autotune.measure.device import without_gradients
     from moe_autotune.warmup.ranks import torchrun_ranks
     from moe_autotune.warmup.start import warm_up
 
     settings, ranks, writer = job.settings, torchrun_ranks(), CacheWriter(job.settings.cache)
-    ours = {(g.environment, g.shape): g for g in built.groups if not g.why_untuned}
     server = Server(
         job.target.model,
         built.capture_sizes,
@@ -88,13 +90,28 @@ def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGrou
         ahead=True,
         progress=progress,
     )
-    summaries = warm_up(lambda: [*ours.values()], server, settings, ranks, writer) if ours else []
-    left = {ours[s.environment, s.shape]: Left(s.unfinished, s.is_tuned) for s in summaries}
+    budget, left = Deadline.after(settings.budget_s), dict["LayerGroup", Left]()
     with without_gradients(inference_mode=built.inference_mode):
         for group in (group for group in built.groups if group.why_untuned):
             if (count := tune_tactics(group, settings, writer, job.tokens, progress)) is not None:
                 writer.add([ModelName(group.shape, job.target.model, time.time())])
                 left[group] = Left(count, is_tuned=not count)
+        # Our kernels must not beat a backend whose own tuning is unfinished.
+        ready = [group for group in built.groups if group not in left or left[group].is_tuned]
+        groups = with_own_groups(ready) if settings.has_own_kernels else ready
+    for declined in (group.declined for group in groups if group.why_untuned and group.declined):
+        log.info(declined)
+    summaries = []
+    if tunable := [group for group in groups if not group.why_untuned]:
+        rest = dataclasses.replace(settings, budget_s=max(budget.left_s, settings.budget_s / 10))
+        summaries = warm_up(lambda: tunable, server, rest, ranks, writer)
+    backends = {(group.environment, group.shape): group for group in built.groups}
+    # If our kernels fail, the log has said why, and the backend's results still hold.
+    summaries = [each for each in summaries if not (each.failure and each.environment.is_ours)]
+    for summary in summaries:
+        group = backends[summary.environment.beneath, summary.shape]
+        unfinished, is_tuned = left.get(group, Left(0, is_tuned=True))
+        left[group] = Left(unfinished + summary.unfinished, is_tuned and summary.is_tuned)
     if not writer.flush(_SAVE_TIMEOUT_S):
         raise AutotuneError(f"the results could not be saved to {settings.cache}; see above")
     if failure := next((summary.failure for summary in summaries if summary.failure), ""):

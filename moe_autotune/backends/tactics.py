@@ -1,6 +1,7 @@
 """Moves FlashInfer's tactics between its tuner and the cache, at a start and in `tune`."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import time
@@ -90,6 +91,18 @@ def run_layer(group: Adapter, tokens: int) -> None:
     hidden = inputs.hidden(tokens)
     routing = inputs.routing(hidden, RACE_ROUTING, tokens)
     group.run(group.stock(tokens), 0, hidden, routing.weights, routing.ids)
+
+
+def tune_rival(group: Adapter, capture_sizes: Sequence[int]) -> None:
+    """Have FlashInfer tune a backend for the graphs' sizes now, which the engine would do later.
+
+    Otherwise our own kernels would beat a rival that no server runs.
+    """
+    if flashinfer.is_backend(group.kernel_source):
+        for tokens in flashinfer.buckets_up_to(
+            min(max(capture_sizes, default=1), group.max_tokens)
+        ):
+            flashinfer.tune_bucket(tokens, functools.partial(run_layer, group, tokens))
 
 
 def usable(cache: Cache, engine: str, device: str) -> list[TunedTactic]:

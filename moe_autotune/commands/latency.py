@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from moe_autotune.commands.names import devices_named, named
 from moe_autotune.errors import InputError
+from moe_autotune.families.own_names import is_own_source
 from moe_autotune.formats.documents import (
     KINDS,
     WITH_LATENCIES,
@@ -104,6 +105,9 @@ def latencies(
         _answer(curve, curves[curve], tokens, extrapolate)
         for curve in sorted(_narrowed(list(curves), wanted, dtypes), key=_order)
         for tokens in dict.fromkeys(counts)
+        # Our own kernels have rows only where they serve, and elsewhere another kernel does.
+        if not is_own_source(curve.row.kernel_source)
+        or min(curves[curve]) <= tokens <= max(curves[curve])
     ]
 
 

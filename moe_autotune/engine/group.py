@@ -31,6 +31,11 @@ def group_layers(
     return [LayerGroup(engine, version, group, max_tokens) for group in groups.values()]
 
 
+def padded_for(layer: Layer, hidden: torch.Tensor) -> torch.Tensor:
+    padding = layer.padded_hidden_size - hidden.size(1)
+    return torch.nn.functional.pad(hidden, (0, padding)) if padding else hidden
+
+
 class LayerGroup:
     """A set of equal layers, which implements `Adapter` for the core."""
 
@@ -43,7 +48,8 @@ class LayerGroup:
         """The largest token count that reaches the kernel, which most often is `largest_batch`."""
         self.shape, self.device = first.shape, first.device
         self.local_expert_ids, self.skips_padding = first.local_expert_ids, first.skips_padding
-        self.backend, self.kernel = backend, backend.kernel
+        self.backend, self.kernels = backend, [] if backend.kernel is None else [backend.kernel]
+        self.declined = ""
         self.why_untuned = ". ".join(filter(None, (backend.why_untuned, backend.advice)))
         self.runs_alone = backend.runs_alone
         # The common schema's method leaves shared experts out. A layer that fuses them cannot, so
@@ -52,7 +58,7 @@ class LayerGroup:
             WITH_SHARED if self.shape.fused_shared else ""
         )
         self.environment = describe_environment(
-            engine, version, self.kernel or backend.kernel_source, self.device, backend.switches
+            engine, version, backend.kernel or backend.kernel_source, self.device, backend.switches
         )
         self.limits = read_limits(self.device)
         self._engines_own, self.select = functools.cache(backend.stock), first.select
@@ -75,6 +81,9 @@ class LayerGroup:
             log.warn_once(f"the winners cannot be exported as a config file: {error}")
             return ""
 
+    def fits(self, candidate: Candidate, tokens: int) -> bool:
+        return True
+
     def run(
         self,
         candidate: Candidate,
@@ -84,12 +93,11 @@ class LayerGroup:
         ids: torch.Tensor,
     ) -> torch.Tensor:
         live, tokens = self.layers[layer], hidden.size(0)
-        if padding := live.padded_hidden_size - hidden.size(1):
-            hidden = torch.nn.functional.pad(hidden, (0, padding))
         serving = live.slot.winners
         live.slot.winners = {} if candidate == self._engines_own(tokens) else {tokens: candidate}
         try:
-            return live.run(hidden, weights, ids)
+            with live.front.serving({}):
+                return live.run(padded_for(live, hidden), weights, ids)
         finally:
             live.slot.winners = serving
 

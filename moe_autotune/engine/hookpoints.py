@@ -10,6 +10,7 @@ from typing import Any
 from moe_autotune.errors import UnsupportedError
 
 WITHOUT_MARLIN = "Marlin layers are only measured"
+WITHOUT_OWN_KERNELS = "our own kernels cannot serve"
 WITHOUT_FILES = "winners cannot be exported as config files"
 WITHOUT_OFFLINE = "`tune` cannot build a model"
 

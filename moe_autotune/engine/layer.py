@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from moe_autotune.engine.description import EngineDescription
+from moe_autotune.engine.front import Front
 from moe_autotune.families import Features, untuned
 from moe_autotune.records import Candidate, LayerShape
 
@@ -76,6 +77,7 @@ class Layer(Protocol):
     device: torch.device
     backend: Backend
     slot: Slot
+    front: Front
     local_expert_ids: Sequence[int]
     skips_padding: bool
     ids_are_local: bool
@@ -88,5 +90,15 @@ class Layer(Protocol):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns top-k weights and ids, as `Adapter.select` describes."""
 
-    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """Run the local experts with the winners in `slot`, and leave `hidden` unchanged."""
+    def run(
+        self,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        *,
+        as_served: bool = False,
+    ) -> torch.Tensor:
+        """Run the local experts with the winners in `front` and `slot`.
+
+        `hidden` stays unchanged, unless the run is `as_served` and the engine serves in place.
+        """

@@ -3,14 +3,16 @@
 The families need numpy, so they are imported on first use, which keeps most commands quick.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from moe_autotune.families import triton_knobs
+from moe_autotune.families import own_names, triton_knobs
 from moe_autotune.records import Candidate, LayerShape
 
 if TYPE_CHECKING:
     from moe_autotune.families.base import DeviceLimits, KernelFamily
+    from moe_autotune.families.split import OwnFamilies
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,23 @@ def family_of(
     return untuned.UntunedFamily()  # type: ignore[abstract]
 
 
+def own_families(
+    shape: LayerShape, limits: "DeviceLimits", names: Collection[str] = own_names.NAMES
+) -> "OwnFamilies":
+    """Returns the named families of our own kernels. `shape` is as in `family_of`."""
+    from moe_autotune.families import decode, grouped, split
+
+    kinds = decode.DecodeFamily, grouped.GroupedFamily
+    members = (kind(shape, limits) for kind in kinds if kind.name in names)
+    return split.OwnFamilies(members)  # type: ignore[abstract]
+
+
 def label(candidate: Candidate) -> str:
     """Returns a short description of a candidate of any family, for logs and tables."""
     if candidate.family == triton_knobs.NAME:
         return triton_knobs.label(candidate)
+    if candidate.family in own_names.NAMES:
+        return own_names.label(candidate)
     from moe_autotune.families import marlin, untuned
 
     return marlin.label(candidate) if candidate.family == marlin.NAME else untuned.LABEL

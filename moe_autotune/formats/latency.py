@@ -50,15 +50,25 @@ def latency_rows(
 
     The schema cannot tell tuned from stock, or one Triton version or 16-bit type from another.
     Where the cache holds several curves of one `identity`, a tuned one is taken, then the latest.
+    Our own kernels have rows only where they serve. If `identity` does not tell them from the
+    backend, they take its place at those token counts.
     """
     curves: dict[object, list[Measurement]] = defaultdict(list)
     for m in measurements:
         if m.latency_ms is not None:
-            curves[m.environment, m.shape, m.tuned].append(m)
-    chosen = {}
+            curves[m.environment, m.shape, m.tuned, m.kernel_source].append(m)
+    chosen, ours = {}, {}
     for curve in sorted(curves.values(), key=lambda c: (c[0].tuned, max(m.at for m in c))):
         rows = sorted(_row(m, m.latency_ms) for m in curve if m.latency_ms is not None)
-        chosen[identity(rows[0])] = rows
+        if curve[0].environment.is_ours:
+            ours[curve_of(rows[0])] = rows
+        else:
+            chosen[identity(rows[0])] = rows
+    for rows in ours.values():
+        both = (*chosen.get(identity(rows[0]), ()), *rows)
+        chosen[identity(rows[0])] = sorted(
+            {(r.num_tokens, r.distribution): r for r in both}.values()
+        )
     return [row for rows in sorted(chosen.values(), key=lambda c: curve_of(c[0])) for row in rows]
 
 

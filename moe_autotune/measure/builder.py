@@ -7,7 +7,7 @@ which variants a call needs. We make the call with launches turned off, and see 
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -48,50 +48,40 @@ class _NoKernel:
 class _NoKernels:
     """Takes the place of a kernel's compiled variants, and notes which of them are asked for."""
 
-    def __init__(self, described: Container[str]) -> None:
-        self.asked_for: set[str] = set()
-        self._described = described
+    def __init__(self, kernel: Any, described: Container[str], asked_for: set[str]) -> None:
+        self._kernel, self._described, self._asked_for = kernel, described, asked_for
 
     def get(self, key: str, default: None = None) -> _NoKernel | None:
         """Answer for a variant that we know, so that Triton does not spend time describing it."""
-        self.asked_for.add(key)
-        return _NoKernel() if key in self._described else default
+        self._asked_for.add(variant := _variant(self._kernel, key))
+        return _NoKernel() if variant in self._described else default
 
 
 class Builder:
-    """Has one Triton kernel's variants compiled by the pool, and loads them into this process.
+    """Has Triton kernels' variants compiled by the pool, and loads them into this process.
 
     Without a kernel, or under the interpreter, nothing is compiled and a call needs no variants.
     """
 
-    def __init__(self, kernel: Any, limits: DeviceLimits, pool: CompilerPool) -> None:
-        self._kernel, self._limits, self._pool = kernel, limits, pool
+    def __init__(self, kernels: Sequence[Any], limits: DeviceLimits, pool: CompilerPool) -> None:
+        self._limits, self._pool = limits, pool
+        self._kernels = {} if is_interpreted() else {kernel.__name__: kernel for kernel in kernels}
+        self._jobs = {name: _job_for(kernel) for name, kernel in self._kernels.items()}
         self._specializations: dict[str, str] = {}
         self._loaded: set[str] = set()
-        self._job: dict[str, Any] = {}
-        if kernel is not None and not is_interpreted():
-            self._job = {
-                "kernel": describe_kernel(kernel),
-                "source_hash": kernel.cache_key,
-                # With the rest of the job, these three say whether an earlier build still holds.
-                "triton": triton.runtime.cache.triton_key(),
-                "switches": triton._C.libtriton.get_cache_invalidating_env_vars(),
-                "variables": sorted(item for item in os.environ.items() if "TRITON" in item[0]),
-                "target": vars(triton.runtime.driver.active.get_current_target()),
-            }
 
     def variants(self, call: Callable[[], object]) -> Variants:
-        if not self._job:
+        if not self._kernels:
             return Variants()
         with self._launches_off() as asked_for:
             call()
         return Variants(asked_for)
 
     def request(self, variants: Variants, priority: Priority) -> None:
-        for key in sorted(self._missing(variants)):
-            job = self._job | {"specialization": self._specializations[key]}
+        for variant in sorted(self._missing(variants)):
+            job = self._jobs[_name_in(variant)] | {"specialization": self._specializations[variant]}
             # vLLM moves Triton's cache while it starts, so ask where it is now.
-            self._pool.submit(key, job, triton.knobs.cache.dir, priority)
+            self._pool.submit(variant, job, triton.knobs.cache.dir, priority)
 
     def is_built(self, variants: Variants) -> bool:
         return all(key in self._pool.builds for key in self._missing(variants))
@@ -113,45 +103,75 @@ class Builder:
 
     def load(self, variants: Variants) -> None:
         """Bring built variants from Triton's disk cache into this process."""
-        for key in self._missing(variants):
-            self._kernel.preload(self._specializations[key])
-            self._loaded.add(key)
+        for variant in self._missing(variants):
+            self._kernels[_name_in(variant)].preload(self._specializations[variant])
+            self._loaded.add(variant)
 
     def unload_all_but(self, keep: Collection[str]) -> None:
         """A loaded kernel holds device memory. Those that the engine loaded itself are left."""
-        for key in self._loaded.difference(keep):
-            self._in_process().pop(key, None)
+        for variant in self._loaded.difference(keep):
+            self._in_process(variant).pop(_key_in(variant), None)
         self._loaded.intersection_update(keep)
 
     def _missing(self, variants: Variants) -> list[str]:
-        return [key for key in variants if key not in self._in_process()]
+        return [each for each in variants if _key_in(each) not in self._in_process(each)]
 
-    def _in_process(self) -> dict[str, Any]:
-        kernels: dict[str, Any] = self._kernel.device_caches[_current_device()][0]
-        return kernels
+    def _in_process(self, variant: str) -> dict[str, Any]:
+        """Returns the compiled variants of this one's kernel, by Triton's keys."""
+        kernel = self._kernels[_name_in(variant)]
+        compiled: dict[str, Any] = kernel.device_caches[_current_device()][0]
+        return compiled
 
     @contextlib.contextmanager
     def _launches_off(self) -> Iterator[set[str]]:
         """Hide the compiled kernels, so that a new variant reaches the hook, which refuses it."""
-        stand_in = _NoKernels(self._specializations)
-        runtime, caches, device = (
-            triton.knobs.runtime,
-            self._kernel.device_caches,
-            _current_device(),
-        )
-        previous_hook, state = runtime.jit_cache_hook, caches[device]
+        runtime, device, asked_for = triton.knobs.runtime, _current_device(), set[str]()
+        previous_hook = runtime.jit_cache_hook
+        states = [(kernel, kernel.device_caches[device]) for kernel in self._kernels.values()]
 
         def hook(**call: Any) -> object:
-            if call["fn"].jit_function is not self._kernel:
+            kernel = call["fn"].jit_function
+            if self._kernels.get(kernel.__name__) is not kernel:
                 return previous_hook and previous_hook(**call)
-            self._specializations[call["key"]] = call["compile"]["specialization_data"]
+            described = call["compile"]["specialization_data"]
+            self._specializations[_variant(kernel, call["key"])] = described
             return True
 
-        runtime.jit_cache_hook, caches[device] = hook, (stand_in, *state[1:])
+        runtime.jit_cache_hook = hook
+        for kernel, (_, *rest) in states:
+            stand_in = _NoKernels(kernel, self._specializations, asked_for)
+            kernel.device_caches[device] = stand_in, *rest
         try:
-            yield stand_in.asked_for
+            yield asked_for
         finally:
-            runtime.jit_cache_hook, caches[device] = previous_hook, state
+            runtime.jit_cache_hook = previous_hook
+            for kernel, state in states:
+                kernel.device_caches[device] = state
+
+
+def _job_for(kernel: Any) -> dict[str, Any]:
+    return {
+        "kernel": describe_kernel(kernel),
+        "source_hash": kernel.cache_key,
+        # With the rest of the job, these three say whether an earlier build still holds.
+        "triton": triton.runtime.cache.triton_key(),
+        "switches": triton._C.libtriton.get_cache_invalidating_env_vars(),
+        "variables": sorted(item for item in os.environ.items() if "TRITON" in item[0]),
+        "target": vars(triton.runtime.driver.active.get_current_target()),
+    }
+
+
+def _variant(kernel: Any, key: str) -> str:
+    """A variant is named by its kernel and by Triton's key, which two kernels may share."""
+    return f"{kernel.__name__} {key}"
+
+
+def _name_in(variant: str) -> str:
+    return variant.partition(" ")[0]
+
+
+def _key_in(variant: str) -> str:
+    return variant.partition(" ")[2]
 
 
 def _current_device() -> Any:

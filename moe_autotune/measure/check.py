@@ -7,6 +7,7 @@ import torch
 from moe_autotune.quantization import scheme_of
 
 _CHUNK_ROWS = 512
+_MOST_ERROR_RATIO = 1.25
 
 
 class Match(Enum):
@@ -40,6 +41,14 @@ def compare_outputs(
         if not ((norm <= allowed.norm) & (element <= allowed.element)).all():
             return Match.DIFFERENT
     return Match.SAME
+
+
+def match_of_errors(ours: torch.Tensor, stock: torch.Tensor, exact: torch.Tensor) -> Match:
+    """Whether a kernel that rounds its activations is nearly as close to `exact` as stock."""
+    if not stock.isfinite().all():
+        return Match.UNKNOWN
+    our_error, stock_error = (torch.linalg.vector_norm(each - exact) for each in (ours, stock))
+    return Match.SAME if our_error <= _MOST_ERROR_RATIO * stock_error else Match.DIFFERENT
 
 
 def row_errors(ours: torch.Tensor, stock: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -27,14 +27,24 @@ class RoutingDraw:
 class Inputs:
     """A seeded source of hidden states and routing for one layer group."""
 
-    def __init__(self, adapter: Adapter, seed: int = 0, observed: Observed | None = None) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        seed: int = 0,
+        observed: Observed | None = None,
+        *,
+        permuted: bool = True,
+    ) -> None:
+        """Unless they are `permuted`, all draws at a few tokens pick the same experts."""
         self._adapter, self._seed, self._observed = adapter, seed, observed
         self._dtype: torch.dtype = getattr(torch, adapter.shape.dtype)
         self._rng = np.random.default_rng(seed)
         self._generator: torch.Generator | None = None
         local = list(adapter.local_expert_ids)
         remote = sorted(set(range(adapter.shape.num_experts)) - set(local))
-        self._busiest_first = np.array(local + remote)
+        self._local_then_remote = np.array(local, np.int64), np.array(remote, np.int64)
+        # A generator of its own leaves the loads of a seed the same, permuted or not.
+        self._order = np.random.default_rng([seed, 1]).permutation if permuted else np.asarray
 
     def hidden(self, tokens: int) -> torch.Tensor:
         """Returns new hidden states at every call, of the unit scale that an RMS norm gives."""
@@ -54,7 +64,8 @@ class Inputs:
     ) -> torch.Tensor:
         """Returns router logits for one draw, in which this rank is the busiest."""
         shape, real_tokens = self._adapter.shape, real_tokens or tokens
-        ids = self._busiest_first[self.draw(real_tokens, distribution)]
+        busiest_first = np.concatenate([self._order(part) for part in self._local_then_remote])
+        ids = busiest_first[self.draw(real_tokens, distribution)]
         logits = np.zeros((tokens, shape.num_experts), dtype=np.float32)
         chosen = _CHOSEN_LOGIT + self._rng.random(ids.shape)
         np.put_along_axis(logits[:real_tokens], ids, chosen, axis=1)

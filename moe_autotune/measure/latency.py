@@ -21,7 +21,7 @@ def profile_latency_ms(
 
     def measure() -> float:
         # The token count is the seed, so that tuned and stock rows get the same draws.
-        inputs = Inputs(adapter, tokens, runner.observed)
+        inputs = Inputs(adapter, tokens, runner.observed, permuted=False)
         hidden = inputs.hidden(tokens)
         draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 

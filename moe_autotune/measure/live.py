@@ -41,8 +41,9 @@ class LiveBench:
     It holds inputs and graphs for one bucket at a time, which bounds its memory.
     """
 
-    def __init__(self, runner: Runner, deadline: Deadline) -> None:
-        self.samples = 0
+    def __init__(self, runner: Runner, deadline: Deadline, distribution: str = "") -> None:
+        """Without a `distribution`, each bucket has that of `race_routing`."""
+        self.samples, self._distribution = 0, distribution
         self._runner, self.deadline = runner, deadline
         self._bucket: Bucket | None = None
         self._inputs: RaceInputs | None = None
@@ -61,6 +62,15 @@ class LiveBench:
         self._runner.pool.wait(self.deadline.left_s)
 
     def sample(self, bucket: Bucket, candidate: Candidate, routing: int = HEATS) -> float | None:
+        if not self.samples:
+            # This raises on dummy weights, before "stock won" is recorded for servers with real
+            # ones.
+            self.check(bucket, self._runner.adapter.stock(bucket.tokens))
+        self.samples += 1
+        return self.time(bucket, candidate, routing)
+
+    def time(self, bucket: Bucket, candidate: Candidate, routing: int) -> float | None:
+        """Returns the milliseconds of one call, as `sample` does, without counting the timing."""
         if bucket != self._bucket:
             self.release()
             self._bucket = bucket
@@ -72,11 +82,6 @@ class LiveBench:
                 self._stopwatches[candidate] = self._stopwatch(inputs, candidate)
             return self._stopwatches[candidate]() / self.calls(bucket)
 
-        if not self.samples:
-            # This raises on dummy weights, before "stock won" is recorded for servers with real
-            # ones.
-            self.check(bucket, self._runner.adapter.stock(bucket.tokens))
-        self.samples += 1
         first = candidate not in self._stopwatches or (candidate, routing) not in self._launched
         self._launched.add((candidate, routing))
         latency_ms = self._runner.attempt(candidate, bucket.tokens, timed, first=first)
@@ -102,6 +107,10 @@ class LiveBench:
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         return self._runner.check(candidate, bucket.tokens, bucket.real_tokens)
 
+    def spread_of(self, bucket: Bucket, winner: Candidate) -> bool | None:
+        """Returns `Decision.spread` for this winner. Only our own kernels depend on it."""
+        return None
+
     def time_left_s(self) -> float:
         return 0 if self._runner.failure else self.deadline.left_s
 
@@ -112,7 +121,7 @@ class LiveBench:
 
     def _make_inputs(self, bucket: Bucket) -> RaceInputs:
         runner = self._runner
-        distribution = race_routing(runner, bucket)
+        distribution = self._distribution or race_routing(runner, bucket)
         return RaceInputs(runner.adapter, runner.observed, bucket, distribution, self.calls(bucket))
 
     def _stopwatch(self, inputs: RaceInputs, candidate: Candidate) -> Stopwatch:

@@ -9,6 +9,8 @@ from moe_autotune.records import LayerShape
 
 POWER_LAWS = {"power_law_1.01": 1.01, "power_law_1.2": 1.2}
 BALANCED = "balanced"
+SHARED = "shared"
+"""Our own routing for tokens that share their experts: all pick from the same 1.5 times top-k."""
 RACE_ROUTING = "power_law_1.01"
 """Races use a skewed routing, as trained routers give. The engines' tuners use a uniform one."""
 _MIN_DRAWS, _MAX_DRAWS = 4, 32
@@ -40,6 +42,8 @@ def draw_routing(
         first = token if tokens >= stride else token * stride // tokens
         slots = first[:, None] + stride * np.arange(shape.topk)
         return np.asarray(slots % shape.num_experts, np.int64)
+    if distribution == SHARED:
+        return _from_one_pool(shape, tokens, rng)
     return ids_of(_power_law_counts(shape, tokens, POWER_LAWS[distribution], rng), tokens)
 
 
@@ -48,6 +52,13 @@ def ids_of(counts: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
     by_load = np.argsort(-counts, kind="stable")
     # No count exceeds `tokens`, so a token never gets one expert twice.
     return np.repeat(by_load, counts[by_load]).reshape(-1, tokens).T.copy()
+
+
+def _from_one_pool(shape: LayerShape, tokens: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    size = min(shape.topk * 3 // 2, shape.num_experts)
+    local = max(math.ceil(size / shape.ep_size), size - shape.num_experts + shape.local_experts)
+    pool = np.concatenate([np.arange(local), shape.local_experts + np.arange(size - local)])
+    return np.asarray(rng.permuted(np.tile(pool, (tokens, 1)), axis=1)[:, : shape.topk], np.int64)
 
 
 def _power_law_counts(

@@ -22,16 +22,17 @@ from moe_autotune.errors import (
     describe,
 )
 from moe_autotune.families import label
-from moe_autotune.measure.adapter import Adapter
+from moe_autotune.measure.adapter import Adapter, as_own
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs
 from moe_autotune.measure.inputs import Inputs
+from moe_autotune.measure.own_check import OwnCheck
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
 from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.served import Rules
-from moe_autotune.records import Candidate, Record, Rejection
+from moe_autotune.records import UNTUNED, Candidate, Record, Rejection, group_name
 from moe_autotune.search.bench import State
 from moe_autotune.store.deaths import Ending
 from moe_autotune.store.journal import Journal
@@ -42,6 +43,10 @@ _CHECK_LAYERS = 3
 """A comparison tries up to this many layers, as made-up inputs may overflow one of them."""
 _LEAST_FAILED_BUILD_S = 2.0
 """A call that launches no GEMM takes milliseconds, unless the engine builds something for it."""
+_UNCHECKABLE = (
+    "no candidate can be checked, because stock's own output vanishes or overflows; "
+    "load real weights, not dummy ones"
+)
 
 
 class Runner:
@@ -61,8 +66,8 @@ class Runner:
         self.adapter, self.pool = adapter, pool
         self.inputs, self.observed = Inputs(adapter), Observed(adapter.shape)
         self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
-        self.builder = Builder(adapter.kernel, adapter.limits, pool)
-        self.rules = Rules(adapter.stock, adapter.family, set(barred))
+        self.builder = Builder(adapter.kernels, adapter.limits, pool)
+        self.rules = Rules(adapter.stock, adapter.family, set(barred), adapter.fits)
         self.failure = ""
         """Why the engine cannot run this layer at all. Once it is set, nothing more is run."""
         self._journal, self._save = journal, save
@@ -76,12 +81,35 @@ class Runner:
         A Triton GEMM is left to the compiler processes. Marlin's is among the engine's builds.
         """
         stock = self.adapter.stock(tokens)
-        if self.adapter.kernel is not None:
+        if stock.family == UNTUNED:
+            self.prepare(stock, tokens, Priority.SERVING)
+            self.attempt(stock, tokens, functools.partial(self._run_blank, stock, tokens))
+        elif self.adapter.kernels:
             self._find_variants(stock, tokens)
         elif not self.failure:
             self._contain(stock, tokens, functools.partial(self._run_blank, stock, tokens))
             # A fault must show here, or else the next candidate would be blamed for it.
             self.timer.synchronize()
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """Returns the memory that stock takes for a moment at this count, or 0 if it cannot run."""
+        stock, module = self.adapter.stock(tokens), torch.get_device_module(self.adapter.device)
+        self.use_once(tokens)
+        taken = [0]
+
+        def measure() -> None:
+            hidden, routing = self.inputs.blank(tokens)
+            module.reset_peak_memory_stats()
+            # The output is still held when the memory is read, so it does not count as scratch.
+            output = self.adapter.run(stock, 0, hidden, routing.weights, routing.ids)
+            taken.append(module.max_memory_allocated() - module.memory_allocated())
+            del output
+
+        if stock.family == UNTUNED:
+            self.attempt(stock, tokens, measure)
+        elif not self.failure:
+            self._contain(stock, tokens, functools.partial(self.builder.variants, measure))
+        return taken[-1]
 
     def prepare(self, candidate: Candidate, tokens: int, priority: Priority) -> Variants | None:
         """Start building what a call at `tokens` needs. Returns None if it cannot be made."""
@@ -134,16 +162,17 @@ class Runner:
         rejection is saved only if the next layer shows a difference too, on fresh inputs.
         """
         # Each token count begins at another layer.
-        layers = itertools.count(tokens)
+        layers, is_ours = itertools.count(tokens), self.adapter.environment.is_ours
         match = self._first_conclusive(candidate, layers, tokens, real_tokens)
         if match is Match.UNKNOWN:
-            raise UnsupportedError(
-                "no candidate can be checked, because stock's own output vanishes or overflows; "
-                "load real weights, not dummy ones"
-            )
+            if not is_ours:
+                raise UnsupportedError(_UNCHECKABLE)
+            self._fail(_UNCHECKABLE)
         if match is Match.DIFFERENT:
             if self._first_conclusive(candidate, layers, tokens, real_tokens) is Match.DIFFERENT:
                 self._reject(candidate, tokens, "its output differs from stock's", lasting=True)
+                if is_ours:  # The cause is hardly the config, and more likely a misread layer.
+                    self._fail(f"the output of {label(candidate)} is wrong at {tokens} tokens")
             else:
                 reason = "its output differed from stock's once; the next start will try it again"
                 self._reject(candidate, tokens, reason, lasting=False)
@@ -163,7 +192,13 @@ class Runner:
     def _compare(
         self, candidate: Candidate, layer: int, tokens: int, real_tokens: int
     ) -> Match | None:
-        stock = self.adapter.stock(tokens)
+        stock, own = self.adapter.stock(tokens), as_own(self.adapter)
+        if own and candidate != stock:
+
+            def attempt(of: Candidate, work: Callable[[], T]) -> T | None:
+                return self.attempt(of, tokens, work)
+
+            return OwnCheck(own, self._check_inputs, attempt, layer, tokens).compare(candidate)
 
         @functools.cache
         def inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -190,6 +225,8 @@ class Runner:
     def _find_variants(self, candidate: Candidate, tokens: int) -> Variants | None:
         if self.failure or not self.rules.may_run(candidate, tokens):
             return None
+        if candidate.family == UNTUNED:  # We compile nothing for it, and it runs only on record.
+            return self._variants.setdefault((candidate, tokens), Variants())
         if (candidate, tokens) not in self._variants:
             call = functools.partial(self._run_blank, candidate, tokens)
             find = functools.partial(self.builder.variants, call)
@@ -223,11 +260,14 @@ class Runner:
         except Exception as error:  # noqa: BLE001 - a kernel can fail in any way
             self.timer.synchronize()  # This raises if the device itself has faulted.
             if self.rules.is_stock(candidate, tokens) or slow.passed:
-                self.failure = f"the engine could not build or run the layer ({describe(error)})"
-                log.warn_once(f"not tuned any further [{self.adapter.shape}]: {self.failure}")
+                self._fail(f"the engine could not build or run the layer ({describe(error)})")
             else:
                 self._reject(candidate, tokens, f"it raised {describe(error)}", lasting=False)
         return None
+
+    def _fail(self, reason: str) -> None:
+        self.failure, name = reason, group_name(self.adapter.environment, self.adapter.shape)
+        log.warn_once(f"not tuned any further [{name}]: {reason}")
 
     def _reject(
         self,
@@ -240,6 +280,8 @@ class Runner:
     ) -> None:
         if self.rules.is_stock(candidate, tokens):
             log.warn_once(f"cannot run the stock config by itself: {reason}")
+        elif candidate.family == UNTUNED and self.adapter.environment.is_ours:
+            self._fail(f"the backend does not run by itself: {reason}")
         elif self.adapter.why_untuned:
             self.rules.barred.add(candidate)
             log.warn_once(f"cannot measure {self.adapter.kernel_source} by itself: {reason}")

@@ -3,17 +3,19 @@
 import collections
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from moe_autotune import log
 from moe_autotune.deadline import paced
 from moe_autotune.engine.group import LayerGroup
+from moe_autotune.engine.own_group import OwnGroup
 from moe_autotune.errors import describe
 from moe_autotune.monitor import metrics
 from moe_autotune.monitor.counter import PERIOD_S, StepCounter
 from moe_autotune.monitor.sampler import RoutingSampler
 from moe_autotune.monitor.summary import Reason, Summary, Verdict
 from moe_autotune.policy.observed import MIN_STEPS
+from moe_autotune.policy.served import Source
 from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import DAY_S, LayerShape, Routing
 from moe_autotune.store.deaths import BACKEND, TACTICS, Change
@@ -32,11 +34,12 @@ class Reporter:
         self.has_tactics = False
         self.has_failed = False
         """Whether a start has failed as a whole, so that its groups have no summaries."""
-        self._backends: dict[LayerShape, str] = {}
+        self._backends: dict[str, list[str]] = {}
         self.shapes: list[LayerShape] = []
         self.tuning_s = 0.0
         self._workload, self._writer = workload, writer
-        self._served: dict[LayerShape, Summary] = {}
+        self._served: dict[str, Summary] = {}
+        """The summaries by the names of their groups."""
         self._samplers: list[RoutingSampler] = []
         self._between_steps: list[Callable[[int], None]] = []
         self._saved = collections.Counter[tuple[LayerShape, int]]()
@@ -45,19 +48,25 @@ class Reporter:
         self._published: list[metrics.Sample] = []
         self._computed_at = self._pause_s = 0.0
 
-    def add(self, summary: Summary, group: LayerGroup, *, sample_routing: bool) -> None:
+    def add(self, summary: Summary, group: LayerGroup | OwnGroup, *, sample_routing: bool) -> None:
         """Report on this group too. Call this before the group's graphs are captured.
 
         Counting may already have begun for other groups.
         """
-        if group.shape in self._served:
+        if summary.name in self._served:
             return
-        self._backends[group.shape] = group.kernel_source
-        self._served[group.shape] = summary
+        self._served[summary.name], in_front = summary, isinstance(group, OwnGroup)
+        self._backends[summary.name] = [group.kernel_source]
+        if isinstance(group, OwnGroup):
+            self._backends[summary.name] = [group.source_of(m.name) for m in group.family.members]
+        if group.shape in self.shapes:
+            return
         self.shapes.append(group.shape)
         if sample_routing and not group.why_untuned:
             # A middle layer is sampled, because the first and the last route least like the others.
-            sampler = RoutingSampler(group.layers[len(group.layers) // 2], group.max_tokens)
+            layer = group.layers[len(group.layers) // 2]
+            most_tokens = group.largest_batch if in_front else group.max_tokens
+            sampler = RoutingSampler(layer, most_tokens, in_front=in_front)
             self._samplers.append(sampler)
             self._between_steps.append(sampler.between_steps)
 
@@ -111,23 +120,40 @@ class Reporter:
             unknown = dict.fromkeys(("layer", "backend", "device"), "")
             failed = {"verdict": Verdict.NOT_TUNED, "reason": Reason.FAILED}
             yield "layer_info", unknown | failed | self.about, 1
-        for shape, summary in list(self._served.items()):
-            labels, (verdict, reason) = {"layer": str(shape)}, summary.verdict
-            place = {"backend": self._backends[shape], "device": summary.environment.device}
-            outcome = {"verdict": verdict, "reason": reason}
-            yield "layer_info", labels | place | outcome | self.about, 1
-            if summary.digest:
-                yield "table_info", {**labels, "digest": summary.digest}, 1
-            yield "buckets_tuned", labels, summary.buckets_tuned
-            yield "ranks_differing", labels, summary.ranks_differing
-            kinds = [s.kind if isinstance(s, Change) else "config" for s in summary.set_aside]
-            for kind in ("config", BACKEND, TACTICS):
-                yield "set_aside", {**labels, "kind": kind}, kinds.count(kind)
-            tuned_steps = sum(n for t, n in paced(steps.items()) if t in summary.winners)
-            yield "steps_total", {**labels, "config": "winner"}, tuned_steps
-            yield "steps_total", {**labels, "config": "stock"}, sum(steps.values()) - tuned_steps
-            if steps:
-                yield "tuned_step_ratio", labels, tuned_steps / sum(steps.values())
-                if not (summary.environment.interpreted or summary.pin):
-                    gain = weighted_gain(shape, steps, summary.winners, paced)
-                    yield "layer_gain_ratio", labels, gain
+        summaries = list(self._served.values())
+        for summary in summaries:
+            yield from self._of_group(summary)
+        for shape in list(self.shapes):
+            yield from _of_steps(shape, [each for each in summaries if each.shape == shape], steps)
+
+    def _of_group(self, summary: Summary) -> Iterator[metrics.Sample]:
+        labels, (verdict, reason) = {"layer": summary.name}, summary.verdict
+        outcome = {"device": summary.environment.device, "verdict": verdict, "reason": reason}
+        for backend in self._backends[summary.name]:
+            yield "layer_info", labels | {"backend": backend} | outcome | self.about, 1
+        if summary.digest:
+            yield "table_info", {**labels, "digest": summary.digest}, 1
+        yield "buckets_tuned", labels, summary.buckets_tuned
+        yield "ranks_differing", labels, summary.ranks_differing
+        kinds = [s.kind if isinstance(s, Change) else "config" for s in summary.set_aside]
+        for kind in ("config", BACKEND, TACTICS):
+            yield "set_aside", {**labels, "kind": kind}, kinds.count(kind)
+
+
+def _of_steps(
+    shape: LayerShape, summaries: Sequence[Summary], steps: Mapping[int, int]
+) -> Iterator[metrics.Sample]:
+    """A step counts once for a shape, whether the winner is one of our kernels or the backend's."""
+    ours_first = sorted(summaries, key=lambda summary: not summary.environment.is_ours)
+    winners: dict[int, Source] = {}
+    for tokens in paced(steps):
+        if source := next((s.winners[tokens] for s in ours_first if tokens in s.winners), None):
+            winners[tokens] = source
+    labels, total = {"layer": str(shape)}, sum(steps.values())
+    tuned_steps = sum(steps[tokens] for tokens in paced(winners))
+    yield "steps_total", {**labels, "config": "winner"}, tuned_steps
+    yield "steps_total", {**labels, "config": "stock"}, total - tuned_steps
+    if steps:
+        yield "tuned_step_ratio", labels, tuned_steps / total
+        if not any(summary.environment.interpreted or summary.pin for summary in summaries):
+            yield "layer_gain_ratio", labels, weighted_gain(shape, steps, winners, paced)

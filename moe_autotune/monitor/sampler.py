@@ -21,8 +21,11 @@ _COPIES = 8
 class RoutingSampler:
     """Copies one layer's top-k ids to the host at some steps, and sums the experts' loads."""
 
-    def __init__(self, layer: Layer, max_tokens: int) -> None:
-        """Hook the layer. This must happen before the engine captures its graphs."""
+    def __init__(self, layer: Layer, max_tokens: int, *, in_front: bool = False) -> None:
+        """Hook the layer. This must happen before the engine captures its graphs.
+
+        With `in_front`, the hook is that of our own kernels, which sees every call.
+        """
         self.shape, self._layer = layer.shape, layer
         size, on_gpu = (max_tokens, self.shape.topk), layer.device.type != "cpu"
         self._new_event = torch.get_device_module(layer.device).Event if on_gpu else None
@@ -36,7 +39,7 @@ class RoutingSampler:
         self._watching = False
         self.sums: dict[int, Ints] = {}
         """The `Routing.sums` of each band of token counts."""
-        layer.slot.observe = self._record
+        (layer.front if in_front else layer.slot).observe = self._record
 
     def between_steps(self, real_tokens: int) -> None:
         """Collect the last step's ids, and prepare to sample the next step.

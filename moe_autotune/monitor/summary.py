@@ -6,7 +6,8 @@ from enum import StrEnum
 
 from moe_autotune.policy.pins import Pin
 from moe_autotune.policy.served import Source
-from moe_autotune.records import Candidate, Decision, Environment, LayerShape
+from moe_autotune.policy.suspects import SetAside
+from moe_autotune.records import Candidate, Decision, Environment, LayerShape, group_name
 from moe_autotune.settings import Mode
 from moe_autotune.store.deaths import Subject
 
@@ -28,6 +29,7 @@ class Reason(StrEnum):
     OBSERVING = "observing"
     FAILED = "failed"
     PIN_REFUSED = "pin refused"
+    NOT_PINNED = "not pinned"
     NO_DECISION = "no decision"
     NOT_INSTALLED = "winners not installed"
 
@@ -61,6 +63,10 @@ class Summary:
     pin: Pin | None = None
     is_pin_refused: bool = False
     """Whether the server is pinned, and this group has no table that it can serve."""
+    is_unpinned: bool = False
+    """Whether this is a group of our kernels, and the server's pin leaves them out."""
+    halted_by: SetAside | None = None
+    """The crash for which our kernels race nothing."""
     replaces_default: bool = False
     """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0
@@ -77,13 +83,19 @@ class Summary:
     """If this is not empty, it says why the engine could not run the group's layers."""
 
     @property
+    def name(self) -> str:
+        return group_name(self.environment, self.shape)
+
+    @property
     def verdict(self) -> tuple[Verdict, Reason]:
         untuned = {
             Reason.UNSUPPORTED: self.why_untuned,
             Reason.FAILED: self.failure and not self.winners,
             Reason.OBSERVING: self.mode is Mode.OBSERVE,
             Reason.PIN_REFUSED: self.is_pin_refused,
-            Reason.NO_DECISION: not (self.pin or self.decisions),
+            Reason.NOT_PINNED: self.is_unpinned,
+            # A backend has nothing planned if our own kernels serve all of its buckets.
+            Reason.NO_DECISION: self.planned and not self.decisions,
         }
         if reason := next((reason for reason, holds in untuned.items() if holds), None):
             return Verdict.NOT_TUNED, reason

@@ -28,7 +28,7 @@ def log_verdict(summary: Summary, *, leads: bool) -> None:
         log.info(_verdict(summary))
         if summary.replaces_default:
             log.info(
-                f'the engine\'s "Using default MoE config" is out of date for [{summary.shape}]: '
+                f'the engine\'s "Using default MoE config" is out of date for [{summary.name}]: '
                 f"our winners replace that default at {len(summary.winners)} of "
                 f"{summary.max_tokens} token counts"
             )
@@ -48,7 +48,7 @@ def label_with_id(candidate: Candidate) -> str:
 
 
 def _verdict(summary: Summary) -> str:
-    shape, decisions = summary.shape, summary.decisions
+    name, decisions = summary.name, summary.decisions
     cost = f"{summary.timings} timings and {summary.rows_measured} latency rows"
     cost += f" in {summary.seconds:.1f} s"
     verdict, reason = summary.verdict
@@ -56,16 +56,22 @@ def _verdict(summary: Summary) -> str:
         Reason.UNSUPPORTED: f"{summary.why_untuned} ({cost})",
         Reason.OBSERVING: f"mode observe only counts and measures ({cost})",
         Reason.PIN_REFUSED: "it has no pinned table that can be served",
+        Reason.NOT_PINNED: "the pin names no table of theirs, so the backend serves alone",
     }
     if reason in whys:
-        return f"{verdict} [{shape}]: {whys[reason]}"
+        return f"{verdict} [{name}]: {whys[reason]}"
     if summary.pin:
         return _pinned(summary, summary.pin)
+    if summary.halted_by and not decisions:
+        return f"{verdict} [{name}]: a start with one of them {summary.halted_by.outcome}"
+    if not (summary.planned or decisions):
+        covered = "our kernels serve every planned token count"
+        return f"{verdict} [{name}]: {covered}; {cost}; table {summary.digest}"
     if reason is Reason.NO_DECISION:
-        return "\n".join([f"{verdict} [{shape}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
+        return "\n".join([f"{verdict} [{name}]: {_WHY_NOTHING[summary.mode]}", *_left(summary)])
     serving = sum(summary.winners.get(tokens) == d for tokens, d in decisions.items())
     headline = (
-        f"{verdict} [{shape}]: "
+        f"{verdict} [{name}]: "
         f"{len(summary.decided)} of {len(summary.planned)} planned token counts are decided, and "
         f"{serving} of {len({*decisions, *summary.planned})} buckets serve a winner; "
         f"{cost}; table {summary.digest}"
@@ -74,7 +80,7 @@ def _verdict(summary: Summary) -> str:
 
 
 def _pinned(summary: Summary, pin: Pin) -> str:
-    headline = f"pinned [{summary.shape}] in {summary.seconds:.1f} s; table {summary.digest}"
+    headline = f"pinned [{summary.name}] in {summary.seconds:.1f} s; table {summary.digest}"
     if summary.digest == pin.table.digest:
         return f"{headline}\ntokens: id config\n{pin.table.text}"
     cause = "the server's largest batch or its stock has changed since"
@@ -86,7 +92,7 @@ def _pinned(summary: Summary, pin: Pin) -> str:
             "aside, stock by now, or was not compiled within MOE_AUTOTUNE_BUDGET"
         )
     digest = pin.table.digest
-    log.warn_once(f"[{summary.shape}] does not serve all of the pinned table {digest}: {cause}")
+    log.warn_once(f"[{summary.name}] does not serve all of the pinned table {digest}: {cause}")
     return headline
 
 
@@ -127,6 +133,8 @@ def _table(summary: Summary) -> str:
         winner = "stock" if d.stock_won else label_with_id(d.winner)
         if not d.stock_won and summary.winners.get(tokens) != d:
             winner += " (not installed)"
+        if d.spread is False:
+            winner += " (a faster one loses when tokens share their experts)"
         source = "race" if tokens in summary.raced else "cache"
         times = (f"{ms:.3f}" for ms in (d.stock_ms, d.winner_ms))
         rows.append((str(tokens), *times, gain_text(d), source, winner))

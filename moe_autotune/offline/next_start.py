@@ -7,8 +7,9 @@ import time
 
 from moe_autotune.devices import platform_of
 from moe_autotune.engine.description import known_engines
-from moe_autotune.families import Features, as_held, family_of, marlin, untuned
+from moe_autotune.families import Features, as_held, family_of, marlin, own_families, untuned
 from moe_autotune.families.base import H100, DeviceLimits
+from moe_autotune.families.own_names import DECODE, MOST_DECODE_TOKENS
 from moe_autotune.policy.buckets import MOST_TOKENS, distance
 from moe_autotune.policy.forecast import Forecast, forecast
 from moe_autotune.policy.served import Served
@@ -21,7 +22,7 @@ from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import ID_LENGTH, id_of
 from moe_autotune.store.deaths import Deaths, of_changes
 
-_MARLIN_PADDING = 256
+_MARLIN_PADDING, _OWN_PADDING = 256, 2048
 
 
 class RecordedGroup:
@@ -34,15 +35,23 @@ class RecordedGroup:
         self.environment, self.shape = environment, shape
         self.max_tokens, self.skips_padding = MOST_TOKENS, True
         self.decisions = cache.read(Decision, environment, shape)
-        ranges = cache.read(StockRange, environment, shape)
+        ranges = cache.read(StockRange, environment.beneath, shape)
         latest = max((each.at for each in ranges), default=0)
         self.ranges = sorted((r for r in ranges if r.at == latest), key=lambda each: each.low)
         self._highs = [each.high for each in self.ranges]
         name, engine = self.stock(1).family, known_engines().get(environment.engine)
         held = engine.as_launched(shape) if engine else shape
-        held = _padded(held) if name == marlin.NAME else held
+        held = _padded(held, _MARLIN_PADDING) if name == marlin.NAME else held
         features = engine.features if engine else Features()
         self.family = family_of(name, held, _limits(environment.device), features)
+        if environment.is_ours:
+            self.family = own_families(_padded(shape, _OWN_PADDING), _limits(environment.device))
+            if not any(decision.tokens > MOST_DECODE_TOKENS for decision in self.decisions):
+                self.max_tokens = MOST_DECODE_TOKENS
+
+    def fits(self, candidate: Candidate, tokens: int) -> bool:
+        """The cache does not record a server's memory."""
+        return candidate.family != DECODE or tokens <= MOST_DECODE_TOKENS
 
     def stock(self, tokens: int) -> Candidate:
         if self.ranges:
@@ -84,7 +93,22 @@ class NextStart:
     ) -> Forecast:
         settings = dataclasses.replace(self.settings, workload=workload or self.settings.workload)
         suspects = self.suspects(group.environment, group.shape)
-        return forecast(self.cache, suspects, settings, group, server, self.now)
+        if group.environment.is_ours and not settings.has_own_kernels:
+            return Forecast()
+        front = self.in_front_of(group, workload) if server else None
+
+        def is_covered(tokens: int) -> bool:
+            return bool(front and front.winners([tokens]))
+
+        return forecast(self.cache, suspects, settings, group, server, self.now, is_covered)
+
+    def in_front_of(self, group: RecordedGroup, workload: str = "") -> Served | None:
+        """Returns what the latest of our kernels would serve in front of a backend's group."""
+        decisions = self.cache.read(Decision, shape=group.shape)
+        ours = (d for d in decisions if d.environment.is_ours)
+        in_front = (d for d in ours if d.environment.beneath == group.environment)
+        latest = max(in_front, key=lambda decision: decision.at, default=None)
+        return self.served(latest.environment, group.shape, workload) if latest else None
 
     def served(self, environment: Environment, shape: LayerShape, workload: str = "") -> Served:
         group = self.group(environment, shape)
@@ -96,7 +120,7 @@ def _limits(device: str) -> DeviceLimits:
     return dataclasses.replace(H100, platform=platform_of(device))
 
 
-def _padded(shape: LayerShape) -> LayerShape:
-    """Returns the shape padded to whole Marlin tiles, as the cache does not record the padding."""
+def _padded(shape: LayerShape, tile: int) -> LayerShape:
+    """Returns the shape padded to whole tiles, as the cache does not record the padding."""
     sizes = shape.hidden_size, shape.sharded_intermediate
-    return as_held(shape, *(size + -size % _MARLIN_PADDING for size in sizes))
+    return as_held(shape, *(size + -size % tile for size in sizes))

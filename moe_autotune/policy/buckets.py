@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from moe_autotune.families.own_names import MOST_DECODE_TOKENS
 from moe_autotune.policy.traffic import Load, step_cost
 from moe_autotune.records import Bucket, Candidate, LayerShape
 
@@ -35,6 +36,17 @@ _LEAST_BATCH = 2048
 def token_range(tokens: int) -> tuple[int, int]:
     """Returns the lowest and the highest token count that a bucket's result serves."""
     return math.ceil(tokens / _REACH), math.floor(tokens * _REACH)
+
+
+def own_token_range(tokens: int) -> tuple[int, int]:
+    """Returns `token_range` for our own kernels.
+
+    The decode kernel's time grows with every token, so its buckets serve no count above their own.
+    They reach down to the next power of two instead, and so does the first bucket beyond them.
+    """
+    low, high = token_range(tokens)
+    low = tokens // 2 + 1 if tokens <= 2 * MOST_DECODE_TOKENS else low
+    return low, tokens if tokens <= MOST_DECODE_TOKENS else high
 
 
 def token_ladder(max_tokens: int) -> list[int]:

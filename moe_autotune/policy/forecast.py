@@ -4,21 +4,22 @@ A server's leading rank carries the forecast out, and every command only renders
 chosen before there is a layer group, so it has a forecast of its own in `backends/forecast.py`.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 from moe_autotune.errors import CacheError
+from moe_autotune.families import own_names
 from moe_autotune.families.base import KernelFamily
 from moe_autotune.policy.bans import ruled_out
 from moe_autotune.policy.buckets import plan_ahead, plan_buckets
 from moe_autotune.policy.observed import Observed
-from moe_autotune.policy.pins import Pin, pin_of
+from moe_autotune.policy.pins import Pin, pin_of, tables_named
 from moe_autotune.policy.seeds import Imports, Inherited
 from moe_autotune.policy.served import Rules, Served, what_is_served
 from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, outdated_counts
-from moe_autotune.policy.suspects import Suspects
+from moe_autotune.policy.suspects import SetAside, Suspects
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.records import (
     Bucket,
@@ -33,6 +34,10 @@ from moe_autotune.records import (
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.deaths import Ending
+
+_AS_SPREAD = 0.9
+"""A winner that needs spread tokens is served down to this share of its race's active experts."""
 
 
 class Group(Protocol):
@@ -40,11 +45,15 @@ class Group(Protocol):
 
     environment: Environment
     shape: LayerShape
-    family: KernelFamily
     max_tokens: int
     skips_padding: bool
 
+    @property
+    def family(self) -> KernelFamily: ...
+
     def stock(self, tokens: int) -> Candidate: ...
+
+    def fits(self, candidate: Candidate, tokens: int) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,10 @@ class Forecast:
     pin: Pin | None = None
     pin_problem: CacheError | None = None
     """Why a pinned server has no table for this group. It then serves stock, never the winners."""
+    is_unpinned: bool = False
+    """Whether this is a group of our kernels, and the server's pin leaves them out."""
+    halted_by: SetAside | None = None
+    """A crash of one of our kernels. The next config would likely crash too, so none is raced."""
     leads: Leads | None = None
     """This and the fields below are filled in only where the server is known."""
     planned: Sequence[Bucket] = ()
@@ -87,7 +100,7 @@ class Forecast:
     settled: bool = False
 
     def served(self, group: Group) -> Served:
-        rules = Rules(group.stock, group.family, set(self.barred))
+        rules = Rules(group.stock, group.family, set(self.barred), group.fits)
         return Served(dict(self.decisions), rules, self.pin.ranges if self.pin else ())
 
 
@@ -98,14 +111,20 @@ def forecast(
     group: Group,
     server: Server | None,
     now: float,
+    is_covered: Callable[[int], bool] = lambda tokens: False,
 ) -> Forecast:
-    scope = group.environment, group.shape
+    """A token count `is_covered` if our own kernels serve it in front of this group."""
+    scope, crashes = (group.environment, group.shape), suspects.of_own_kernels
     barred = ruled_out(cache, *scope) | suspects.candidates
+    if faulty := {family for family, each in crashes if each.ending is Ending.DEVICE_FAULT}:
+        barred |= {each for each in cache.shared(Candidate) if each.family in faulty}
     leads = _leads(cache, suspects, settings.workload, group, now) if server else None
     on_stock = Forecast(frozenset(barred), leads=leads)
     if settings.mode is Mode.OBSERVE:
         return on_stock
     if settings.pin:
+        if group.environment.is_ours and not tables_named(cache, scope, settings.pin):
+            return replace(on_stock, is_unpinned=True)
         try:
             return replace(on_stock, pin=pin_of(cache, scope, settings.pin))
         except CacheError as error:
@@ -114,7 +133,9 @@ def forecast(
     own = cache.read(Decision, *scope)
     taken_over = [] if own else _under_former_key(cache, *scope)
     known = [d for d in own or taken_over if d.low <= group.max_tokens]
-    usable = what_is_served(known, Rules(group.stock, group.family, barred), settings.workload)
+    safe = _safe_for(known, cache, settings.workload, now)
+    rules = Rules(group.stock, group.family, barred, group.fits)
+    usable = what_is_served(safe, rules, settings.workload)
     unused = (d for d in known if usable.decisions.get(d.tokens) is not d and not d.stock_won)
     invalid = any(not group.family.is_valid(d.winner) for d in unused)
     waiting = suspects.paused - ruled_out(cache, *scope)
@@ -125,6 +146,7 @@ def forecast(
         paused=paused,
         taken_over=taken_over,
         has_invalid_winner=invalid,
+        halted_by=next((each for _, each in crashes), None),
     )
     if server is None or leads is None:
         return served
@@ -132,8 +154,8 @@ def forecast(
     starts = 0 if server.ahead else len(cache.read(Start, *scope))
     settled, decided = starts >= SETTLED_AFTER_STARTS, {d.tokens for d in known}
     planned = _buckets(cache, settings.workload, group, server, decided, settled, now)
-    to_race = []
-    if settings.mode is Mode.TUNE:
+    planned, to_race = [bucket for bucket in planned if not is_covered(bucket.tokens)], []
+    if settings.mode is Mode.TUNE and not crashes:
         outdated = outdated_counts(known, usable.decisions, leads.untried)
         unpaused = [bucket for bucket in planned if bucket.tokens not in paused]
         to_race = buckets_to_race(unpaused, usable.decisions, outdated, starts, leads.observed)
@@ -142,10 +164,29 @@ def forecast(
 
 def _leads(cache: Cache, suspects: Suspects, workload: str, group: Group, now: float) -> Leads:
     shape, scope = group.shape, (group.environment, group.shape)
-    routing = [each for each in cache.read(Routing, shape=shape) if each.name == workload]
-    lifted = {lift.candidate: lift.at for lift in cache.read(LiftedBan, shape=shape)}
+    lifted = {
+        lift.candidate: lift.at
+        for lift in cache.read(LiftedBan, shape=shape)
+        if (lift.candidate.family in own_names.NAMES) == group.environment.is_ours
+    }
     seeds = Imports(cache, *scope), Inherited(cache, *scope)
-    return Leads(Observed(shape, routing, now), *seeds, suspects.released | lifted)
+    return Leads(_observed(cache, shape, workload, now), *seeds, suspects.released | lifted)
+
+
+def _observed(cache: Cache, shape: LayerShape, workload: str, now: float) -> Observed:
+    return Observed(shape, (r for r in cache.read(Routing, shape=shape) if r.name == workload), now)
+
+
+def _safe_for(known: list[Decision], cache: Cache, workload: str, now: float) -> list[Decision]:
+    """Leaves out the winners that need spread tokens, unless this workload's samples show those."""
+    if not any(decision.spread for decision in known):
+        return known
+    observed = _observed(cache, known[0].shape, workload, now)
+    return [
+        d
+        for d in known
+        if not d.spread or observed.is_spread(d.real_tokens, _AS_SPREAD * d.active_experts)
+    ]
 
 
 def _under_former_key(cache: Cache, environment: Environment, shape: LayerShape) -> list[Decision]:

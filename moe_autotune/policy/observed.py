@@ -18,6 +18,8 @@ PLACES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 MIN_STEPS = 8
 """A band of token counts is used once this many of its steps have been sampled."""
 _REACH = 1.5
+_SPREAD = 0.7
+"""Tokens are spread if they reach this share of the experts that uniform routing would."""
 
 Ints = NDArray[np.int64]
 
@@ -68,6 +70,11 @@ class Observed:
         spread = self._shape.active_experts(tokens) / self._shape.active_experts(seen)
         scale = tokens / seen
         return Skew(active * spread, pairs * scale, tuple(load * scale for load in loads))
+
+    def is_spread(self, tokens: int, least_active: float = 0) -> bool:
+        """Whether there are samples near this count, and they show its tokens on many experts."""
+        skew, uniform = self.at(tokens), self._shape.active_experts(tokens)
+        return skew is not None and skew.active >= max(_SPREAD * uniform, least_active)
 
     def counts(self, tokens: int, rng: np.random.Generator) -> Ints:
         """Returns one random draw of the tokens per expert, with this rank's experts first."""

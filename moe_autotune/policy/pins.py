@@ -19,10 +19,16 @@ class Pin(NamedTuple):
     ranges: Sequence[TableRange]
 
 
+def tables_named(cache: Cache, scope: Scope, digests: Sequence[str]) -> list[Table]:
+    """Returns the pinned tables of this shape: those of our kernels, or those of backends."""
+    environment, shape = scope
+    named = (table for table in cache.read(Table, shape=shape) if table.digest in digests)
+    return [table for table in named if table.environment.is_ours == environment.is_ours]
+
+
 def pin_of(cache: Cache, scope: Scope, digests: Sequence[str]) -> Pin:
     """Raises CacheError unless exactly one of the digests names a table of this layer group."""
-    environment, shape = scope
-    of_shape = [t for t in cache.read(Table, shape=shape) if t.digest in digests]
+    environment, of_shape = scope[0], tables_named(cache, scope, digests)
     # A pin of both kinds of host names a table under each key, and this host's own comes first.
     by_key = ([t for t in of_shape if t.environment == key] for key in environment.with_former)
     match next(filter(None, by_key), []):

@@ -7,6 +7,10 @@ from moe_autotune.devices import find_gpu
 from moe_autotune.quantization import is_tunable, scheme_of
 from moe_autotune.records import LayerShape
 
+_REACHABLE = 0.94
+"""A kernel on an H100 reads 3.15 of the data sheet's 3.35 TB/s."""
+_NEAR = 1.05
+
 
 @dataclass(frozen=True)
 class Roofline:
@@ -20,6 +24,10 @@ class Roofline:
     def ms(self, tokens: int, active: float) -> float:
         """Returns the time to read the `active` experts or to multiply, whichever is longer."""
         return max(active * self.ms_per_expert, tokens * self.ms_per_token)
+
+    def is_reached(self, latency_ms: float, tokens: int, active: float) -> bool:
+        """Whether a layer that takes this long leaves a search next to nothing to find."""
+        return latency_ms <= _NEAR * self.ms(tokens, active) / _REACHABLE
 
 
 @functools.cache

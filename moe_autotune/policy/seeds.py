@@ -21,7 +21,8 @@ class Imports:
         self.entries = [
             entry
             for entry in cache.read(ImportedConfig)
-            if entry.local_experts in experts
+            if not environment.is_ours
+            and entry.local_experts in experts
             and entry.sharded_intermediate in (shape.sharded_intermediate, packed)
             and entry.quantization == shape.quantization
             and (not entry.device or device_distance(entry.device, environment.device) < 1)
@@ -57,6 +58,7 @@ class Inherited:
             d
             for d in cache.read(Decision, shape=shape)
             if d.environment != environment
+            and d.environment.is_ours == environment.is_ours
             and (d.environment.engine, d.environment.device)
             == (environment.engine, environment.device)
         ]

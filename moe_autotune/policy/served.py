@@ -1,6 +1,6 @@
 """Which config is launched at each token count, given a layer group's decisions or its pin."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,8 @@ class Rules:
     family: "KernelFamily"
     barred: set[Candidate]
     """The candidates that were rejected or banned, or that are suspected of a crash."""
+    fits: Callable[[Candidate, int], bool] = lambda candidate, tokens: True
+    """Whether a valid candidate may run at a token count, with the memory that the server has."""
 
     def is_stock(self, candidate: Candidate, tokens: int) -> bool:
         """Whether this is the engine's own config for a kernel that we tune.
@@ -36,9 +38,10 @@ class Rules:
         return candidate == self.stock(tokens) and candidate.family != UNTUNED
 
     def may_run(self, candidate: Candidate, tokens: int) -> bool:
-        return (candidate not in self.barred and self.family.is_valid(candidate)) or self.is_stock(
-            candidate, tokens
-        )
+        if candidate == self.stock(tokens):
+            return candidate.family != UNTUNED or candidate not in self.barred
+        is_valid = candidate not in self.barred and self.family.is_valid(candidate)
+        return is_valid and self.fits(candidate, tokens)
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,12 @@ class Served:
     def winners(self, counts: Iterable[int]) -> dict[int, Source]:
         """Returns the source for each of the counts at which stock is not what is served."""
         sources = ((tokens, self.at(tokens) or self._pinned_at(tokens)) for tokens in counts)
-        return {t: each for t, each in sources if each and each.winner != self.rules.stock(t)}
+        return {
+            tokens: each
+            for tokens, each in sources
+            if each and each.winner != self.rules.stock(tokens)
+            if self.rules.fits(each.winner, tokens)
+        }
 
     def uses(self, decision: Decision) -> bool:
         """Under a pin, that is whether the table launches its winner at its token count."""

@@ -60,6 +60,8 @@ def buckets_to_race(
 
 
 def _has_drifted(decision: Decision, bucket: Bucket, observed: Observed) -> bool:
+    if decision.spread is False and observed.is_spread(bucket.real_tokens):
+        return True
     pairs = [(float(decision.real_tokens), float(bucket.real_tokens))]
     if skew := observed.at(bucket.real_tokens):
         pairs += [(decision.active_experts, skew.active), (decision.busiest_load, skew.loads[0])]

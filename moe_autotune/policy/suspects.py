@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from moe_autotune.families import own_names
 from moe_autotune.records import DAY_S, Candidate
 from moe_autotune.store.deaths import Death, Ending, Subject
 
@@ -59,6 +60,17 @@ class Suspects:
     @property
     def candidates(self) -> set[Candidate]:
         return {subject for subject in self.barred if isinstance(subject, Candidate)}
+
+    @property
+    def of_own_kernels(self) -> list[tuple[str, SetAside]]:
+        """Our kernels' candidates that faulted the device or died unproven, with their families."""
+        return [
+            (each.subject.family, each)
+            for each in self.set_aside
+            if isinstance(each.subject, Candidate) and each.subject.family in own_names.NAMES
+            if each.ending is Ending.DEVICE_FAULT
+            or not (each.is_proven or each.ending is Ending.STOPPED)
+        ]
 
     @property
     def paused(self) -> set[Subject]:

@@ -11,6 +11,7 @@ from moe_autotune.families import label
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
+    OWN_KERNELS,
     UNTUNED,
     Decision,
     Environment,
@@ -114,7 +115,8 @@ class _Reader:
                 ((m.environment, m.shape), m.at, m.kernel_source if family == UNTUNED else family)
             )
         for scope, at, backend in sorted(timed, key=lambda each: each[1]):
-            self.dates[scope], self._backends[scope] = at, backend
+            self.dates[scope] = at
+            self._backends[scope] = OWN_KERNELS if scope[0].is_ours else backend
         self._index_races()
         timed_shapes = {shape for _, shape in self.dates}
         for each in sorted(self._cache.read(Traffic), key=lambda each: each.at):
@@ -133,7 +135,9 @@ class _Reader:
                 (where, shape)
                 for shape in {default.shape, *(c.backend_shape or c.shape for c in race)}
                 for where in by_shape[shape]
-                if where and backends.on_same_server(where, default.environment)
+                if where
+                and not where.is_ours
+                and backends.on_same_server(where, default.environment)
             ]
             if not scopes:
                 scopes = [(default.environment, default.shape)]

@@ -35,6 +35,8 @@ class Field:
         self.granted_samples = 0
         self.cut_short: set[Race] = set()
         """The races that went without some of their entrants for lack of time."""
+        self.closed: set[Race] = set()
+        """The races that get no further round, as there is nothing left to gain in them."""
         self._reported: dict[Race, Candidate] = {}
         self._impatient_s = 0.0
 
@@ -119,6 +121,9 @@ class Field:
         race = next(race for race in self.races if race.bucket == bucket)
         race.withdraw()
         self._reported.pop(race, None)
+
+    def close(self, bucket: Bucket) -> None:
+        self.closed.update(race for race in self.races if race.bucket == bucket)
 
     def final_results(self, races: Iterable[Race]) -> Iterator[Result]:
         """Yields the final results of races that have had all their rounds."""

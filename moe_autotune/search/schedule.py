@@ -112,7 +112,7 @@ class Search:
         self._compilers, self._seconds_per_config = compilers, 0.0
         self._was_cramped = False
         """Whether a round was made smaller for lack of time, which leaves its races unfinished."""
-        self.withdraw = self._field.withdraw
+        self.withdraw, self.close = self._field.withdraw, self._field.close
 
     def open(self, buckets: Collection[Bucket]) -> Iterator[Result]:
         """Run the opening round for these buckets."""
@@ -205,7 +205,8 @@ class Search:
     def _enter(self, stage: _Round, races: Sequence[Race], new_configs: float) -> Heats:
         """Choose each race's entrants, and start compiling them."""
         field, stakes, heats = self._field, self._field.stakes(), {}
-        races = sorted((r for r in races if not r.abandoned), key=stakes.__getitem__, reverse=True)
+        races = [race for race in races if not (race.abandoned or race in field.closed)]
+        races.sort(key=stakes.__getitem__, reverse=True)
         if (affordable := self._affordable(stage)) < new_configs:
             new_configs = round(affordable)
         if self._compilers > 1 and affordable >= 1:

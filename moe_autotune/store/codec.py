@@ -105,8 +105,9 @@ def _fields(kind: type) -> list[tuple[str, type | None, Callable[[Any], object],
 def _parser(name: str, hint: Any) -> Callable[[Any], object]:
     if hint is Config:
         return _config
-    if hint in (str, bool):
-        return lambda value: value if type(value) is hint else _NONSENSE
+    if hint in (str, bool, bool | None):
+        kinds = typing.get_args(hint) or (hint,)
+        return lambda value: value if type(value) in kinds else _NONSENSE
     if typing.get_origin(hint) is tuple:
         return _step_counts if typing.get_args(hint)[0] is StepCount else _sums
     types = (int,) if hint is int else (int, float)

@@ -10,6 +10,8 @@ _RACE_SHARE = 0.65
 """The share of the budget that the race may take. The rest is for installing and profiling."""
 _OPENING_SHARE = 0.8
 """The share that the race may take while a planned bucket still has no decision at all."""
+_OWN_SHARE = 0.5
+"""The share after which our own kernels leave the rest to a backend that has undecided buckets."""
 _LATE_SHARE = 0.1
 """The share for which a rank waits for another that is late to begin or to end its race."""
 GRACE_S = 15.0
@@ -34,6 +36,10 @@ class Budget:
     @property
     def end_of_race(self) -> Deadline:
         return self._at(_RACE_SHARE)
+
+    @property
+    def end_of_own_share(self) -> Deadline:
+        return self._at(_OWN_SHARE)
 
     @property
     def end_of_opening(self) -> Deadline:

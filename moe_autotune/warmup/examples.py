@@ -30,7 +30,8 @@ def gather_examples(
     """Yields winners from this cache, the shipped caches, imported files and the engine's files."""
     for source in (cache, *map(read_cache, sorted(SHIPPED.glob("*.msgpack")))):
         for decision in source.read(Decision):
-            if environment.interpreted or not decision.environment.interpreted:
+            where = decision.environment
+            if (environment.interpreted or not where.interpreted) and not where.is_ours:
                 yield Example.from_decision(decision)
     yield from map(Example.from_import, cache.read(ImportedConfig))
     for folder in config_folders:

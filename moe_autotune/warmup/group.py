@@ -1,22 +1,33 @@
 """What the steps of a start share: the start's context, and the state of each layer group."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from moe_autotune import log
 from moe_autotune.engine.boundary import logging_errors
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.families import label
-from moe_autotune.measure.adapter import Adapter
+from moe_autotune.families.own_names import LEAST_GROUPED_TOKENS
+from moe_autotune.measure.adapter import Adapter, as_own
 from moe_autotune.measure.builder import Variants
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import token_ladder
 from moe_autotune.policy.forecast import Forecast
+from moe_autotune.policy.served import Served
 from moe_autotune.policy.suspects import Suspects, suspects_of
-from moe_autotune.records import BackendCurve, Bucket, Candidate, Decision, Record, TunedTactic
+from moe_autotune.records import (
+    UNTUNED,
+    BackendCurve,
+    Bucket,
+    Candidate,
+    Decision,
+    Record,
+    TunedTactic,
+    group_name,
+)
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
@@ -46,7 +57,11 @@ class GroupState:
     ) -> None:
         self.adapter, self.context = adapter, context
         self.scope = adapter.environment, adapter.shape
-        self.mode = context.settings.mode
+        self.name, self.mode = group_name(*self.scope), context.settings.mode
+        self.front: GroupState | None = None
+        """The group of our own kernels that stands in front of all of this one's layers."""
+        self.beneath: GroupState | None = None
+        """The backend's group, if this is one of our own kernels."""
         if adapter.why_untuned and self.mode is Mode.TUNE:
             self.mode = Mode.OBSERVE
         self.journal = Journal(context.settings.cache, *self.scope)
@@ -85,6 +100,15 @@ class GroupState:
     def can_race(self) -> bool:
         return self.mode is Mode.TUNE and not self.runner.failure
 
+    def winner_at(self, tokens: int) -> Decision | None:
+        """Returns the decision by which, as things stand, a winner would serve this count."""
+        source = Served(self.decisions, self.runner.rules).winners([tokens]).get(tokens)
+        return source if isinstance(source, Decision) and not self.runner.failure else None
+
+    def is_covered(self, tokens: int) -> bool:
+        """Whether our own kernels would serve this count, so that this group need not race it."""
+        return bool(self.front and self.front.winner_at(tokens))
+
     def suspects(self) -> Suspects:
         deaths = Deaths(self.context.settings.cache).of(*self.scope)
         return suspects_of(deaths, time.time(), this_launch().flags)
@@ -98,6 +122,8 @@ class GroupState:
     def record_success(self) -> None:
         """Call this once every rank has come through the start."""
         if self._has_journal and (winners := {s.winner for s in self.summary.winners.values()}):
+            # A backend that our winners were checked against has been in the journal too.
+            winners |= {stock for stock in [self.adapter.stock(1)] if stock.family == UNTUNED}
             with logging_errors("not recording that the winners have come through a start"):
                 self.journal.record_success(winners, self._deaths)
 
@@ -112,6 +138,7 @@ class GroupState:
         self.summary.planned = [bucket.tokens for bucket in forecast.planned]
         self.summary.wanted = {bucket.tokens for bucket in forecast.to_race}
         self.summary.pin, self.summary.is_pin_refused = forecast.pin, bool(forecast.pin_problem)
+        self.summary.is_unpinned, self.summary.halted_by = forecast.is_unpinned, forecast.halted_by
 
     def make_first_use_builds(self, budget: Budget) -> None:
         """Trigger the ops that an engine builds on their first call, which can take minutes."""
@@ -119,6 +146,9 @@ class GroupState:
             for tokens in token_ladder(self.adapter.max_tokens):
                 with budget.engine_may_build():
                     self.runner.use_once(tokens)
+            if (own := as_own(self.adapter)) and own.max_tokens >= LEAST_GROUPED_TOKENS:
+                with budget.engine_may_build():
+                    own.backend_bytes = self.runner.scratch_bytes(own.max_tokens)
 
     def close(
         self,
@@ -165,3 +195,12 @@ class GroupState:
         if self.mode is Mode.TUNE or self.adapter.why_untuned:
             self.mode = Mode.USE
         return False
+
+
+def link(groups: Sequence[GroupState]) -> None:
+    """Tell each group of our own kernels and its backend's group of each other."""
+    by_scope = {group.scope: group for group in groups}
+    for own in (group for group in groups if group.adapter.environment.is_ours):
+        own.beneath = by_scope.get((own.adapter.environment.beneath, own.adapter.shape))
+        if own.beneath and own.beneath.adapter.num_layers == own.adapter.num_layers:
+            own.beneath.front = own

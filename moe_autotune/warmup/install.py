@@ -37,7 +37,8 @@ def install(team: Team, context: Context) -> None:
             text = text_of(winners, adapter.stock, adapter.max_tokens)
             table = table_with(group.scope, text, time.time())
             group.summary.digest = table.digest
-            if group.leads and (group.decisions or group.forecast.pin or group.is_rescued):
+            is_known = group.decisions or group.forecast.pin or group.is_rescued
+            if group.leads and (is_known or _in_front_of(group)):
                 _record_table(group, table)
     team.say_served()
 
@@ -100,8 +101,9 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
 
     winners = {tokens: source for source in passed for tokens in counts[source]}
     kept = [variants for source in passed for variants in probes[source]]
-    if winners or group.is_rescued:
-        kept += _load_stock(runner, winners, deadline)
+    in_front = _in_front_of(group)
+    if (winners or in_front or group.is_rescued) and not adapter.environment.is_ours:
+        kept += _load_stock(runner, {*winners, *in_front}, deadline)
     adapter.install(_candidates(winners))
     group.summary.buckets_tuned = len(passed)
     if pin:
@@ -110,6 +112,11 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
         raced = {d.tokens for d in known if min(d.tokens, adapter.max_tokens) in winners}
         group.summary.buckets_tuned = max(len(raced), len(passed))
     group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
+
+
+def _in_front_of(group: GroupState) -> Collection[int]:
+    """Returns the counts at which our own kernels, which are installed first, serve the layers."""
+    return group.front.summary.winners if group.front else ()
 
 
 def _candidates(winners: Mapping[int, Source]) -> dict[int, Candidate]:
@@ -140,7 +147,9 @@ def request_variants(
     Returns a token count for each set of variants, or None if the candidate cannot be served.
     """
     reached: dict[Variants, int] = {}
-    for tokens in probe_counts(counts, runner.adapter.shape.num_experts):
+    probes = probe_counts(counts, runner.adapter.shape.num_experts)
+    # The roundest count is most often the bucket's own, for which stock is compiled already.
+    for tokens in sorted(probes, key=lambda tokens: -(tokens & -tokens)):
         variants = None if deadline.passed else runner.prepare(candidate, tokens, Priority.SERVING)
         if variants is None:
             return None

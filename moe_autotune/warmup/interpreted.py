@@ -4,6 +4,7 @@ One call of such a layer takes seconds there, and the prior's narrow tiles take 
 """
 
 from moe_autotune.families import triton_knobs as knobs
+from moe_autotune.families.split import OwnFamilies
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Candidate, Config, LayerShape
 
@@ -18,7 +19,9 @@ def is_tiny(shape: LayerShape) -> bool:
 
 
 def wide_tiles(adapter: Adapter) -> list[Candidate]:
-    """Returns nothing on a GPU, or for a tiny layer."""
+    """Returns nothing on a GPU, or for the engine's kernel on a tiny layer."""
+    if adapter.environment.interpreted and isinstance(adapter.family, OwnFamilies):
+        return [candidate for member in adapter.family.members for candidate in member.widest()]
     if not adapter.environment.interpreted or is_tiny(adapter.shape):
         return []
     rest = {knobs.BLOCK_M: 16, knobs.GROUP_M: 1, knobs.WARPS: 8, knobs.STAGES: 2}

@@ -51,7 +51,7 @@ def _turn(group: GroupState, context: Context) -> Iterator[None]:
         group.cache = open_in_time(path, seconds, may_begin_anew=True)
         _look_up(group, context)
         if not has_turn:
-            log.warn_once(f"another replica is still tuning [{group.adapter.shape}]")
+            log.warn_once(f"another replica is still tuning [{group.name}]")
             group.to_race, group.summary.wanted = [], set()
         had_time = deadline.left_s > allowed_s / 2
         yield
@@ -63,14 +63,18 @@ def _look_up(group: GroupState, context: Context) -> None:
     adapter = group.adapter
     mode = Mode.OBSERVE if adapter.why_untuned or group.runner.failure else group.mode
     settings = dataclasses.replace(context.settings, mode=mode)
-    made = forecast(group.cache, group.suspects(), settings, adapter, context.server, time.time())
+    server, suspects = context.server, group.suspects()
+    made = forecast(group.cache, suspects, settings, adapter, server, time.time(), group.is_covered)
     group.adopt(made)
     group.cache.add(made.taken_over)
     context.writer.add(made.taken_over)
+    if made.halted_by:
+        crashed = f"a start with one of them {made.halted_by.outcome}"
+        log.warn_once(f"racing no candidates for [{group.name}], because {crashed}")
     if made.has_invalid_winner:
         log.warn_once("ignoring a winner in the cache that is not a valid config")
     if problem := made.pin_problem:
-        log.warn_once(f"refusing the pin, and serving stock for [{adapter.shape}]: {problem}")
+        log.warn_once(f"refusing the pin, and serving stock for [{group.name}]: {problem}")
     if (pin := made.pin) and pin.asked != pin.table.digest:
         log.info(f"the pinned table {pin.asked} has the digest {pin.table.digest} on this host")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from moe_autotune import log
 from moe_autotune.errors import CacheError, CaptureError, describe
+from moe_autotune.measure.adapter import as_own
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.latency import profile_latency_ms
 from moe_autotune.measure.routing import POWER_LAWS
@@ -62,6 +63,8 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
     counts = sorted(t for t in {*TOKEN_GRID, *group.decisions} if t <= group.adapter.max_tokens)
     points = [(tokens, distribution) for tokens in counts for distribution in POWER_LAWS]
     points += [(tokens, OBSERVED) for tokens in counts if runner.observed.at(tokens)]
+    if as_own(group.adapter):  # A count that stays on the backend has its row in that group.
+        points = [point for point in points if point in known or point[0] in summary.winners]
     missing = [
         (tokens, distribution)
         for tokens, distribution in points
@@ -69,6 +72,8 @@ def _missing_points(group: GroupState, context: Context) -> list[Point]:
         and not any(d.winner == measured and d.low <= tokens <= d.high for d in elsewhere)
     ]
     context.writer.add(_row(group, *point, None) for point in missing if point in known)
+    if as_own(group.adapter):
+        missing = [point for point in missing if point[0] in summary.winners]
     if tuned and group.forecast.settled and not summary.wanted:
         # A settled group measures nothing more, except its first rows on observed routing.
         is_first = not any(row.distribution == OBSERVED for row in cached)
@@ -101,5 +106,7 @@ def _row(
 ) -> Measurement:
     tuned, served = group.mode is Mode.TUNE, _served(group, tokens)
     key, source = (tuned, tokens, distribution), group.adapter.kernel_source
+    if (own := as_own(group.adapter)) and tokens in group.summary.winners:
+        source = own.source_of(served.family)
     group.row_dates[key] = at = after(time.time(), [group.row_dates.get(key, 0)])
     return Measurement(*group.scope, tuned, tokens, distribution, served, source, latency_ms, at)

@@ -1,24 +1,27 @@
 """The second step of a start: race the planned buckets on the live device, and save decisions."""
 
+import dataclasses
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
+from moe_autotune.measure.adapter import as_own
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench, race_routing, race_skew
-from moe_autotune.policy.buckets import token_range
+from moe_autotune.measure.own_bench import OwnBench
+from moe_autotune.policy.buckets import own_token_range, token_range
+from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.policy.seeds import origin_of
 from moe_autotune.records import Bucket, Candidate, Decision, Environment, after
-from moe_autotune.search.prior import Prior
 from moe_autotune.search.race import Result
-from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH, QUICK_SEARCH, Search
-from moe_autotune.warmup.examples import gather_examples
+from moe_autotune.search.stats import MIN_GAIN
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
 from moe_autotune.warmup.interpreted import wide_tiles
-from moe_autotune.warmup.learned import advice_of, shipped_ranker
+from moe_autotune.warmup.searches import search_for
 from moe_autotune.warmup.team import Team
 
 _PROGRESS_EVERY_S = 5.0
@@ -31,22 +34,30 @@ _BUSY = (
 
 
 def race(team: Team, context: Context) -> None:
-    """Race every group's buckets. Every bucket is decided before any has a second round.
+    """Race every group's buckets. Our own kernels go first, as they have most to give.
 
-    The groups then share the remaining time evenly: first to finish their searches, and then to go
-    on while that pays. In the end the leaders collect all ranks' decisions.
+    The backends' groups then race the buckets that ours leave to them, and decide every one before
+    any has a second round. They share the remaining time evenly: first to finish their searches,
+    and then to go on while that pays. In the end the leaders collect all ranks' decisions.
     """
-    budget, races = context.budget, []
-    will_race = any(group.to_race for group in team.groups)
+    budget, will_race = context.budget, any(group.to_race for group in team.groups)
     for group in team.groups:
         if will_race or not group.leads:
             compile_ahead(group, group.decisions.values(), budget.end_of_opening)
-        if group.to_race:
-            races.append(_GroupRace(group, context))
-            races[-1].open(budget.end_of_opening)
-    for stage in (_GroupRace.finish, _GroupRace.go_on):
-        for done, each in enumerate(races):
-            stage(each, Deadline.after(budget.end_of_race.left_s / (len(races) - done)))
+    backends = [group for group in team.groups if not group.adapter.environment.is_ours]
+    ours = _open([group for group in team.groups if group not in backends], context)
+    is_waiting = any(
+        not (bucket.tokens in group.decisions or group.is_covered(bucket.tokens))
+        for group in backends
+        for bucket in group.to_race
+    )
+    _in_turn(_GroupRace.finish, ours, budget.end_of_own_share if is_waiting else budget.end_of_race)
+    for group in backends:
+        group.to_race = [bucket for bucket in group.to_race if not group.is_covered(bucket.tokens)]
+    theirs = _open(backends, context)
+    races = ours + theirs
+    _in_turn(_GroupRace.finish, [race for race in races if not race.is_over], budget.end_of_race)
+    _in_turn(_GroupRace.go_on, theirs, budget.end_of_race)
     team.hand_in()
     if races:
         # The queue may hold winners that have been beaten since, and is in the order of the races.
@@ -54,6 +65,28 @@ def race(team: Team, context: Context) -> None:
         for group in team.groups:
             compile_ahead(group, _busiest_first(group), budget.end)
     team.gather()
+    for group in backends:
+        covered = set(filter(group.is_covered, group.summary.planned)) - group.summary.raced
+        group.summary.planned = [t for t in group.summary.planned if t not in covered]
+        group.summary.wanted -= covered
+
+
+def _open(groups: Iterable[GroupState], context: Context) -> list["_GroupRace"]:
+    races = []
+    for group in (group for group in groups if group.to_race):
+        if own := as_own(group.adapter):
+            with context.budget.engine_may_build():
+                own.before_race()
+        races.append(_GroupRace(group, context))
+        races[-1].open(context.budget.end_of_opening)
+    return races
+
+
+def _in_turn(
+    stage: Callable[["_GroupRace", Deadline], None], races: Sequence["_GroupRace"], end: Deadline
+) -> None:
+    for done, each in enumerate(races):
+        stage(each, Deadline.after(end.left_s / (len(races) - done)))
 
 
 def _busiest_first(group: GroupState) -> list[Decision]:
@@ -67,23 +100,17 @@ class _GroupRace:
     def __init__(self, group: GroupState, context: Context) -> None:
         adapter, counts = group.adapter, ", ".join(str(b.tokens) for b in group.to_race)
         seconds = context.budget.end_of_opening.left_s
-        log.info(f"tuning [{adapter.shape}] for up to {seconds:.0f} s at tokens {counts}")
+        log.info(f"tuning [{group.name}] for up to {seconds:.0f} s at tokens {counts}")
         assert group.forecast.leads
         self.group, self._context, self._leads = group, context, group.forecast.leads
-        self._bench = LiveBench(group.runner, Deadline.after(0))
-        examples = gather_examples(adapter.environment, group.cache, context.server.config_folders)
-        family, shape = adapter.family, adapter.shape
-        advice = advice_of(shipped_ranker(), family, shape, adapter.limits)
-        prior = Prior(family, shape, adapter.environment.device, examples, advice)
-        stocks = {bucket: adapter.stock(bucket.tokens) for bucket in group.to_race}
+        bench_class = OwnBench if adapter.environment.is_ours else LiveBench
+        self._bench = bench_class(group.runner, Deadline.after(0))
         self._inherited = {bucket: self._inherited_at(bucket) for bucket in group.to_race}
         self._log_inherited()
         seeds = {bucket: self._seeds(bucket) for bucket in group.to_race}
-        effort = LONG_SEARCH if context.server.ahead else FULL_SEARCH
-        if adapter.environment.interpreted:
-            effort = QUICK_SEARCH
-        compilers = group.runner.pool.workers
-        self._search = Search(self._bench, family, prior, stocks, seeds, effort, compilers)
+        self._search = search_for(group, self._bench, seeds)
+        self.is_over = False
+        """Whether `finish` has had all the time that it needed."""
         self._done = dict.fromkeys(group.to_race, 0.0)
         self._next_report = Deadline.after(0)
 
@@ -101,6 +128,7 @@ class _GroupRace:
             self.group, filter(None, map(self.group.decisions.get, with_traffic)), deadline
         )
         self._run(self._search.finish(), deadline)
+        self.is_over = not deadline.passed
         self._drop_waiting_candidates()
 
     def go_on(self, deadline: Deadline) -> None:
@@ -157,12 +185,29 @@ class _GroupRace:
 
     def _keep(self, result: Result) -> None:
         group, tokens = self.group, result.bucket.tokens
-        group.decisions[tokens] = decision = self._decision_of(result)
+        group.decisions[tokens] = decision = self._decision_of(self._against_backend(result))
+        if self._is_at_roofline(decision):
+            self._search.close(result.bucket)
         group.summary.raced.add(tokens)
         group.summary.unstable.discard(tokens)
         group.save([decision])
         if result.final or self._is_urgent(result):
             compile_ahead(group, [decision], self._context.budget.end_of_opening)
+
+    def _against_backend(self, result: Result) -> Result:
+        """Our kernels must also beat a winner that the backend has from an earlier start."""
+        beneath = self.group.beneath
+        theirs = beneath.winner_at(result.bucket.tokens) if beneath else None
+        if theirs and result.stock_ms / result.winner_ms < theirs.gain * math.exp(MIN_GAIN):
+            return dataclasses.replace(result, winner=result.stock, winner_ms=result.stock_ms)
+        return result
+
+    def _is_at_roofline(self, decision: Decision) -> bool:
+        roofline = roofline_of(decision.environment.device, decision.shape)
+        active = decision.active_experts + decision.shape.fused_shared
+        return bool(
+            roofline and roofline.is_reached(decision.winner_ms, decision.real_tokens, active)
+        )
 
     def _is_urgent(self, result: Result) -> bool:
         """Whether an old winner has won again in a bucket that the traffic singles out.
@@ -193,7 +238,7 @@ class _GroupRace:
 
     def _decision_of(self, result: Result) -> Decision:
         bucket, unsplit, runner = result.bucket, result.unsplit, self.group.runner
-        earlier = self.group.decisions.get(bucket.tokens)
+        earlier, is_ours = self.group.decisions.get(bucket.tokens), self.group.scope[0].is_ours
         if earlier and result.winner.up != result.winner.down:
             # The search may have begun from the earlier winner, and not have met its unsplit form.
             unsplit = unsplit or earlier.unsplit
@@ -204,7 +249,7 @@ class _GroupRace:
             *self.group.scope,
             bucket.tokens,
             bucket.real_tokens,
-            *token_range(bucket.tokens),
+            *(own_token_range if is_ours else token_range)(bucket.tokens),
             stock=result.stock,
             winner=result.winner,
             stock_ms=result.stock_ms,
@@ -216,4 +261,5 @@ class _GroupRace:
             busiest_load=busiest_load,
             workload=self._context.settings.workload,
             unsplit=unsplit,
+            spread=self._bench.spread_of(bucket, result.winner),
         )

@@ -21,7 +21,7 @@ from moe_autotune.store.file import open_in_time
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.audit import runs_on_default
 from moe_autotune.warmup.budget import Budget
-from moe_autotune.warmup.group import Context, GroupState
+from moe_autotune.warmup.group import Context, GroupState, link
 from moe_autotune.warmup.install import install, stock_on_failure
 from moe_autotune.warmup.plan import plan
 from moe_autotune.warmup.profile import profile
@@ -81,11 +81,13 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
             cleanup.callback(context.writer.flush)
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
             groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
+            link(groups)
             for group in groups:
                 cleanup.push(functools.partial(group.close, groups))
             cleanup.callback(gc.collect)
             cleanup.callback(pool.close)
-        for group in groups:
+        # The backends' groups come last, and their stock must be settled before ours races it.
+        for group in reversed(groups):
             group.make_first_use_builds(budget)
             rescue(group, budget.end_of_race)
         team.meet(groups)
@@ -107,4 +109,6 @@ def _summarize(team: Team, context: Context) -> list[Summary]:
         if group.leads and group.summary.winners:
             group.summary.replaces_default = runs_on_default(group.adapter, context.server)
         log_verdict(group.summary, leads=group.leads)
+        if group.leads and group.adapter.declined:
+            log.info(group.adapter.declined)
     return [group.summary for group in team.led]

@@ -99,8 +99,9 @@ class Team:
         if not group.leads:
             outcome = self._ranks.receive(f"outcome/{_topic(group)}", self._budget.end)
             if outcome is None:
-                shape = group.adapter.shape
-                log.warn_once(f"the rank that leads [{shape}] sent nothing in time; using stock")
+                log.warn_once(
+                    f"the rank that leads [{group.name}] sent nothing in time; using stock"
+                )
             group.adopt(outcome or Forecast())
             _save_new(group, group.decisions.values())
 
@@ -124,7 +125,7 @@ class Team:
             group.summary.ranks_differing = len(differing)
             if differing:
                 log.warn_once(
-                    f"ranks {differing} do not serve this rank's table for [{group.adapter.shape}],"
+                    f"ranks {differing} do not serve this rank's table for [{group.name}],"
                     " and each step waits for the slowest rank; see their logs, and restart"
                 )
 

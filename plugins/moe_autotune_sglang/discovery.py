@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.front import Front
 from moe_autotune.engine.layer import Backend, Slot, on_other_backend
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.families import triton
 from moe_autotune.records import LayerShape
-from moe_autotune_sglang import backends, symbols
+from moe_autotune_sglang import backends, front, symbols
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.launch import Reached, hook_marlin, probing
 from moe_autotune_sglang.layer import SglangLayer
+from moe_autotune_sglang.layouts import WITH_GLOBAL_IDS
 from moe_autotune_sglang.slots import slot_of
 
 _SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
@@ -34,7 +36,7 @@ def find_layers(model: Any, device: torch.device, redundant: int = 0) -> Iterato
                 layer = _describe(module, device, shape, redundant, failures)
                 if routers and _routes_by_itself(module, routers[0].topk_config):
                     layer.router = routers[0].topk_config
-                elif routers and not layer.backend.why_untuned:
+                elif routers and not (layer.backend.why_untuned and layer.front.why_declined):
                     layer.imitate(routers[0].topk_config.custom_routing_function)
                 yield layer
 
@@ -43,13 +45,19 @@ def _describe(
     module: Any, device: torch.device, shape: LayerShape, redundant: int, failures: _Failures
 ) -> SglangLayer:
     name = _backend_name(module)
+    is_other = name not in ("triton", "marlin", "")
 
     def untuned(why: str, advice: str = "", *, runs_alone: bool = True) -> SglangLayer:
         backend = Backend.untuned(backends.source_of(name), why, advice, runs_alone=runs_alone)
-        return SglangLayer(module, device, shape, backend, Slot())
+        in_front = (
+            front.front_on(module, name) if runs_alone and is_other else Front(why_declined=why)
+        )
+        layer = SglangLayer(module, device, shape, backend, Slot(), in_front)
+        layer.ids_are_local = name not in WITH_GLOBAL_IDS
+        return layer
 
     hands_off = _why_hands_off(module, device, redundant)
-    if name not in ("triton", "marlin", ""):
+    if is_other:
         return untuned(*on_other_backend(DESCRIPTION, name, shape), runs_alone=not hands_off)
     if hands_off:
         name = name or type(module.quant_method).__name__
@@ -77,8 +85,12 @@ def _describe(
         return untuned(f"{name} runs the MoE layers on a kernel of its own, which is not tuned")
     slot = slot_of(module, reached.arguments["w1"])
     if reached.family == triton.NAME:
-        return SglangLayer(module, device, *backends.on_triton(module, shape, reached), slot)
-    return SglangLayer(module, device, *backends.on_marlin(shape, reached), slot)
+        slot.front.why_declined, slot.front.align = front.why_unhooked(), front.align
+        described = backends.on_triton(module, shape, reached)
+    else:
+        slot.front.why_declined = "the layout of Marlin's weights is not known"
+        described = backends.on_marlin(shape, reached)
+    return SglangLayer(module, device, *described, slot, slot.front)
 
 
 def _routes_by_itself(module: Any, router: Any) -> bool:

@@ -17,6 +17,7 @@ import torch
 from moe_autotune.families import marlin, triton, triton_knobs
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
+from moe_autotune_sglang.front import hook_front
 from moe_autotune_sglang.slots import slot_for
 
 _TOKENS_ARGUMENT = 4
@@ -52,6 +53,8 @@ def probing() -> Iterator[None]:
 
 @functools.cache
 def hook_triton() -> None:
+    """Hook the Triton backend, and put our own kernels in front of it."""
+    hook_front()
     module, stock_prepare, stock_config = symbols.fused_moe, symbols.prepare, symbols.stock_config
 
     @functools.wraps(stock_prepare)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.front import Front
 from moe_autotune.engine.layer import Backend, Slot
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
@@ -18,10 +19,16 @@ class SglangLayer:
     skips_padding, ids_are_local = False, True
 
     def __init__(
-        self, module: Any, device: torch.device, shape: LayerShape, backend: Backend, slot: Slot
+        self,
+        module: Any,
+        device: torch.device,
+        shape: LayerShape,
+        backend: Backend,
+        slot: Slot,
+        front: Front,
     ) -> None:
         self.module, self.device, self.shape = module, device, shape
-        self.backend, self.slot = backend, slot
+        self.backend, self.slot, self.front = backend, slot, front
         self.padded_hidden_size: int = module.moe_runner_config.hidden_size
         first = module.moe_ep_rank * shape.local_experts
         self.local_expert_ids: Sequence[int] = range(first, first + shape.local_experts)
@@ -66,7 +73,14 @@ class SglangLayer:
         routed = self.module.dispatcher.dispatch(hidden, symbols.TopKOutput(weights, ids, logits))
         return routed.topk_output.topk_weights.to(self._weights_dtype), routed.topk_output.topk_ids
 
-    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    def run(
+        self,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        *,
+        as_served: bool = False,
+    ) -> torch.Tensor:
         # DeepGEMM empties the tensor object that it is given, so it gets a view.
         hidden = hidden.view_as(hidden)
         if self.router is not None:
@@ -74,18 +88,18 @@ class SglangLayer:
         else:
             # Marlin reads only the length of the logits, so the weights can stand in for them.
             routing = symbols.TopKOutput(weights, ids, weights)
-        with locally(self.module.moe_runner_config):
+        with locally(self.module.moe_runner_config, as_served=as_served):
             output = self.module.run_moe_core(symbols.DispatchOutput(hidden, None, routing))
         result: torch.Tensor = output.hidden_states
         return result.flatten(1)
 
 
 @contextlib.contextmanager
-def locally(config: Any) -> Iterator[None]:
+def locally(config: Any, *, as_served: bool = False) -> Iterator[None]:
     """Turn off, for this block, what would make a lone run of the layer unsafe or slow."""
     changes = [
         # A run in place would overwrite the input.
-        (config, "inplace", False),
+        (config, "inplace", as_served and config.inplace),
         # Allocating symmetric memory is a collective, which the other ranks would not join.
         (symbols.allocator, "is_symmetric_memory_enabled", lambda: False),
     ]

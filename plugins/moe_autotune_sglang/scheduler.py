@@ -94,6 +94,7 @@ def _loaded_model(runner: Any) -> LoadedModel:
         is_draft,
         _SHARE_BEFORE_DRAFT if option("speculative_algorithm") and not is_draft else 1,
         getattr(runner.server_args, "moe_runner_backend", DEFAULT_BACKEND) != DEFAULT_BACKEND,
+        tunes_flashinfer=not option("disable_flashinfer_autotune"),
     )
 
 

@@ -7,6 +7,7 @@ from moe_autotune.engine.hookpoints import (
     WITHOUT_FILES,
     WITHOUT_MARLIN,
     WITHOUT_OFFLINE,
+    WITHOUT_OWN_KERNELS,
     HookPoints,
     Name,
 )
@@ -71,6 +72,16 @@ MARLIN = {
     "marlin_block_size": Name(f"{_MARLIN}:_select_marlin_block_size_m", {"num_tokens": 0}),
 }
 """These names are checked only for a model that may run on Marlin."""
+FRONT = {
+    "experts_impl": Name(
+        f"{_TRITON}.fused_moe:fused_experts_impl", {"hidden_states": 0, "w1": 1, "inplace": 7}
+    ),
+    "align": Name(f"{_TRITON}.moe_align_block_size:moe_align_block_size", {"num_experts": 2}),
+    "CombineInput": Name(f"{_MOE}.token_dispatcher.standard:StandardCombineInput"),
+    "is_allocation_symmetric": Name("sglang.srt.layers.dp_attention:is_allocation_symmetric"),
+    "use_symmetric_memory": Name(f"{_ALLOCATOR}:use_symmetric_memory"),
+}
+"""These names are needed only by our own kernels."""
 FILES = {
     "config_file_name": Name(
         f"{_TRITON}.fused_moe_triton_config:get_config_file_name",
@@ -126,6 +137,8 @@ _OPTIONS = {
     "ep_num_redundant_experts": ("get_exec", "moe."),
     "enable_fused_moe_sum_all_reduce": ("get_exec", "moe."),
     "moe_runner_backend": ("get_exec", "moe."),
+    "enable_torch_compile": ("get_exec", "graph."),
+    "disable_flashinfer_autotune": ("get_exec", "kernel."),
     "enable_lora": ("get_lora", ""),
     "speculative_algorithm": ("get_spec", ""),
     "speculative_num_draft_tokens": ("get_spec", ""),
@@ -136,6 +149,7 @@ _OPTIONS = {
 """Where releases since 1.0 keep an option's resolved value."""
 
 _OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
+_OPTIONAL[WITHOUT_OWN_KERNELS] = FRONT
 POINTS = HookPoints("SGLang", (0, 5, 14), SERVER, _OPTIONAL, unchecked=CHOICE | _OLD)
 verify = POINTS.verify
 

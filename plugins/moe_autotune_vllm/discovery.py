@@ -13,6 +13,7 @@ from moe_autotune.errors import UnsupportedError
 from moe_autotune.quantization import is_tunable
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.description import DESCRIPTION
+from moe_autotune_vllm.front import prepare_front
 from moe_autotune_vllm.launch import hook_marlin
 from moe_autotune_vllm.layer import ExpertsLayer, OpaqueLayer, falls_back_at, is_marlin, shape_of
 
@@ -54,6 +55,7 @@ def source_of(class_name: str) -> str:
 
 def _describe(module: Any, device: torch.device) -> Layer:
     config, kernel = module.moe_config, module.quant_method.moe_kernel
+    prepare_front(module)
     experts = kernel and kernel.fused_experts
     exchange = type(kernel.prepare_finalize).__name__ if kernel else ""
     name = type(experts or module.quant_method).__name__

@@ -16,6 +16,7 @@ from moe_autotune.engine.layer import Slot
 from moe_autotune.families import marlin
 from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.front import hook_front
 
 Function = Callable[..., Any]
 
@@ -43,6 +44,8 @@ def slot_of(experts: Any) -> ExpertsSlot:
 
 @functools.cache
 def hook_triton() -> None:
+    """Hook the Triton backend, and put our own kernels in front of every backend."""
+    hook_front()
     module = symbols.triton_moe
     _hook_apply(symbols.TritonExperts)
     _hook_apply(symbols.TritonWNA16Experts)

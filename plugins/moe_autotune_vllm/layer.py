@@ -15,6 +15,7 @@ from moe_autotune.quantization import w8a8
 from moe_autotune.records import WITHOUT_DEEP_GEMM, Candidate, LayerShape
 from moe_autotune_vllm import down_tma, symbols
 from moe_autotune_vllm.description import DESCRIPTION
+from moe_autotune_vllm.front import front_of
 from moe_autotune_vllm.launch import slot_of
 
 
@@ -42,9 +43,11 @@ class ExpertsLayer:
         self.padded_hidden_size: int = experts.moe_config.hidden_dim
         self.device = w1.device
         self.slot: Slot = slot_of(experts)
+        self.front = front_of(experts.moe_config)
         self.local_expert_ids = local_expert_ids(self.shape, expert_map)
         self.skips_padding: bool = symbols.envs.VLLM_MOE_SKIP_PADDING
-        self._dtypes = slot_of(experts).routing_dtypes or (torch.float32, torch.int32)
+        seen = slot_of(experts).routing_dtypes or self.front.routing_dtypes
+        self._dtypes = seen or (torch.float32, torch.int32)
         self.signature: Hashable = w1.stride(), w2.stride(), router_weight_on_input, self._dtypes
         self.backend = untuned or (self._marlin() if is_marlin(experts) else self._triton())
         if wrapper_source and not untuned:
@@ -59,7 +62,14 @@ class ExpertsLayer:
         weights, ids = select_experts(hidden, logits, self.shape.topk)
         return weights.to(self._dtypes[0]), ids.to(self._dtypes[1])
 
-    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    def run(
+        self,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        *,
+        as_served: bool = False,
+    ) -> torch.Tensor:
         output: torch.Tensor = self._local_kernel.apply(
             hidden_states=hidden,
             w1=self.w1,
@@ -165,6 +175,7 @@ class OpaqueLayer:
         self.shape = shape_of(module.moe_config, self._method.moe_quant_config)
         self.padded_hidden_size: int = module.moe_config.hidden_dim
         self.device, self.backend, self.slot = device, backend, Slot()
+        self.front = front_of(module.moe_config)
         self.local_expert_ids = local_expert_ids(self.shape, module.expert_map_manager.expert_map)
 
     def select(
@@ -173,9 +184,18 @@ class OpaqueLayer:
         if self._method.is_monolithic:
             config = self._module.moe_config
             return logits.to(config.router_logits_dtype or config.in_dtype), logits
-        return select_experts(hidden, logits, self.shape.topk)
+        weights, ids = select_experts(hidden, logits, self.shape.topk)
+        dtypes = self.front.routing_dtypes or (weights.dtype, ids.dtype)
+        return weights.to(dtypes[0]), ids.to(dtypes[1])
 
-    def run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    def run(
+        self,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        *,
+        as_served: bool = False,
+    ) -> torch.Tensor:
         output: torch.Tensor = (
             self._module.forward_monolithic(hidden, weights)
             if self._method.is_monolithic

@@ -6,6 +6,7 @@ from moe_autotune.engine.hookpoints import (
     WITHOUT_FILES,
     WITHOUT_MARLIN,
     WITHOUT_OFFLINE,
+    WITHOUT_OWN_KERNELS,
     HookPoints,
     Name,
 )
@@ -65,6 +66,31 @@ MARLIN = {
     "marlin_gemm": Name(f"{_MARLIN}:ops.moe_wna16_marlin_gemm", {"b_qweight": 2}),
 }
 """These names are checked only for a model that runs on Marlin."""
+KERNEL_ARGUMENTS = (
+    *("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "activation"),
+    *("global_num_experts", "expert_map", "apply_router_weight_on_input"),
+)
+FRONT = {
+    "kernel_apply": Name(
+        f"{_MOE}.modular_kernel:FusedMoEKernel.apply",
+        {name: place for place, name in enumerate(KERNEL_ARGUMENTS, 1)},
+    ),
+    "align": Name(
+        f"{_MOE}.moe_align_block_size:moe_align_block_size",
+        {"expert_map": 3, "ignore_invalid_experts": 5},
+    ),
+    "current_workspace": Name("vllm.v1.worker.workspace:current_workspace_manager"),
+    "workspace_id": Name(
+        "vllm.v1.worker.workspace:WorkspaceManager._get_workspace_id", since=(0, 35)
+    ),
+}
+"""These names are needed only by our own kernels."""
+TRITON_EXPERTS = f"{_TRITON}:TritonExperts"
+DEEP_GEMM_EXPERTS = f"{_MOE}.experts.triton_deep_gemm_moe:TritonOrDeepGemmExperts"
+HPC_EXPERTS = f"{_MOE}.hpc_moe:HPCExperts"
+CUTLASS_EXPERTS = f"{_MOE}.experts.flashinfer_cutlass_moe:FlashInferExperts"
+CUTEDSL_EXPERTS = f"{_MOE}.experts.flashinfer_cutedsl_sm90_moe:FlashInferCuteDSLSm90Experts"
+"""The backends whose weights our kernels can read. These are compared, and never imported."""
 FILES = {"config_file_name": Name(f"{_MOE}.fused_moe:get_config_file_name", {"block_shape": 3})}
 """This name is needed only to export winners."""
 CHOICE = {
@@ -91,6 +117,7 @@ OFFLINE = {
 """These names are needed only by `tune`."""
 
 _OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
+_OPTIONAL[WITHOUT_OWN_KERNELS] = FRONT
 _OPTIONAL["a stopped start counts as a crash"] = LAUNCHER
 POINTS = HookPoints("vLLM", (0, 30), SERVER, _OPTIONAL, unchecked=CHOICE)
 verify = POINTS.verify

@@ -42,6 +42,7 @@ class Kernel:
     fn, cache_key = staticmethod(_source), "source"
 
     def __init__(self):
+        self.__name__ = "gemm"
         self.loaded = {}
         self.device_caches = {0: (self.loaded,)}
         self.stalls = []
@@ -91,7 +92,7 @@ class Compilers:
 
     def give(self, candidate, build):
         """Make every variant of the candidate come out as this build."""
-        self.outcomes |= {variant(candidate, tokens): build for tokens in (1, 2, 16)}
+        self.outcomes |= {f"gemm {variant(candidate, tokens)}": build for tokens in (1, 2, 16)}
 
 
 class _Family(marlin.MarlinFamily):
@@ -120,6 +121,10 @@ class Compiled(Simulated):
         super().__init__(max_tokens)
         self.kernel, self.launches = Kernel(), []
         self.on_launch, self.is_wrong = on_launch, is_wrong
+
+    @property
+    def kernels(self):
+        return [self.kernel]
 
     @property
     def launched(self):

@@ -26,13 +26,8 @@ class Simulated:
     """An `Adapter`. It is no engine: the tests of those are in `tests/engine`."""
 
     environment = dataclasses.replace(ENVIRONMENT, device=INTERPRETER_DEVICE)
-    shape, limits, device, kernel, kernel_source = (
-        SHAPE,
-        H100,
-        torch.device("cpu"),
-        None,
-        "simulated",
-    )
+    shape, limits, device = SHAPE, H100, torch.device("cpu")
+    kernels, kernel_source, declined = (), "simulated", ""
     family = marlin.MarlinFamily(SHAPE, H100, has_tiles=False)
     num_layers, local_expert_ids = 1, range(16)
     skips_padding, why_untuned, runs_alone = True, "", True
@@ -46,6 +41,9 @@ class Simulated:
 
     def config_file(self):
         return ""
+
+    def fits(self, candidate, tokens):
+        return True
 
     def select(self, hidden, logits):
         return logits.topk(SHAPE.topk)

@@ -9,12 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_autotune.backends import backend_curve
-from moe_autotune.measure import runner
+from moe_autotune.families.own_names import DECODE, GROUPED
+from moe_autotune.kernels import decode_device, grouped_device
+from moe_autotune.measure import own_check, runner
 from moe_autotune.measure.check import Match
 from tests.dry import device
 
 _TRITON_KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
 _TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+_OWN_KNOBS = (
+    *("BM", "BN", "BK", "UNROLL", "SLOTS", "TILES", "ORDER", "GROUP", "SWAP", "STAGES"),
+    "num_warps",
+)
 _MARLIN_TILE = ("thread_k", "thread_n", "blocks_per_sm")
 _READ_EVERY_S = 0.1
 _SCRATCH_BYTES = 1 << 30
@@ -32,9 +38,18 @@ def gemm_ms(config: dict[str, Any], rows: int) -> float:
     return (0.05 + rows / 50_000) * (1 + 0.6 * luck)
 
 
+def own_gemm_ms(family: str, config: dict[str, Any], rows: int) -> float:
+    """At top-8, the decode kernel is made to win up to 4 tokens and the backend around 64."""
+    luck = 1 + 0.15 * random.Random(repr(sorted(config.items()))).random()
+    if family == DECODE:
+        return (0.01 + rows / 1500) * luck
+    return (0.035 + rows / 80_000) * luck * (3 if 360 < rows < 730 else 1)
+
+
 def stand_in(engine: str, note: Callable[..., None]) -> None:
     """`note` is told of each MoE GEMM that the device runs, and of each rule that is broken."""
     pass_the_output_check()
+    time_our_kernels()
     {"vllm": _in_vllm, "sglang": _in_sglang}[engine]()
     threading.Thread(target=_read_device, args=(note,), daemon=True).start()
 
@@ -47,6 +62,28 @@ def pass_the_output_check() -> None:
         return Match.SAME
 
     vars(runner)["compare_outputs"] = vars(backend_curve)["compare_outputs"] = compare
+    vars(own_check).update(compare_outputs=compare, match_of_errors=compare)
+
+
+@functools.cache
+def time_our_kernels() -> None:
+    for gemm in ("up", "down"):
+        _time_ours(getattr(decode_device, f"decode_{gemm}"), DECODE, gemm)
+        _time_ours(getattr(grouped_device, f"grouped_{gemm}"), GROUPED, gemm)
+
+
+def _time_ours(kernel: Any, family: str, gemm: str) -> None:
+    launch = kernel.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        config = {knob: given[knob] for knob in _OWN_KNOBS if knob in given}
+        rows = given["ids"].numel() if family == DECODE else given["pairs"]
+        label = {"gemm": gemm, "rows": rows, "config": config}
+        with device.launches_take(own_gemm_ms(family, config, rows), label):
+            return launch(*args, **kwargs)
+
+    kernel.run = run
 
 
 def _read_device(note: Callable[..., None]) -> None:

@@ -82,11 +82,15 @@ def start(
             raise AssertionError(log_file.read_text()[-8000:]) from error
     lines = (line.partition(log.PREFIX)[2] for line in log_file.read_text().splitlines())
     cache, decisions = read_cache(path), {}
-    for one in cache.read(Decision)[:1]:
-        served = served_next(cache, path, one.environment, one.shape, "default")
-        decisions = {t: d for t in range(1, MAX_TOKENS + 1) if (d := served.at(t))}
-        if one.winner.family == marlin.NAME:  # the cache does not say where Marlin's stock changes
-            decisions = {tokens: d for tokens, d in decisions.items() if tokens == d.tokens}
+    # Where one of our kernels has won, it serves in place of the backend.
+    for environment, shape in sorted(cache.scopes(Decision), key=lambda scope: scope[0].is_ours):
+        served = served_next(cache, path, environment, shape, "default")
+        for tokens in range(1, MAX_TOKENS + 1):
+            if (d := served.at(tokens)) and not (environment.is_ours and d.stock_won):
+                # The cache does not say where Marlin's stock changes.
+                decisions |= (
+                    {tokens: d} if d.stock.family != marlin.NAME or tokens == d.tokens else {}
+                )
     text = "\n".join(filter(None, lines))
     print(text)
     return Start(notes, benchmark.summarize(notes), text, cache, decisions)

@@ -20,6 +20,8 @@ from tests.engine.forks import in_fork
 
 ROOT = Path(__file__).parents[2]
 ON = {"MOE_AUTOTUNE": "1"}
+ENGINES_KERNELS = {"MOE_AUTOTUNE_KERNELS": "engine"}
+"""A start has this unless it says otherwise, as most tests are of the engine's own configs."""
 SAVED_S = 3
 """Long enough for a new token count to reach the cache."""
 
@@ -62,6 +64,13 @@ class Start:
                 key = launch["tokens"], launch["gemm"]
                 configs.setdefault(key, set()).add(Config(launch["config"]))
         return configs
+
+    def kernels_served(self, rank=0):
+        """By token count: `decode`, `grouped`, or `backend` for the engine's two GEMMs."""
+        kernels = {}
+        for tokens, gemm in self.launched(rank=rank):
+            kernels.setdefault(tokens, set()).add("backend" if gemm in ("up", "down") else gemm)
+        return {tokens: " ".join(names) for tokens, names in kernels.items()}
 
     def assert_serves_its_winners(self, rank=0):
         served = self.launched(rank=rank)
@@ -109,7 +118,7 @@ def start(
     def serve():
         # The budget is long, so that a slow machine changes no result.
         os.environ.update({"MOE_AUTOTUNE_CACHE": str(cache), "MOE_AUTOTUNE_BUDGET": "600"})
-        os.environ.update(variables)
+        os.environ.update(ENGINES_KERNELS | dict(variables))
         watch.use_virtual_clock()
         watch.watch_kernels(watch.record_in(notes), faults)
         handler = logging.FileHandler(notes / "warnings.log")

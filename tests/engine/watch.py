@@ -11,6 +11,9 @@ import zlib
 import torch.distributed as dist
 
 from moe_autotune.engine.group import LayerGroup
+from moe_autotune.engine.own_group import OwnGroup
+from moe_autotune.families import own_names
+from moe_autotune.kernels import decode, grouped
 from moe_autotune.measure import latency, timers
 from moe_autotune.records import Config
 from tests.engine.engine import NAME, driver
@@ -20,12 +23,17 @@ TRITONS_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 _timing = []
 
 
+def own_ms(family, tokens):
+    """Against stock's 10, the decode kernel wins up to 4 tokens and the grouped one up to 8."""
+    return 2 * tokens if family == own_names.DECODE else 5 if tokens <= 8 else 20
+
+
 def use_virtual_clock():
     """On this device stock is the slowest, and every run has the same winners.
 
     A launch that is only being timed is recorded and not interpreted, as nothing reads its output.
     """
-    clock, run = [0.0], LayerGroup.run
+    clock, run, run_ours = [0.0], LayerGroup.run, OwnGroup.run
 
     def stopwatch(work):
         start, _timing[:] = clock[0], [work]
@@ -40,7 +48,13 @@ def use_virtual_clock():
         clock[0] += 10 if is_stock else 1 + zlib.crc32(repr(candidate).encode()) % 8
         return run(group, candidate, layer, hidden, *routing)
 
-    LayerGroup.run = timed
+    def ours_timed(group, candidate, layer, hidden, *routing, **options):
+        if candidate.family in own_names.NAMES:
+            luck = zlib.crc32(repr(candidate).encode()) % 8 / 100
+            clock[0] += own_ms(candidate.family, len(hidden)) + luck
+        return run_ours(group, candidate, layer, hidden, *routing, **options)
+
+    LayerGroup.run, OwnGroup.run = timed, ours_timed
     timers.ClockTimer.prepare = lambda timer, work: functools.partial(stopwatch, work)
     return clock
 
@@ -74,9 +88,20 @@ def watch_kernels(record, faults=()):
 
         kernel.run = run
 
+    def watch_ours(module, name):
+        launch = module.run
+
+        def run(experts, up, down, hidden, *rest, **options):
+            record({"tokens": len(hidden), "gemm": name, "config": up, "timed": bool(_timing)})
+            return None if _timing else launch(experts, up, down, hidden, *rest, **options)
+
+        module.run = run
+
     tokens = []
     for kernel in driver.KERNELS:
         watch(kernel)
+    watch_ours(decode, own_names.DECODE)
+    watch_ours(grouped, own_names.GROUPED)
 
 
 def _loads(given):

@@ -94,7 +94,7 @@ def test_every_marlin_tile_computes_what_float32_does(monkeypatch, end_of_rehear
 def test_a_tma_config_computes_what_float32_does(shape, monkeypatch, end_of_rehearsal):
     """With padding too, since this path leaves rows between the GEMMs unwritten."""
     group = build_with_tma(shape)
-    by_tma = record_calls(monkeypatch, group.kernel, "run", takes_input_by_tma)
+    by_tma = record_calls(monkeypatch, group.backend.kernel, "run", takes_input_by_tma)
     errors = errors_of(group, [TMA], [(48, 0), (MAX_TOKENS, 0), (MAX_TOKENS, 100)])
     assert by_tma == [False, True] * len(errors), "only the down GEMM reads its input that way"
     end_of_rehearsal()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from moe_autotune.commands.names import is_spelled_out, named, versions_named
 from moe_autotune.devices import is_name_for
 from moe_autotune.families import triton_knobs
+from moe_autotune.families.own_names import is_own_source
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.formats.latency import (
     WITH_SHARED,
@@ -83,7 +84,11 @@ def of_cache(cache: Cache, only: str) -> Iterator[Point]:
     chosen = [m for m in measurements(cache) if not kind or m.tuned == (kind == "tuned")]
     # Tuned curves come first, so that they win where two backends were measured on one shape.
     tuned = set(latency_rows(m for m in chosen if m.tuned))
-    rows = sorted(latency_rows(chosen), key=lambda row: row not in tuned)
+    # Of those, our own kernels' come first, as they serve wherever they have a row.
+    rows = sorted(
+        latency_rows(chosen),
+        key=lambda row: (row not in tuned, not is_own_source(row.kernel_source)),
+    )
     return of_rows(rows, only, kind, tuned)
 
 
