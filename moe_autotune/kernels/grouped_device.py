@@ -228,7 +228,8 @@ def grouped_sum(
     for slot in tl.static_range(TOPK):
         pair = token * TOPK + slot
         expert = local_expert(ids, expert_map, pair, True, 0, IDS)
-        live = (expert >= 0) & (n < HIDDEN)
+        # The interpreter of Triton 3.9 cannot broadcast the result of comparing two scalars.
+        live = (tl.full((BN,), expert, tl.int64) >= 0) & (n < HIDDEN)
         part = tl.load(parts + pair * HIDDEN + n, live, 0.0).to(tl.float32)
         weight = tl.load(weights + pair, expert >= 0, 0.0).to(tl.float32)
         total += part * weight if WEIGHS_PARTS else part

@@ -11,8 +11,14 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16, unquant
-from sglang.srt.runtime_context import SpawnRanks, get_flags, publish
+from sglang.srt.layers.quantization import (
+    QUANTIZATION_METHODS,
+    fp8,
+    marlin_utils,
+    moe_wna16,
+    unquant,
+)
+from sglang.srt.runtime_context import SpawnRanks, get_flags, override_platform, publish
 from sglang.srt.server_args import ServerArgs
 
 from moe_autotune.engine.group import group_layers
@@ -53,11 +59,15 @@ class Model:
         return layer
 
     def add_on(self, backend, on_triton, quantization, **options):
-        """Returns a layer that SGLang has loaded for the backend, with the weights of `on_triton`."""
+        """Returns a layer into which SGLang has loaded the weights of `on_triton`."""
         if backend == FUSED:
             os.environ[FUSED], unquant._is_cuda = "1", True
         else:
             get_flags().moe.runner_backend = moe_utils.MoeRunnerBackend(backend)
+            torch.cuda.get_device_capability = lambda *device: (9, 0)
+            fp8.cutlass_fp8_supported = lambda: True
+            self._hopper = override_platform(is_sm90=True)
+            self._hopper.__enter__()
         layer = self._build(quantization, **options)
         for name, held in layer.named_parameters():
             for expert, values in enumerate(getattr(on_triton, name)):

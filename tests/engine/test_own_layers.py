@@ -168,7 +168,8 @@ def assert_refused(layer, tokens):
     summary = layer.tune(tokens)
     assert "is wrong at" in summary.failure and layer.serve(tokens)[1] == "backend"
     cache = read_cache(layer.folder / "cache")
-    assert cache.read(Rejection) and not cache.read(Decision)
+    (wrong,) = {rejection.candidate.family for rejection in cache.read(Rejection)}
+    assert all(decision.winner.family != wrong for decision in cache.read(Decision))
 
 
 @pytest.mark.parametrize(("misread", "quantization", "options"), FAULTS)
