@@ -1,4 +1,4 @@
-"""The cache file that the release c6a55e2 wrote opens whole, and serves what it did there."""
+"""The cache files that earlier releases wrote open whole, and serve what they did there."""
 
 import shutil
 from dataclasses import replace
@@ -10,10 +10,13 @@ from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.families import marlin
 from moe_autotune.policy.bans import banned
+from moe_autotune.policy.tables import ranges_of
+from moe_autotune.records import Table
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.tables import TABLES
+from tests.core.release import tables
 from tests.core.simulated import SHAPE, Simulated, use_clock
 from tests.forecasts import choice_for
 
@@ -25,6 +28,7 @@ RECORDS = {
     **{"BackendCurve": 3, "TunedTactic": 1, "LiftedBan": 1, "Ban": 2},
 }
 """How many records of each kind that release reads from the file."""
+FROM_AN_H100 = GOLDEN.with_name("cbd8170.msgpack")
 
 
 class Chat(Simulated):
@@ -54,3 +58,13 @@ def test_its_backend_race_still_leads_to_its_choice():
     assert choice_for(Cache(race), race, "no traffic").chosen.curve.backend == "triton"
     # The file also shows that the default's own search was cut short.
     assert choice_for(cache, race, "no traffic").standings[-1].objection == DEFAULT_UNTUNED
+
+
+def test_the_cache_that_cbd8170_wrote_on_an_h100_opens_whole_and_survives_a_save(cache, caplog):
+    shutil.copy(FROM_AN_H100, cache)
+    golden = update_cache(cache, Cache())
+    counts = {kind.__name__: count for kind in TABLES if (count := len(golden.read(kind)))}
+    assert counts == {"Decision": 54, "Measurement": 144, "Table": 3, "Start": 3, "StockRange": 27}
+    assert all(ranges_of(table, golden) for table in golden.read(Table))
+    assert golden.first_problem() == caplog.text == ""
+    assert tables(cache).items() >= tables(FROM_AN_H100).items()
