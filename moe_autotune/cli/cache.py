@@ -41,7 +41,7 @@ def prune(
 ) -> None:
     """Drop what was measured on engine versions that are no longer used.
 
-    The versions that a server or `tune` has used last are kept, even if they are not the newest.
+    The versions that a server or `tune` has used last are kept, and so is every newer one.
     Bans stay, and so do the latest results of every layer that still has traffic.
     """
     path, contents = existing_cache(cache, any_size=True)

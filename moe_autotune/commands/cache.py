@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from moe_autotune.commands.names import named
 from moe_autotune.commands.show import subject_name
 from moe_autotune.errors import AutotuneError, CacheError, describe
@@ -61,7 +63,7 @@ class ServedTable:
 
 
 def prune(cache: Cache, versions: int) -> Pruned:
-    """Keep each engine and device's `versions` last used versions.
+    """Keep each engine and device's `versions` last used versions, and all that are newer.
 
     A shape that still has traffic also keeps the last version that has each kind of its results.
     """
@@ -97,6 +99,7 @@ def prune(cache: Cache, versions: int) -> Pruned:
 def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
     """Returns the environments of the `versions` last used versions of each engine and device.
 
+    A version stays too unless it is older than all of those, since an old server may start last.
     A date that cannot be right is passed over. A version with no other stays, and takes no place.
     """
     used: dict[Environment, float] = defaultdict(float)
@@ -107,7 +110,24 @@ def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
     recent: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for environment in sorted(filter(used.get, used), key=used.__getitem__, reverse=True):
         recent[environment.engine, environment.device][environment.engine_version] = None
-    return {e for e in used if e.engine_version not in list(recent[e.engine, e.device])[versions:]}
+
+    def is_outdated(environment: Environment) -> bool:
+        version, by_use = (
+            environment.engine_version,
+            [*recent[environment.engine, environment.device]],
+        )
+        kept, others = by_use[:versions], by_use[versions:]
+        return version in others and all(_is_older(version, each) for each in kept)
+
+    return {environment for environment in used if not is_outdated(environment)}
+
+
+def _is_older(version: str, other: str) -> bool:
+    """Returns False if either is no version number, as their order is then unknown."""
+    try:
+        return Version(version) < Version(other)
+    except InvalidVersion:
+        return False
 
 
 def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:

@@ -140,7 +140,7 @@ def test_a_merge_with_a_bad_file_changes_nothing(run, cache, tmp_path):
 
 
 def test_prune_keeps_the_previous_version_other_devices_and_bans(run, cache):
-    old, previous, latest = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in "912")
+    old, previous, latest = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in "021")
     kept = [decision(environment=e, at=NOW + i) for i, e in enumerate((previous, latest, on("B")))]
     dropped = decision(environment=old, at=NOW - 1, winner=candidate(n=32))
     ban = Ban(old, MIXTRAL, candidate(n=16), NOW)

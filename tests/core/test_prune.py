@@ -68,7 +68,9 @@ def test_a_model_that_serves_on_another_backend_keeps_its_race(run, cache):
 def test_a_cache_past_the_size_limit_can_still_be_pruned(run, cache, monkeypatch):
     records = [measurement(tokens, environment=V1) for tokens in range(1, 100)]
     monkeypatch.setattr(file, "MAX_BYTES", 5000)
-    assert "cache prune" in run("show", records=[*records, decision(at=NOW + 1)]).error
+    assert (
+        "cache prune" in run("show", records=[*records, decision(environment=V2, at=NOW + 1)]).error
+    )
     assert not run(*PRUNE).error and not run("show").error
 
 
@@ -79,3 +81,22 @@ def test_a_wrong_clock_drops_no_version_in_use(run, cache, wrong_at):
     records += [decision(environment=new, at=NOW + 1), decision(environment=undated, at=wrong_at)]
     assert not run("cache", "prune", "--keep-versions", 1, records=records).error
     assert {d.environment for d in read_cache(cache).read(Decision)} == {new, undated}
+
+
+@pytest.mark.parametrize(
+    ("by_last_use", "keep", "left"),
+    [
+        ("0.8.0 0.10.0 0.9.0", 1, "0.10.0 0.9.0"),
+        ("0.36.0 0.36.0rc1 0.36.0.post1+cu130 0.36.0rc2", 1, "0.36.0 0.36.0.post1+cu130 0.36.0rc2"),
+        ("0.33.0 0.35.0 0.34.0 0.36.0", 2, "0.35.0 0.34.0 0.36.0"),
+        ("nightly 0.35.0 0.36.0", 1, "nightly 0.36.0"),
+    ],
+)
+def test_an_old_server_that_has_started_last_costs_no_newer_version(
+    run, cache, by_last_use, keep, left
+):
+    places = (dataclasses.replace(ENVIRONMENT, engine_version=v) for v in by_last_use.split())
+    records = [decision(environment=each, at=NOW + i) for i, each in enumerate(places)]
+    assert not run("cache", "prune", "--keep-versions", keep, records=records).error
+    kept = {each.environment.engine_version for each in read_cache(cache).read(Decision)}
+    assert kept == set(left.split())
