@@ -136,6 +136,19 @@ class Cache:
         del self._tables[TABLES[kind][0]]
         return records
 
+    def only_bans(self) -> Cache:
+        """Returns the bans and their lifts, with the shared values that they name."""
+        bans = Cache()
+        for name in self._tables.keys() & {REJECTIONS, LIFTS}:
+            for key, plain in self._table(name).items():
+                if name == LIFTS or is_ban(plain):
+                    bans._put(name, key, plain)
+                    named = {value for value in plain.values() if type(value) is str}
+                    for shared in SHARED.values():
+                        for each in named & self._table(shared).keys():
+                            bans._put(shared, each, self._table(shared)[each])
+        return bans
+
     def covers(self, other: Cache) -> bool:
         """Whether this cache has each of the other's records, or one that replaces it."""
         return all(

@@ -12,12 +12,13 @@ from pathlib import Path
 
 from moe_autotune import log
 from moe_autotune.deadline import call_within
-from moe_autotune.errors import CacheError, DamagedCacheError
-from moe_autotune.records import RETENTION_S
+from moe_autotune.errors import CacheError, DamagedCacheError, describe
+from moe_autotune.records import RETENTION_S, Ban
+from moe_autotune.store import bans
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.envelope import has_header
 from moe_autotune.store.lock import locked, open_lock
-from moe_autotune.store.sharing import copy_permissions, make_folders, share
+from moe_autotune.store.sharing import copy_permissions, make_folders, share, share_folder
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 5.0
@@ -30,10 +31,17 @@ _STALE_HANDLE_TRIES = 4
 
 
 def read_cache(path: Path, *, any_size: bool = False) -> Cache:
-    """A missing or empty file is an empty cache. Changes nothing on disk.
+    """A missing or empty file is a cache with no more than its bans. Changes nothing on disk.
 
     Only a file with our header raises DamagedCacheError. Any other is somebody else's.
     """
+    cache = read_alone(path, any_size=any_size)
+    cache.merge(_bans_in(bans.copy_of(path)))
+    return cache
+
+
+def read_alone(path: Path, *, any_size: bool = False) -> Cache:
+    """As `read_cache`, but without the copy of its bans."""
     try:
         data = _read_bytes(path, any_size=any_size)
         try:
@@ -118,6 +126,36 @@ def changing(path: Path, *, any_size: bool = False, patience: float = 1) -> Iter
         if is_new:
             with real.open("rb") as file:
                 share(file.fileno(), real)
+        _copy_bans(cache, real)
+
+
+def _bans_in(path: Path) -> Cache:
+    """Returns the bans that a file holds, even if it is damaged, and none if it cannot be read."""
+    try:
+        data = _read_bytes(path, any_size=False)
+    except (OSError, CacheError):
+        return Cache()
+    try:
+        return Cache.from_bytes(data).only_bans()
+    except CacheError:
+        return Cache(bans.salvaged(data))
+
+
+def _copy_bans(cache: Cache, real: Path) -> None:
+    """The cache itself has been saved by now, so a failure here is only a warning."""
+    path = bans.copy_of(real)
+    try:
+        if not (held := cache.only_bans()).size():
+            return
+        data = held.to_bytes()
+        with contextlib.suppress(OSError):
+            if _read_bytes(path, any_size=False) == data:
+                return
+        make_folders(path.parent)
+        share_folder(path.parent, real)
+        replace_file(path, data, like=real)
+    except (OSError, CacheError) as error:
+        log.warn_once(f"cannot copy the cache's bans to {path}: {describe(error)}")
 
 
 @contextlib.contextmanager
@@ -175,10 +213,22 @@ def _set_aside(path: Path) -> Cache:
                     f"{error}; it changed in the last {QUIET_S // 60} minutes, so it is left "
                     "alone in case it is still being copied"
                 ) from error
-            aside = real.rename(f"{real}.damaged-{uuid.uuid4().hex[:8]}")
-            replace_file(real, Cache().to_bytes(), like=aside)
-            log.warn_once(f"{error}; moved it to {aside.name} and began a new one")
-            return Cache()
+            cache, copied = _bans_in(real), _bans_in(bans.copy_of(real))
+            cache.merge(copied)
+            aside = Path(f"{real}.damaged-{uuid.uuid4().hex[:8]}")
+            # A rename would leave a moment in which another replica finds no file, and no bans.
+            try:
+                aside.hardlink_to(real)
+            except OSError:
+                replace_file(aside, real.read_bytes(), like=real)
+            replace_file(real, cache.to_bytes())
+            _copy_bans(cache, real)
+            doubt = "" if copied.size() else "; make any other ban again"
+            log.warn_once(
+                f"{error}; moved it to {aside.name} and began a new one, "
+                f"which keeps {len(cache.read(Ban))} bans{doubt}"
+            )
+            return cache
 
 
 def replace_file(path: Path, data: bytes, like: Path | None = None) -> None:

@@ -22,7 +22,7 @@ from moe_autotune.deadline import Pace
 from moe_autotune.errors import CacheError
 from moe_autotune.records import DAY_S, RETENTION_S, Routing, StepCount, Traffic
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import PATIENT, changing, read_cache, replace_file, verify_writable
+from moe_autotune.store.file import PATIENT, changing, read_alone, replace_file, verify_writable
 from moe_autotune.store.lock import try_lock
 from moe_autotune.store.sharing import make_folders, open_for_all, share, share_folder
 
@@ -49,7 +49,7 @@ class Spool:
         for day, writer in sorted({(record.day, record.writer) for record in records}):
             path, totals = self._file_of(day, writer), Cache()
             with contextlib.suppress(CacheError):
-                totals = read_cache(path)
+                totals = read_alone(path)
             totals.add(each for each in records if (each.day, each.writer) == (day, writer))
             make_folders(path.parent)
             for folder in (self._folder, path.parent):
@@ -110,7 +110,7 @@ def _sums_of(files: Sequence[Path], writer: str) -> Iterator[Counted]:
     alike: dict[object, list[Counted]] = defaultdict(list)
     for file in files:
         with contextlib.suppress(CacheError):
-            totals = read_cache(file)
+            totals = read_alone(file)
             for traffic in totals.read(Traffic):
                 alike[traffic.shape, traffic.name].append(traffic)
             for routing in totals.read(Routing):
