@@ -9,6 +9,7 @@ import logging
 import pickle
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -71,10 +72,16 @@ def main() -> None:
             why = _why_no_race(built) if may_skip else ""
             result = NoRace(why) if why else _try_backend(task, built, folder / _OUTPUTS)
     except Exception as error:  # noqa: BLE001 - a backend can fail in any way
+        traceback.print_exc()
         # An engine's refusal says more than our advice on how to build the model.
-        is_refusal = task.earlier and isinstance(error, AutotuneError) and error.__cause__
-        result = describe(error.__cause__ or error) if is_refusal else describe(error)
+        is_refusal = task.earlier and isinstance(error, AutotuneError)
+        result = _in_full((error.__cause__ or error) if is_refusal else error)
     (folder / OUTCOME).write_bytes(pickle.dumps(result))
+
+
+def _in_full(error: BaseException) -> str:
+    """The first line of an engine's error often says only that there is one."""
+    return " ".join([describe(error), *str(error).strip().partition("\n")[2].split()])
 
 
 def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import pickle
+import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,15 +18,18 @@ from typing import NamedTuple
 from moe_autotune import log
 from moe_autotune.backends import flashinfer
 from moe_autotune.backends.ahead import Job
-from moe_autotune.backends.rule import against_untuned_default
+from moe_autotune.backends.forecast import BackendRace, backend_races
+from moe_autotune.backends.rule import DEFAULT_UNTUNED, against_untuned_default, has_times
+from moe_autotune.backends.succession import sound_backends, subject_of, would_erase
 from moe_autotune.backends.trial import OUTCOME, TASK, NoRace, Outcome, Task
 from moe_autotune.deadline import Deadline
-from moe_autotune.errors import UnsupportedError, describe
+from moe_autotune.errors import UnsupportedError
 from moe_autotune.records import DAY_S, DEFAULT_BACKEND, BackendCurve, PendingCurve, after
 from moe_autotune.server import Progress
 from moe_autotune.session import in_own_session, members
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.file import PATIENT, read_cache, update_cache
+from moe_autotune.store.file import PATIENT, changing, read_cache, replace_file, update_cache
+from moe_autotune.store.sharing import make_folders, share_folder
 
 COMMAND = [sys.executable, "-P", "-m", "moe_autotune.backends.trial"]
 LEAST_BUILD_S = 600.0
@@ -36,20 +42,32 @@ _DEFAULTS_SHARE = 0.3
 _POLL_S, _TICK_S = 0.2, 0.001
 _RESUMABLE_S = 7 * DAY_S
 _COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus"}
+_KILLS = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
+"""The exit codes of a trial that was ended from outside, as by the OOM killer."""
+_MOST_STORED_CHARACTERS = 2000
+"""The log has an error whole. The cache is spared the pages that a compiler's error can fill."""
 _STAGE = "trying backends"
 
 
 class Raced(NamedTuple):
-    """The outcome of a backend race, which has been saved."""
+    """The backend race that the cache now holds. It is the earlier one if this was not whole."""
 
-    curves: list[BackendCurve]
+    curves: BackendRace
     """The default's curve, and then one for each rival that is another kernel."""
     unfinished: dict[str, int]
-    """By backend, how many buckets and latency rows are left. One that is not built has 1."""
+    """By backend, how many buckets and latency rows its own tuning has left."""
+    unjudged: set[str]
+    """The backends on which this run owes a verdict."""
 
 
-class _StillBuildingError(UnsupportedError):
-    """A trial ran out of time while it compiled, which says nothing about the backend."""
+class _Failure(NamedTuple):
+    """Why a trial has no outcome."""
+
+    problem: str
+    where: str
+    """Says where its log is. A path is of no use on another host, so it is not stored."""
+    was_cut_off: bool = False
+    """It was killed or was still compiling, which says nothing about the backend."""
 
 
 def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
@@ -59,9 +77,13 @@ def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
         first = _trial(Path(name), job, DEFAULT_BACKEND, [], _DEFAULTS_SHARE * budget.left_s)
         if isinstance(first, NoRace):
             return first
-        if isinstance(first, str):
-            raise UnsupportedError(f"the engine's own backend could not be timed: {first}")
-        began, pending = _earlier_runs(read_cache(path), first.curve)
+        if isinstance(first, _Failure):
+            raise UnsupportedError(
+                f"the engine's own backend could not be timed: {first.problem}; {first.where}"
+            )
+        began, pending = _earlier_runs(cache := read_cache(path), first.curve)
+        has_raced, unjudged = sound_backends(_saved_race(cache, first.curve)), set[str]()
+        pending = {b: o for b, o in pending.items() if has_times(o.curve) or b not in has_raced}
         curves, rivals, unfinished = (
             [first.curve],
             first.rivals,
@@ -79,16 +101,19 @@ def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
             share_s = max(least_s, budget.left_s / (len(rivals) - done))
             if rival in pending:
                 log.info(f"taking the curve of {rival} from the run that was not finished")
-            try:
-                outcome = pending.get(rival) or _trial(Path(name), job, rival, curves, share_s)
-            except _StillBuildingError as error:
-                log.warn_once(describe(error))
-                unfinished[rival] = 1
-                continue
+            outcome = pending.get(rival) or _trial(Path(name), job, rival, curves, share_s)
             assert not isinstance(outcome, NoRace)
-            if isinstance(outcome, str):
-                log.info(f"{rival} loses, because {outcome}")
-                outcome = Outcome(_lost(first.curve, rival, outcome))
+            if isinstance(outcome, _Failure):
+                why = f"because {outcome.problem}; {outcome.where}"
+                lost = _lost(first.curve, rival, outcome.problem)
+                # A backend that has raced on these versions may have met a full disk or a busy GPU.
+                if outcome.was_cut_off or rival in has_raced:
+                    log.warn_once(f"{rival} has not raced, {why}")
+                    curves.append(lost)
+                    unjudged.add(rival)
+                    continue
+                log.info(f"{rival} loses, {why}")
+                outcome = Outcome(lost)
             if outcome.same_as:
                 kernel = outcome.curve.kernel
                 log.info(f"leaving out {rival}, for which the engine runs {kernel} too")
@@ -100,21 +125,32 @@ def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
                 update_cache(path, Cache([kept]), PATIENT)
         progress(_STAGE, 1 + len(rivals), 1 + len(rivals))
     # A race that is dated after the pending curves puts an end to them.
-    at = began if any(unfinished.values()) else began + 2 * _TICK_S
+    at = began if unjudged or any(unfinished.values()) else began + 2 * _TICK_S
     curves = [dataclasses.replace(curve, at=at) for curve in curves]
     curves = curves if first.is_tuned else [*map(against_untuned_default, curves)]
-    update_cache(path, Cache(curves), PATIENT)
-    return Raced(curves, unfinished)
+    unjudged |= {curve.backend for curve in curves if curve.problem == DEFAULT_UNTUNED}
+    return Raced(_save(path, curves), unfinished, unjudged)
+
+
+def _save(path: Path, race: BackendRace) -> BackendRace:
+    """Returns the race that the cache then holds."""
+    with changing(path, patience=PATIENT) as cache:
+        if would_erase(race, earlier := _saved_race(cache, race[0])):
+            log.warn_once("this race is not whole, so the cache keeps the earlier one")
+            return earlier
+        cache.add(race)
+    return race
+
+
+def _saved_race(cache: Cache, default: BackendCurve) -> BackendRace:
+    return next((r for r in backend_races(cache) if subject_of(r[0]) == subject_of(default)), [])
 
 
 def _earlier_runs(cache: Cache, default: BackendCurve) -> tuple[float, dict[str, Outcome]]:
     """Returns a date that is after every earlier run's, and the outcomes that they have left."""
 
     def own(kind: type[BackendCurve]) -> list[BackendCurve]:
-        key = default.checkpoint, default.libraries
-        return [
-            c for c in cache.read(kind, default.environment) if (c.checkpoint, c.libraries) == key
-        ]
+        return [curve for curve in cache.read(kind) if subject_of(curve) == subject_of(default)]
 
     finished, pending = [curve.at for curve in own(BackendCurve)], own(PendingCurve)
     since = max([time.time() - _RESUMABLE_S, *finished])
@@ -126,8 +162,7 @@ def _earlier_runs(cache: Cache, default: BackendCurve) -> tuple[float, dict[str,
 
 def _trial(
     folder: Path, job: Job, backend: str, earlier: list[BackendCurve], share_s: float
-) -> Outcome | NoRace | str:
-    """Returns the outcome, or why there is none."""
+) -> Outcome | NoRace | _Failure:
     log.info(f"trying the backend {backend}")
     limit_s = share_s + max(share_s, LEAST_BUILD_S)
     job = dataclasses.replace(
@@ -137,25 +172,48 @@ def _trial(
     )
     (folder / TASK).write_bytes(pickle.dumps(Task(job, earlier)))
     (folder / OUTCOME).unlink(missing_ok=True)
-    deadline, last_line, output = Deadline.after(limit_s), "", folder / "output.log"
+    deadline, output = Deadline.after(limit_s), folder / "output.log"
     with in_own_session([*COMMAND, str(folder)], output) as process:
         for line in _lines(process, output, deadline):
-            last_line = line.strip() or last_line
             if line.startswith(log.PREFIX):
                 log.info(line.removeprefix(log.PREFIX))
         code, running = process.poll(), members(process.pid).values()
     with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
         result: Outcome | NoRace | str = pickle.loads((folder / OUTCOME).read_bytes())
-        return textwrap.shorten(result, 300) if isinstance(result, str) else result
+        return _Failure(result, _keep_log(output, job)) if isinstance(result, str) else result
+    where = _keep_log(output, job)
     if code is None and _COMPILERS.intersection(running):
-        raise _StillBuildingError(
-            f"{backend} was still building its kernels after {limit_s:.0f} s, so it has not raced",
-            fix="the same command goes on with the build, and a larger --budget gives it longer",
+        return _Failure(
+            f"it was still building its kernels after {limit_s:.0f} s",
+            f"the same command goes on with the build, and --budget gives it longer; {where}",
+            was_cut_off=True,
         )
     if code is None:
-        return f"it did not finish in {limit_s:.0f} s"
+        return _Failure(f"it did not finish in {limit_s:.0f} s", where)
+    if code in _KILLS:
+        hint = ", as when the host runs out of memory" if code == -signal.SIGKILL else ""
+        return _Failure(f"it was killed by signal {-code}{hint}", where, was_cut_off=True)
     ending = f"signal {-code}" if code < 0 else f"exit code {code}"
-    return textwrap.shorten(f"it crashed with {ending}; its last line was: {last_line}", 300)
+    last_line = output.read_text(errors="replace").strip().rpartition("\n")[2].strip()
+    return _Failure(f"it crashed with {ending}; its last line was: {last_line}", where)
+
+
+def _keep_log(output: Path, job: Job) -> str:
+    """Copy a trial's log beside the cache, where it outlives a pod, and say where it is.
+
+    It replaces the last log of this command and backend, so retries do not fill the disk.
+    """
+    cache, target = job.settings.cache.resolve(), job.target
+    digest = hashlib.sha256(ascii(target).encode()).hexdigest()[:8]
+    name = re.sub(r"\W", "_", target.moe_backend)
+    path = Path(f"{cache}.trials", f"{name}-{digest}.log")
+    try:
+        make_folders(path.parent)
+        share_folder(path.parent, cache)
+        replace_file(path, output.read_bytes())
+    except OSError as error:
+        return f"its log could not be kept in {path.parent}: {error.strerror}"
+    return f"its log is {path}"
 
 
 def _lines(process: "subprocess.Popen[bytes]", output: Path, deadline: Deadline) -> Iterator[str]:
@@ -169,4 +227,5 @@ def _lines(process: "subprocess.Popen[bytes]", output: Path, deadline: Deadline)
 
 def _lost(default: BackendCurve, backend: str, problem: str) -> BackendCurve:
     race = default.environment, default.shape, default.checkpoint, default.libraries
-    return BackendCurve(*race, backend, default.at, problem)
+    stored = textwrap.shorten(problem, _MOST_STORED_CHARACTERS)
+    return BackendCurve(*race, backend, default.at, stored)

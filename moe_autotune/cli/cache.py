@@ -27,10 +27,9 @@ app = typer.Typer(
 @app.command()
 def merge(files: list[Path], cache: CacheOption = None) -> None:
     """Add the records of other caches to this one, which need not exist yet."""
-    path, changes = cache_path(cache), Cache()
-    for file in files:
-        changes.merge(existing_cache(file)[1])
-    say(f"{path} now holds {update_cache(path, changes).size()} records")
+    path = cache_path(cache)
+    merged = command.merge(path, (existing_cache(file)[1] for file in files))
+    say(f"{path} now holds {merged.size()} records")
 
 
 @app.command()

@@ -9,6 +9,8 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from moe_autotune.backends.forecast import backend_races
+from moe_autotune.backends.succession import reinstated
 from moe_autotune.commands.names import named
 from moe_autotune.commands.show import subject_name
 from moe_autotune.errors import AutotuneError, CacheError, describe
@@ -17,6 +19,7 @@ from moe_autotune.policy.tables import ranges_of, winner_ids
 from moe_autotune.policy.traffic import fade
 from moe_autotune.records import (
     DAY_S,
+    RETENTION_S,
     BackendCurve,
     Ban,
     Candidate,
@@ -34,6 +37,7 @@ from moe_autotune.records import (
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.codec import Plain, id_of, short_id
 from moe_autotune.store.deaths import Deaths, Subject
+from moe_autotune.store.file import changing
 from moe_autotune.store.tables import is_ban
 
 _SHORTEST_ID = 4
@@ -60,6 +64,20 @@ class ServedTable:
     """The ids of its winners."""
     problem: str
     """Why a server that is pinned to it would not serve it whole, or ""."""
+
+
+def merge(path: Path, others: Iterable[Cache]) -> Cache:
+    """Returns what the file then holds. A backend race that is not whole erases no earlier one."""
+    changes, races = Cache(), []
+    for other in others:
+        races += backend_races(other)
+        changes.merge(other)
+    changes.trim(time.time() - RETENTION_S)
+    with changing(path) as cache:
+        races += backend_races(cache)
+        cache.merge(changes)
+        cache.add(reinstated(races))
+    return cache
 
 
 def prune(cache: Cache, versions: int) -> Pruned:

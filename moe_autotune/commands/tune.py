@@ -11,7 +11,7 @@ from typing import Any
 from moe_autotune import log
 from moe_autotune.backends import ahead
 from moe_autotune.backends.forecast import choice_for
-from moe_autotune.backends.rule import DEFAULT_UNTUNED, Choice, Standing
+from moe_autotune.backends.rule import Choice, Standing
 from moe_autotune.backends.trial import NoRace
 from moe_autotune.backends.trials import Raced, race_backends
 from moe_autotune.deadline import Deadline
@@ -111,7 +111,7 @@ def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
         return _tune_one_backend(job, progress)
 
     chosen, left = _choice(job, raced).chosen.curve, dict(raced.unfinished)
-    if left[chosen.backend] and not budget.passed:
+    if left.get(chosen.backend) and not budget.passed:
         shared = bool(chosen.shape.fused_shared) or chosen.backend == DEFAULT_BACKEND
         target = job.target._replace(moe_backend=chosen.backend, fuse_shared=shared)
         settings = dataclasses.replace(job.settings, budget_s=budget.left_s)
@@ -122,8 +122,7 @@ def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
     # What is left of a loser's own tuning matters to no server.
     losers = {curve.backend for curve in raced.curves} - {chosen.backend}
     unfinished = sum(count for backend, count in left.items() if backend not in losers)
-    unjudged = sum(curve.problem == DEFAULT_UNTUNED for curve in raced.curves)
-    return [_of_race(job, raced, unfinished + unjudged)]
+    return [_of_race(job, raced, unfinished)]
 
 
 def _tune_one_backend(job: ahead.Job, progress: Progress) -> list[Tuned]:
@@ -144,7 +143,7 @@ def _choice(job: ahead.Job, raced: Raced) -> Choice:
 def _of_race(job: ahead.Job, raced: Raced, unfinished: int) -> Tuned:
     choice, default = _choice(job, raced), raced.curves[0]
     rows = [_row(job.engine, choice, standing) for standing in choice.standings]
-    return Tuned(default.shape, default.environment.device, unfinished, rows)
+    return Tuned(default.shape, default.environment.device, unfinished + len(raced.unjudged), rows)
 
 
 def _row(engine: EngineDescription, choice: Choice, standing: Standing) -> dict[str, Any]:

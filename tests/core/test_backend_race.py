@@ -4,6 +4,8 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import pickle
+import re
 import signal
 import sys
 import time
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_autotune.backends import trials
+from moe_autotune.backends import ahead, trial, trials
 from moe_autotune.backends.ahead import Job
 from moe_autotune.backends.backend_curve import why_wrong
 from moe_autotune.backends.forecast import backend_races
@@ -20,7 +22,9 @@ from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.backends.tactic_tuning import by_urgency
 from moe_autotune.cli.options import stop_as_on_ctrl_c
 from moe_autotune.deadline import Deadline
+from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.offline import installed
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import Layout, fill
 from moe_autotune.policy.traffic import Load
@@ -32,7 +36,7 @@ from tests import ROOT
 from tests.samples import MIXTRAL, curve
 
 TRIAL = f"""
-import os, pickle, shutil, subprocess, sys, time
+import os, pickle, shutil, signal, subprocess, sys, time
 sys.path.insert(0, {str(ROOT)!r})
 from moe_autotune.backends.trial import OUTCOME, TASK, Outcome
 from tests.samples import curve
@@ -44,7 +48,10 @@ if job.target.model == f"{{name}} is cut short":
     result = result._replace(unfinished=2, is_tuned=False)
 if name == "crashes" or job.target.model == "broken":
     print("an illegal instruction", flush=True)
-    os.kill(os.getpid(), 9)
+    os.kill(os.getpid(), signal.SIGUSR1)
+if os.environ.get("FATE") and name == "works":
+    print("the first line of its log", flush=True)
+    exec(os.environ["FATE"])
 open(job.settings.cache.with_name("tried"), "a").write(name + " ")
 if name in ("hangs", "builds") and not job.settings.cache.with_name("built").exists():
     # As ninja does, it gives its child a process group of its own.
@@ -66,7 +73,7 @@ def race(monkeypatch, tmp_path):
         monkeypatch.setattr(trials, "COMMAND", [sys.executable, "-c", TRIAL, *rivals])
         target = Target(model, 1, 1, "", "best", False)
         job = Job("vllm", target, Settings(tmp_path / "cache", 0.01), (), None)
-        race.curves, race.unfinished = trials.race_backends(job, unwatched)
+        race.curves, _, race.unjudged = trials.race_backends(job, unwatched)
         return race.curves
 
     return race
@@ -98,7 +105,7 @@ def test_a_backend_that_crashes_or_is_refused_loses_and_the_others_go_on(race):
     curves = race("model", "crashes", "refused", "twin", "works")
     assert {curve.backend: curve.problem for curve in curves} == {
         "auto": "",
-        "crashes": "it crashed with signal 9; its last line was: an illegal instruction",
+        "crashes": "it crashed with signal 10; its last line was: an illegal instruction",
         "refused": "it is refused",
         "works": "",
     }
@@ -121,8 +128,8 @@ def test_a_backend_that_hangs_loses_and_is_ended_with_all_that_it_started(race, 
 def test_a_build_that_runs_out_of_time_is_no_loss_and_the_next_run_tries_only_that(
     race, hung, tmp_path, caplog
 ):
-    assert [each.backend for each in race("model", "works", "builds")] == ["auto", "works"]
-    assert race.unfinished["builds"] == 1 and "builds was still building" in caplog.text
+    assert [bool(each.tokens) for each in race("model", "works", "builds")] == [True, True, False]
+    assert race.unjudged == {"builds"} and "because it was still building" in caplog.text
     assert not still_running(hung)
     (tmp_path / "built").touch()
     assert [each.problem for each in race("model", "works", "builds")] == ["", "", ""]
@@ -165,9 +172,77 @@ def test_a_trial_that_cannot_write_its_outcome_costs_only_itself(race):
     assert "No space left on device" in lost.problem and not rival.problem
 
 
+KILLED = "os.kill(os.getpid(), signal.SIGKILL)"
+LONG_ERROR = f"OutOfMemoryError: {'many words ' * 60}and the cause"
+RAISES = f"result = {LONG_ERROR!r}"
+
+
+@pytest.mark.parametrize("fate", [KILLED, RAISES], ids=["killed", "raises"])
+def test_a_failed_trial_erases_no_good_race_and_the_next_run_tries_only_it(
+    race, monkeypatch, tmp_path, caplog, fate
+):
+    good = race("model", "works", "works too")
+    monkeypatch.setenv("FATE", fate)
+    assert race("model", "works", "works too") == good and race.unjudged == {"works"}
+    assert [{*each} for each in backend_races(read_cache(tmp_path / "cache"))] == [{*good}]
+    (named,) = re.findall(r"works has not raced.* its log is (.*)", caplog.text)
+    assert "the first line of its log" in Path(named).read_text()
+    assert (LONG_ERROR if fate == RAISES else "killed by signal 9") in caplog.text
+
+    monkeypatch.delenv("FATE")
+    (tmp_path / "tried").unlink()
+    assert race("model", "works", "works too")[0].at > good[0].at and not race.unjudged
+    assert (tmp_path / "tried").read_text().split() == ["auto", "works"]
+
+
+def test_a_default_whose_tuning_was_cut_short_erases_no_good_race(race):
+    good = race("model", "works")
+    assert race("auto is cut short", "works") == good and race.unjudged == {"works"}
+
+
+def test_tune_exits_with_1_after_a_kill_and_a_merge_keeps_the_good_race_either_way(
+    run, cache, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(trials, "COMMAND", [sys.executable, "-c", TRIAL, "works"])
+    monkeypatch.setattr(installed, "choose_engine", lambda asked: known_engines()["vllm"])
+    monkeypatch.setenv("FATE", KILLED)
+    ended = run("tune", "--", "vllm", "serve", ROOT / "benchmarks/models/qwen3-30b-a3b")
+    assert "is not complete" in ended.out and "run the same command to resume" in ended.error
+
+    good = [curve(), curve("works", 0.5)]
+    (backup := tmp_path / "backup").write_bytes(Cache(good).to_bytes())
+    (killed := tmp_path / "killed").write_bytes(cache.read_bytes())
+    for source, target in ((backup, cache), (killed, backup), (killed, cache)):
+        assert not run("cache", "merge", source, "--cache", target).error
+        (kept,) = backend_races(read_cache(target))
+        assert [each.nanoseconds for each in kept] == [each.nanoseconds for each in good]
+
+
+def test_a_log_that_cannot_be_kept_costs_no_race(race, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    (tmp_path / "cache.trials").touch()
+    assert len(race("model", "refused")) == 2 and "its log could not be kept" in caplog.text
+
+
+def test_a_trial_reports_every_line_of_an_error_and_logs_its_traceback(
+    monkeypatch, tmp_path, capsys
+):
+    def building(job):
+        raise ValueError("1 validation error\n  the cause")
+
+    monkeypatch.setattr(ahead, "building", building)
+    monkeypatch.setattr(trial.log, "logger", logging.Logger("of the trial"))
+    monkeypatch.setattr(sys, "argv", ["trial", str(tmp_path)])
+    (tmp_path / trial.TASK).write_bytes(pickle.dumps(trial.Task(None, [])))
+    trial.main()
+    result = pickle.loads((tmp_path / trial.OUTCOME).read_bytes())
+    assert result == "ValueError: 1 validation error the cause"
+    assert "in building" in capsys.readouterr().err
+
+
 def test_a_new_race_replaces_one_from_a_clock_that_was_ahead(race, tmp_path):
-    ahead = [curve(name, at=time.time() + 3600) for name in ("auto", "works")]
-    update_cache(tmp_path / "cache", Cache(ahead))
+    future = [curve(name, at=time.time() + 3600) for name in ("auto", "works")]
+    update_cache(tmp_path / "cache", Cache(future))
     assert [race("model", "works")] == backend_races(read_cache(tmp_path / "cache"))
 
 
@@ -178,7 +253,7 @@ def test_the_long_build_of_cutlass_is_announced_before_it_begins(race, caplog):
 
 
 def test_a_race_whose_default_fails_is_an_error(race):
-    with pytest.raises(UnsupportedError, match="own backend could not be timed: it crashed"):
+    with pytest.raises(UnsupportedError, match=r"be timed: it crashed.*its log is .*auto-"):
         race("broken", "works")
 
 
