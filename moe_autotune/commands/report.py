@@ -11,6 +11,7 @@ from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy import bans
 from moe_autotune.records import ModelName
 from moe_autotune.reporting.curves import Origin, Source, curves_of, sources_in_cache
+from moe_autotune.reporting.labels import file_labels
 from moe_autotune.reporting.layers import CacheFile, layers_of
 from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.page import render
@@ -22,9 +23,7 @@ from moe_autotune.store.cache import Cache, without_collection
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
     paths = list(dict.fromkeys(paths))
     caches, sources = list[CacheFile](), list[Source]()
-    # A report is passed around, so it names folders only where names alone would be confused.
-    has_twins = len({path.name for path in paths}) < len(paths)
-    names = [str(path) if has_twins else path.name for path in paths]
+    names = file_labels(paths)
     for path, name in zip(paths, names, strict=True):
         document = read_document(path)
         if output and output.exists() and output.samefile(path):

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypeVar
 
 from moe_autotune.engine.description import known_engines
@@ -29,6 +30,18 @@ def distinct_labels(parts: Mapping[Thing, Sequence[str]]) -> dict[Thing, str]:
             if len(set(details.values())) > 1:
                 labels |= {thing: f"{label}, {part}" for thing, part in details.items() if part}
     return labels
+
+
+def file_labels(paths: Sequence[Path]) -> list[str]:
+    """A report is passed around, so it names only the folders that tell two files apart."""
+
+    def label(path: Path) -> str:
+        for count in range(1, len(path.parts)):
+            if sum(other.parts[-count:] == path.parts[-count:] for other in paths) == 1:
+                return str(Path(*path.parts[-count:]))
+        return str(path)
+
+    return [label(path) for path in paths]
 
 
 def environment_labels(environments: Iterable[Environment]) -> dict[Environment, str]:

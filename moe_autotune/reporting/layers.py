@@ -8,6 +8,7 @@ from typing import Any
 
 from moe_autotune.backends.forecast import BackendRace, backend_races
 from moe_autotune.families import label
+from moe_autotune.formats.latency import SIXTEEN_BITS
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
@@ -32,7 +33,7 @@ from moe_autotune.reporting.labels import (
     layer_parts,
     layout_text,
 )
-from moe_autotune.reporting.models import ModelNames
+from moe_autotune.reporting.models import ModelNames, sizes_of, sizes_text
 from moe_autotune.reporting.ranges import TokenRange, ranges_of
 from moe_autotune.reporting.traffic import DIGITS, Shares, Workload, workload_of
 from moe_autotune.settings import Settings
@@ -79,6 +80,8 @@ def layers_of(files: Sequence[CacheFile], models: ModelNames, now: float) -> lis
                 "environment": full_label(environment_parts(where)) if where else "not timed",
             },
             "layout": layout_text(shape),
+            "sizes": sizes_text(sizes_of(shape)),
+            "dtype": shape.quantization or SIXTEEN_BITS,
             "device": where.device if where else "",
             **reader.group(where, shape, workload),
         }

@@ -137,6 +137,14 @@ def test_the_overview_sorts_both_ways_finds_and_leads_to_the_details(report):
     assert page.input_value("#find") == "CHAT 3.9" and len(report.cells("overview")) == 1
 
 
+@pytest.mark.parametrize(
+    ("find", "count"),
+    [("Qwen/Qwen3-30B-A3B", 2), ("Qwen/Qwen3-30B-A3B-Base", 2), ("bf16", 6), ("fp16", 0)],
+)
+def test_the_search_knows_hub_ids_and_the_short_names_of_weights(report, find, count):
+    assert len(report.show("overview", find=find).cells("overview")) == count
+
+
 def test_traffic_stands_beside_the_config_that_serves_it_in_the_histograms_ranges(report):
     report.show("layer", **SERVED)
     ranges = {"3–5": (4, 5), "9–16": (12,), "46–90": (64,), "513–1,024": (1000,)}  # noqa: RUF001

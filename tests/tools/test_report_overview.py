@@ -100,6 +100,30 @@ def test_back_returns_to_the_same_place_and_focus_and_the_headings_stay_in_sight
         assert report.settle().page.evaluate(place) == before
 
 
+def test_the_count_is_of_the_rows_that_match(report):
+    assert report.show("overview").text("overview-count") == "Showing 50 of 60 rows."
+    count = report.show("overview", find="model-").text("overview-count")
+    assert count == "Showing 50 of 54 matching rows, out of 60 rows."
+
+
+def test_showing_all_rows_takes_the_keyboard_to_the_first_new_one(report):
+    report.show("overview").page.press("#show-all", "Enter")
+    assert report.settle().page.locator("#overview tbody tr:nth-child(51) a:focus").count() == 1
+
+
+def test_the_tabs_keep_the_chosen_model(report):
+    def tab(view):
+        report.page.click(f"#to-{view}")
+        report.page.wait_for_selector(f"#{view}-view")
+        return report.settle().filters()[0]
+
+    report.show("layer", model="model-7")
+    assert tab("compare").startswith("model-7 (") and not report.text("compare-filters-news")
+    other = next(each for each in report.options("model") if each.startswith("model-9 ("))
+    report.choose("model", other)
+    assert (tab("layer"), tab("compare")) == ("model-9", other)
+
+
 def test_a_reload_keeps_the_place(report):
     page = report.show("overview", sort="model").page
     page.evaluate("scrollTo(0, 800)")

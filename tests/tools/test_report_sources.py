@@ -65,6 +65,19 @@ def test_a_baseline_without_rows_is_replaced_with_a_notice_and_comes_back(report
     assert baseline(report) == (source(1), "")
 
 
+def test_the_last_source_does_not_silently_take_the_place_of_the_baseline(report):
+    report.show("compare", model=DEEPSEEK, dtype="nvfp4").page.click("#baseline-0")
+    report.choose("dtype", "float16")
+    assert report.text("baseline-news").startswith(f"The baseline “{source(1)}” has no rows here")
+    assert report.cells("sources")[0][2] == "n/a"
+
+
+def test_a_baseline_whose_kernel_has_another_name_is_no_news(report):
+    report.show("compare").page.click("#baseline-9")
+    report.choose("dtype", "fp8")
+    assert baseline(report) == (source(9), "")
+
+
 def test_a_link_may_give_the_baseline_and_a_hidden_source_by_name(report):
     report.show("compare", baseline=source(4), hide=source(5))
     assert baseline(report) == (source(4), "") and source(5) not in report.drawn("latency")
@@ -96,13 +109,14 @@ def test_fp8_keeps_a_model_that_has_only_fp8_block_and_points_to_that(report):
 
 
 @pytest.mark.parametrize("name", ["layout", "dtype"])
-def test_the_arrow_keys_reach_each_value_in_turn(report, name):
+def test_the_arrow_keys_reach_each_value_in_turn_and_keep_the_model(report, name):
     options = report.show("compare", model=DEEPSEEK).options(name)
     report.choose(name, options[0])
     seen, selector = [], f"#compare-filters-{name}"
     for key in ["ArrowDown"] * 3 + ["ArrowUp"] * 3:
         report.page.press(selector, key)
         seen.append(report.settle().page.input_value(selector))
+        assert report.filters()[1] == DEEPSEEK
     assert seen == options[1:] + options[2::-1] and report.options(name) == options
 
 
@@ -147,3 +161,15 @@ def test_a_tap_shows_the_tooltip(browser, file):  # noqa: F811
             )
         phone.page.tap("h2")
         assert phone.settle().text("latency-tip") == ""
+
+
+def test_many_files_of_one_name_leave_a_phones_first_screen_to_the_filters(browser, tmp_path):  # noqa: F811
+    files = [tmp_path / f"systems/data/gpu_{n}/moe/vllm/moe_perf.csv" for n in range(12)]
+    for n, file in enumerate(files):
+        file.parent.mkdir(parents=True)
+        write_table(file, rows(f"GPU {n}", {1: 1}))
+    with opened(browser, *files, width=390) as phone:
+        assert phone.page.locator("header").bounding_box()["height"] < 200
+        phone.page.press("#files summary", "Enter")
+        assert "\ngpu_0/moe/vllm/moe_perf.csv, gpu_1/" in phone.text("files")
+        assert str(tmp_path) not in phone.page.inner_text("body")

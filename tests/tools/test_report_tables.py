@@ -36,11 +36,12 @@ def test_a_known_shape_has_its_models_name_and_the_numbers_are_the_tables(report
 
 
 def hover(report, tokens):
-    """Points just right of a token count, and returns the tooltip's heading and its values."""
+    """Points just right of a token count, and returns the tooltip's rows for the two sources."""
     page = report.page
     page.mouse.move(*report.point_at(tokens))
     page.wait_for_selector(f"#latency-tip strong:text-is('Tokens in a step: {tokens}')")
-    return page.locator("#latency-tip b").all_inner_texts()[:2]
+    lines = page.locator("#latency-tip li")
+    return [lines.filter(has_text=name).locator("b").inner_text() for name in (A, B)]
 
 
 def test_the_tooltip_never_shows_a_neighbouring_token_counts_latency(report):
@@ -49,6 +50,17 @@ def test_the_tooltip_never_shows_a_neighbouring_token_counts_latency(report):
     assert hover(report, 80) == ["5.000", "no value"]
     assert hover(report, 96) == ["no value", "18.00"]
     assert HOSTILE in report.text("latency-tip")
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 96])
+def test_the_tooltip_lies_beside_its_points_with_the_highest_value_first(report, tokens):
+    hover(report.show("compare"), tokens)
+    x, tip = report.point_at(tokens)[0], report.page.locator("#latency-tip").bounding_box()
+    assert not tip["x"] - 8 < x < tip["x"] + tip["width"] + 8
+    assert tip["x"] >= 0 and tip["x"] + tip["width"] <= 1280
+    texts = report.page.locator("#latency-tip b").all_inner_texts()
+    values = [float(text.replace("no value", "0")) for text in texts]
+    assert values == sorted(values, reverse=True)
 
 
 def test_a_choice_that_changes_other_filters_says_which(report):
@@ -62,6 +74,8 @@ def test_a_choice_that_changes_other_filters_says_which(report):
     )
     assert report.page.locator("label.changed").count() == 2
     report.choose("layout", "TP32 EP1")
+    assert report.filters()[:2] == [UNKNOWN, "TP32 EP1"] and not report.text("comparison")
+    report.page.get_by_role("button", name="Change the model").click()
     assert report.filters() == [MIXTRAL, "TP32 EP1", "float16", "balanced"]
     assert f"Model changed from “{UNKNOWN}”" in report.text("compare-filters-news")
 
@@ -115,6 +129,16 @@ def test_a_point_below_the_roofline_stays_as_measured_and_is_ringed(report):
     assert latency[A] == latency["Below the roofline"] | {8: 0.2}
     assert "A ringed point" in report.text("roofline-note")
     assert "ringed" not in report.show("compare").text("roofline-note")
+
+
+def test_a_point_below_the_roofline_is_marked_in_the_tables_and_their_files(report):
+    values = report.show("compare", layout="TP32 EP1").open_values("latency")
+    notes = ["below the roofline", "below the roofline", "", "below the roofline"]
+    assert [row[1].partition("\n")[2] for row in report.cells(values)] == notes
+    assert [row[f"{A} (note)"] for row in report.saved(values)] == notes
+    assert report.cells("sources")[0][3].endswith("3 points below it")
+    assert report.saved("sources")[0]["Points below the roofline"] == "3"
+    report.page.press("#latency summary", "Enter")
 
 
 @pytest.mark.parametrize(("plot", "unit"), [("latency", "ms"), ("ratio", "time over baseline")])

@@ -5,6 +5,8 @@ let views = {};
 let drawnAddress = null;
 /** By address, the scroll position and the focus with which the reader left that view. */
 const places = new Map();
+/** By view, the sizes of the model that its tab leads to. */
+const tabModels = new Map();
 
 const selection = () => new URLSearchParams(location.hash.slice(1));
 const addressOf = (values) => `#${new URLSearchParams(values)}`;
@@ -36,6 +38,20 @@ function select(changes, { news = null, replace = false } = {}) {
   if (replace) location.replace(addressOf(next));
   else location.hash = addressOf(next);
   draw(news);
+}
+
+/**
+ * Makes the tab of the `other` view lead to `values`, if the reader has just chosen this model.
+ * Looking at a view chooses nothing, so it does not undo a choice that was made in the other.
+ */
+function carryModel(sizes, other, values) {
+  const isChosen = tabModels.get(currentView()) !== sizes && (selection().has("model") || !tabModels.has(other));
+  tabModels.set(currentView(), sizes);
+  const tab = byId(`to-${other}`);
+  if (!tab || !values || !isChosen || tabModels.get(other) === sizes) return;
+  const kept = [...new URLSearchParams(tab.hash.slice(1))].filter(([name]) => ["view", "baseline", "hide"].includes(name));
+  tab.setAttribute("href", addressOf([...kept, ...Object.entries(values)]));
+  tabModels.set(other, sizes);
 }
 
 function currentView() {

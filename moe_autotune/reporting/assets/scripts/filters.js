@@ -7,6 +7,7 @@
 //   isNeedless(values)      hides the list if these values are all that there is
 //   wasCalled(item, value)  says whether a link from another report can mean the item by that value
 //   isAlike(one, other)     says whether a reader who chooses one value may well mean the other
+//   keepsModel              leaves the model as it is, even for a value that only other models have
 
 /**
  * Draws the filters into the element `id`, and returns the items that they choose with their values
@@ -24,9 +25,12 @@ function showFilters(id, filters, items, address, news, { weigh = () => 0, keep 
   const visible = changes.filter(({ filter }) => !byId(`${id}-${filter.name}`).parentElement.hidden);
   news ??= { cause: "This report has no exact match for the link's selection.", changes: visible };
   const choose = (filter, value) => {
-    const next = { ...values, [filter.name]: value };
-    if (nearMiss(filters, items, next)?.filter === filter) return select({ ...next, ...keep() });
-    const made = narrow(unique([filter, ...filters]), items, next, weigh);
+    const next = { ...linkValues(filters, chosen[0]), [filter.name]: value };
+    if (nearMiss(filters, items, next)?.filter === filter) select({ ...next, ...keep() });
+    else chooseAnyway(filter, value);
+  };
+  const chooseAnyway = (filter, value) => {
+    const made = narrow(unique([filter, ...filters]), items, { ...values, [filter.name]: value }, weigh);
     const cause = "There is no data for your choice together with the other filters.";
     select({ ...linkValues(filters, made.chosen[0]), ...keep() }, { news: { cause, changes: made.changes } });
   };
@@ -40,7 +44,7 @@ function showFilters(id, filters, items, address, news, { weigh = () => 0, keep 
   const sentences = news.changes.map(({ filter, from, to }) => `${filter.title} changed from “${from}” to “${to}”.`);
   byId(`${id}-news`).textContent = sentences.length ? [news.cause, ...sentences].join(" ") : "";
   if (!miss) return { chosen, values: linkValues(filters, chosen[0]) };
-  byId(`${id}-news`).replaceChildren(...pointerTo(miss, byId(`${id}-${miss.filter.name}`), choose));
+  byId(`${id}-news`).replaceChildren(...pointerTo(miss, byId(`${id}-${miss.filter.name}`), chooseAnyway));
   return { chosen: [], values };
 }
 
@@ -65,27 +69,29 @@ function substitute(filter, from, groups, weigh) {
   return (alike.length ? alike : [...groups.keys()]).reduce((a, b) => (weigh(groups.get(b)) > weigh(groups.get(a)) ? b : a));
 }
 
-/** If only other models have a wanted value, and this one has some that are alike, returns those. */
+/** Returns the filter whose wanted value only other models have, with this model's values that are alike. */
 function nearMiss(filters, items, wanted) {
-  const filter = filters.find(({ isAlike }) => isAlike);
-  const value = wanted[filter?.name];
-  if (!filter || !items.some((item) => item[filter.name] === value)) return null;
-  const own = unique(column(items.filter(({ model }) => model === wanted.model), filter.name));
-  const alike = own.filter((each) => filter.isAlike(value, each)).sort(inOrder);
-  return alike.length && !own.includes(value) ? { filter, alike } : null;
+  const ofModel = filters.filter(({ keepsModel }) => !keepsModel);
+  const own = items.filter((item) => ofModel.every(({ name }) => item[name] === wanted[name]));
+  const has = (some, { name }) => some.some((item) => item[name] === wanted[name]);
+  const filter = own.length && filters.find((each) => each.keepsModel && has(items, each) && !has(own, each));
+  if (!filter) return null;
+  const alike = unique(column(own, filter.name)).filter((each) => filter.isAlike?.(wanted[filter.name], each));
+  return { filter, alike: alike.sort(inOrder) };
 }
 
 /** The list keeps the reader's value, so that the arrow keys can go on from it. */
 function pointerTo({ filter, alike }, list, choose) {
-  const button = (value) => {
+  const button = (value, text) => {
     const onclick = () => {
       list.focus();
       choose(filter, value);
     };
-    return element("button", { type: "button", onclick }, `Show ${value}`);
+    return element("button", { type: "button", onclick }, text);
   };
-  const others = alike.map((value) => `“${value}”`).join(" and ");
-  return [`This model has no rows for “${list.value}”, but it has some for ${others}.`, ...alike.map(button)];
+  const others = alike.length ? `, but it has some for ${alike.map((value) => `“${value}”`).join(" and ")}` : "";
+  const buttons = [...alike.map((value) => button(value, `Show ${value}`)), button(list.value, "Change the model")];
+  return [`This model has no rows for “${list.value}”${others}.`, ...buttons];
 }
 
 function groupBy(items, keyOf) {

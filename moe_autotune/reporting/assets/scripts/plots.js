@@ -2,11 +2,12 @@
 // Plotly draws only the marks and the axes. Names never reach it, because it would parse them.
 //
 // A series is { name, x, y, mark }. With `isOverlay` it only marks points of other series, and
-// with `notes` it has a remark for some of its x values.
+// with `notes` it has a remark for some of its x values, in the tooltip, the table and its file.
 
 // In a crowded plot, a symbol on every point would hide the lines.
 const MOST_SERIES_WITH_ALL_SYMBOLS = 8;
 const FEW_SYMBOLS = 7;
+const TIP_GAP_PIXELS = 14;
 
 const drawnPlots = new Map();
 
@@ -22,7 +23,7 @@ function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = fa
   const valued = series.filter((each) => !each.isOverlay);
   const xs = unique(valued.flatMap((each) => each.x));
   if (typeof xs[0] === "number") xs.sort((a, b) => a - b);
-  const columns = valued.map((each) => ({ title: `${each.name} (${yAxis.unit})`, value: (x) => each.at.get(x), format: yAxis.format }));
+  const columns = valued.flatMap((each) => valueColumns(each, yAxis));
   const xColumn = { title: xAxis.title, value: (x) => x, format: xAxis.format };
   const details = byId(`${id}-details`);
   details.hidden = hasOwnTable;
@@ -34,6 +35,12 @@ function showPlot(id, { title, series, xAxis, yAxis, otherwise, hasOwnTable = fa
   drawnPlots.set(canvas, { id, series, valued, xs, xAxis, yAxis });
   // Painting measures the page, which is quicker once the whole view has been changed.
   queueMicrotask(() => paint(canvas));
+}
+
+function valueColumns({ name, at, notes = {} }, { unit, format }) {
+  const cell = (x) => [format(at.get(x)), smallPrint(notes[x])];
+  const values = { title: `${name} (${unit})`, value: (x) => at.get(x), format, cell };
+  return Object.keys(notes).length ? [values, { title: `${name} (note)`, value: (x) => notes[x], csvOnly: true }] : [values];
 }
 
 function withKnownPoints(series) {
@@ -98,7 +105,9 @@ function paint(canvas) {
 function showTip(canvas, point) {
   const { id, valued, xs, xAxis, yAxis } = drawnPlots.get(canvas);
   const x = xs[point.pointIndex];
-  const lines = valued.map((each) => {
+  // The rows are in the order in which the curves lie, from the top down.
+  const fromTop = comparing({ value: (each) => each.at.get(x), format: yAxis.format, sorted: "descending" });
+  const lines = [...valued].sort(fromTop).map((each) => {
     const value = each.at.has(x) ? yAxis.format(each.at.get(x)) : "no value";
     const name = element("span", {}, each.name, smallPrint(each.notes?.[x]));
     return element("li", {}, legendKey(each.mark), name, element("b", {}, value));
@@ -106,7 +115,11 @@ function showTip(canvas, point) {
   const tip = byId(`${id}-tip`);
   const heading = element("strong", {}, `${xAxis.title}: ${xAxis.format(x)}`);
   tip.replaceChildren(heading, smallPrint(yAxis.title), element("ul", {}, ...lines));
-  tip.classList.toggle("left", point.bbox.x0 > canvas.clientWidth / 2);
+  // It lies on the wider side of the points, and clear of the bars, which fill their range's width.
+  const [middle, width] = [(point.bbox.x0 + point.bbox.x1) / 2, canvas.clientWidth];
+  const gap = typeof x === "number" ? TIP_GAP_PIXELS : Math.min(width / xs.length / 2, width / 4);
+  tip.classList.toggle("left", middle > width / 2);
+  tip.style.setProperty("--offset", `${Math.min(middle, width - middle) + gap}px`);
   tip.hidden = false;
   return tip;
 }

@@ -45,3 +45,11 @@ function tableCell({ title, value, format, cell }, row) {
   made.dataset.title = title;
   return made;
 }
+
+/** Rows without a value come last, whichever way the column is sorted. */
+function comparing({ value, format, sorted }) {
+  const sign = sorted === "ascending" ? 1 : -1;
+  const isBlank = (row) => !isKnown(value(row)) || value(row) === "";
+  const compare = format ? (a, b) => a - b : inOrder;
+  return (a, b) => isBlank(a) - isBlank(b) || sign * compare(value(a), value(b));
+}

@@ -12,9 +12,12 @@ const COMPARE_FILTERS = [
     hint: (curves) => ` · ${plural(sourceCount(curves), "source")}`,
     wasCalled: ({ sizes }, label) => label === sizes || label.endsWith(` (${sizes})`),
   },
-  { name: "layout", title: "Layout" },
-  { name: "dtype", title: "Weights", hint: ([{ dtype }]) => (dtype === "float16" ? " or bfloat16" : ""), isAlike: shareNumberType },
-  { name: "distribution", title: "Routing" },
+  { name: "layout", title: "Layout", keepsModel: true },
+  {
+    name: "dtype", title: "Weights", keepsModel: true,
+    hint: ([{ dtype }]) => (dtype === "float16" ? " or bfloat16" : ""), isAlike: shareNumberType,
+  },
+  { name: "distribution", title: "Routing", keepsModel: true },
 ];
 const MOST_ABSENT_NAMED = 4;
 
@@ -39,6 +42,9 @@ function showComparison(address, news) {
   const { baseline, notice } = baselineAmong(curves, address.get("baseline"));
   byId("comparison").hidden = !curves.length;
   if (!curves.length) return;
+  const layers = data.layers.filter(({ sizes }) => sizes === curves[0].sizes);
+  const layer = layers.find(({ layout, dtype }) => layout === values.layout && dtype === values.dtype) ?? layers[0];
+  carryModel(curves[0].sizes, "layer", layer && linkValues(LAYER_FILTERS, layer));
   const shown = curves.filter((curve) => curve.isShown);
   for (const curve of curves) curve.ratios = ratiosTo(baseline, curve);
 
@@ -71,8 +77,7 @@ function describeComparison({ model, layout, dtype, distribution, operation }, s
 }
 
 function latencySeries(curve) {
-  const notes = pointsBelow([curve]).map(({ tokens }) => [tokens, "below the roofline"]);
-  return { name: curve.name, x: curve.tokens, y: curve.ms, mark: lineMark(curve.look), notes: Object.fromEntries(notes) };
+  return { name: curve.name, x: curve.tokens, y: curve.ms, mark: lineMark(curve.look), notes: notesBelow(pointsBelow([curve])) };
 }
 
 /** Returns the curve's time over the baseline's at each of its token counts, or null. */
@@ -129,6 +134,7 @@ function sourceColumns(curves, baseline, hidden, change) {
     onclick: () => change({ baseline: identityText(curve) }),
   });
   const overRoofline = (curve) => geometricMean(curve.roofline_ms?.map((least, i) => curve.ms[i] / least) ?? []);
+  const belowNote = (curve) => pointsBelow([curve]).length && smallPrint(`${plural(pointsBelow([curve]).length, "point")} below it`);
   return [
     textColumn("Source", "name", { cell: showBox }),
     textColumn("GPU", "device", { csvOnly: true }),
@@ -136,7 +142,8 @@ function sourceColumns(curves, baseline, hidden, change) {
     textColumn("Kernel", "kernel", { csvOnly: true }),
     { title: "Baseline", value: (curve) => curve === baseline, cell: baselineButton },
     { title: "Time over baseline", value: (curve) => geometricMean(curve.ratios), format: times },
-    { title: "Time over roofline", value: overRoofline, format: times },
+    { title: "Time over roofline", value: overRoofline, format: times, cell: (curve) => [times(overRoofline(curve)), belowNote(curve)] },
+    { title: "Points below the roofline", value: (curve) => curve.roofline_ms && pointsBelow([curve]).length, csvOnly: true },
     { title: "Token counts", value: (curve) => curve.tokens.length, format: whole },
     { title: "Least ms", value: (curve) => Math.min(...curve.ms), format: fourDigits },
     { title: "Most ms", value: (curve) => Math.max(...curve.ms), format: fourDigits },

@@ -15,6 +15,7 @@ function hadModelName(layer, label) {
 
 function showLayer(address, news) {
   const { chosen: [layer] } = showFilters("layer-filters", LAYER_FILTERS, data.layers, address, news);
+  carryModel(layer.sizes, "compare", { model: layer.sizes, layout: layer.layout, dtype: layer.dtype });
   const timed = layer.date ? ` Last timed on ${layer.date}${layer.backend && `, on the backend ${layer.backend}`}.` : "";
   say("about", `${layer.about}.${timed}`);
   byId("emulated").hidden = !layer.interpreted;
@@ -34,18 +35,20 @@ function showLayer(address, news) {
 
 function showRace(decisions) {
   const x = column(decisions, "tokens");
+  const pointsUnder = (name) => decisions.filter((each) => each[name] < each.roofline_ms);
+  const timed = (name) => ({ x, y: column(decisions, name), notes: notesBelow(pointsUnder(name)) });
   showPlot("race", {
     title: "Latency in the race",
     series: [
-      { name: "Stock", x, y: column(decisions, "stock_ms"), mark: lineMark(1) },
-      { name: "Tuned", x, y: column(decisions, "winner_ms"), mark: lineMark(0) },
+      { name: "Stock", ...timed("stock_ms"), mark: lineMark(1) },
+      { name: "Tuned", ...timed("winner_ms"), mark: lineMark(0) },
       { name: "Roofline", x, y: column(decisions, "roofline_ms"), mark: rooflineMark(7) },
     ],
     xAxis: tokenAxis(),
     yAxis: latencyAxis(),
     otherwise: "This layer has no race whose result would be served.",
   });
-  const below = column(decisions.filter((each) => each.winner_ms < each.roofline_ms), "tokens");
+  const below = column(pointsUnder("winner_ms"), "tokens");
   const doubt = `The time lies below the roofline at ${below.map(whole).join(", ")} tokens. A race takes care to read
     the weights from memory, so the L2 cache should not be the cause. Check the device's name and the layer's sizes.`;
   say("race-below", below.length ? doubt : "");

@@ -6,7 +6,7 @@ const DEFAULT_ORDER = "-gain";
 function showOverview(address) {
   const find = address.get("find") ?? "";
   const words = find.toLowerCase().split(/\s+/);
-  const found = data.layers.filter((layer) => words.every((word) => searchText(layer).includes(word)));
+  const found = data.layers.filter((layer) => words.every((word) => matches(layer, word)));
   const order = address.get("sort") ?? DEFAULT_ORDER;
   const columns = overviewColumns().map((each) => (each.sort ? sortable(each, order) : each));
   const sortedBy = columns.find((each) => each.sorted);
@@ -17,18 +17,32 @@ function showOverview(address) {
   describeCsv([find], {});
   showTable("overview", "Overview", columns, found, { most });
   const shown = Math.min(most, found.length);
-  const count = shown ? `Showing ${whole(shown)} of ${plural(data.layers.length, "row")}.` : `No row matches “${find}”.`;
+  const all = plural(data.layers.length, "row");
+  const among = found.length < data.layers.length ? `${plural(found.length, "matching row")}, out of ${all}` : all;
+  const count = shown ? `Showing ${whole(shown)} of ${among}.` : `No row matches “${find}”.`;
   byId("overview-count").textContent = shown < data.layers.length ? count : "";
   byId("show-all").hidden = shown === found.length;
-  byId("show-all").onclick = () => select({ all: "1" });
+  byId("show-all").onclick = () => {
+    select({ all: "1" });
+    // The button is gone, so the keyboard goes on from the first of the new rows.
+    byId("overview").querySelectorAll("tbody a")[FIRST_ROWS].focus();
+  };
   if (byId("find").value !== find) byId("find").value = find;
   // A search is one step in the history, however many letters it has.
   byId("find").oninput = ({ target }) => select({ find: target.value || null }, { replace: Boolean(find) });
 }
 
+/** A model's id on the Hub also finds it in a folder of that name, or under the name of its sizes. */
+function matches(layer, word) {
+  const [model, name] = [layer.model.toLowerCase(), word.split("/").findLast(Boolean) ?? word];
+  const likenedTo = /^shaped like (.*)/.exec(model)?.[1].split(" / ") ?? [];
+  return searchText(layer).includes(word) || model.includes(name) || likenedTo.some((known) => name.startsWith(known));
+}
+
 function searchText(layer) {
   const texts = [layer.model, layer.layer, layer.environment, layer.workload, layer.file, layer.backend];
-  return [...texts, backendChoice(layer)].join(" ").toLowerCase();
+  const shortType = { bfloat16: "bf16", float16: "fp16" }[piecesOf(layer.layer)[0]];
+  return [...texts, shortType, backendChoice(layer)].join(" ").toLowerCase();
 }
 
 function overviewColumns() {
@@ -84,12 +98,4 @@ function sortable(each, order) {
   const next = sorted ? (order === rising ? falling : rising) : first;
   const properties = { type: "button", id: `sort-${each.sort}`, onclick: () => select({ sort: next }) };
   return { ...each, sorted, heading: element("button", properties, each.title) };
-}
-
-/** Rows without a value come last, whichever way the column is sorted. */
-function comparing({ value, format, sorted }) {
-  const sign = sorted === "ascending" ? 1 : -1;
-  const isBlank = (row) => !isKnown(value(row)) || value(row) === "";
-  const compare = format ? (a, b) => a - b : inOrder;
-  return (a, b) => isBlank(a) - isBlank(b) || sign * compare(value(a), value(b));
 }

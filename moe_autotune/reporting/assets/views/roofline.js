@@ -5,6 +5,9 @@ function pointsBelow(curves) {
   return points.filter(({ ms, least }) => ms < least);
 }
 
+/** Returns a series' `notes` for these points. */
+const notesBelow = (points) => Object.fromEntries(points.map(({ tokens }) => [tokens, "below the roofline"]));
+
 /** Returns one roofline for the curves of each device, and a ring for each point below one. */
 function rooflineSeries(curves) {
   const rooflines = [];

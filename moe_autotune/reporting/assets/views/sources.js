@@ -24,19 +24,22 @@ function linkedIdentity(linked) {
   }
 }
 
-/** Returns the baseline, and a notice if it is not the one that the link asks for. */
+/** Returns the baseline, if there is one, and a notice if it is not the one that the link asks for. */
 function baselineAmong(curves, linked) {
   const onGpu = curves.filter((curve) => !curve.interpreted);
   const baseline = (linked && nearestTo(linked, onGpu)) || (onGpu.find((curve) => curve.isShown) ?? onGpu[0]);
-  if (!linked || onGpu.length < 2) return { baseline, notice: "" };
+  if (!linked || !baseline) return { baseline, notice: "" };
   const wanted = linkedIdentity(linked)?.slice(0, KERNEL_PARTS) ?? [linked];
-  if (linked === baseline.name || JSON.stringify(wanted) === identityText(baseline, KERNEL_PARTS)) return { baseline, notice: "" };
+  // An engine runs other weights on another kernel. That is the same source, unless it has several here.
+  const fitting = (parts) => onGpu.filter((curve) => identityText(curve, parts) === JSON.stringify(wanted.slice(0, parts)));
+  if (linked === baseline.name || fitting(KERNEL_PARTS).length || fitting(RUN_PARTS).length === 1) return { baseline, notice: "" };
   // Two curves of one engine and GPU are named with the parts in which they differ.
   const isTwin = wanted[0] === baseline.source;
   const name = (one, other) => one.filter((part, i) => i === 0 || (isTwin && part && part !== other[i])).join(", ");
   const taken = isTwin ? name(baseline.identity.slice(0, KERNEL_PARTS), wanted) : baseline.name;
-  const notice = `The baseline “${name(wanted, baseline.identity)}” has no rows here, so the ratios are to “${taken}”.`;
-  return { baseline, notice };
+  const absent = `The baseline “${name(wanted, baseline.identity)}” has no rows here`;
+  if (onGpu.length === 1) return { baseline: null, notice: `${absent}, and “${taken}” has nothing else to be compared with.` };
+  return { baseline, notice: `${absent}, so the ratios are to “${taken}”.` };
 }
 
 /**
