@@ -80,6 +80,14 @@ def test_a_choice_that_changes_other_filters_says_which(report):
     assert f"Model changed from “{UNKNOWN}”" in report.text("compare-filters-news")
 
 
+def test_weights_that_only_another_model_has_leave_the_model_as_it_is(report):
+    before = report.show("compare", model=UNKNOWN).filters()
+    report.choose("dtype", "fp8")
+    assert report.text("compare-filters-news").startswith("This model has no rows for “fp8”.")
+    report.choose("dtype", "float16")
+    assert report.filters() == before
+
+
 def test_a_link_to_what_the_report_lacks_says_so(report):
     assert report.show("no such view", dtype="int3").filters() == USUAL
     assert "Weights changed from “int3” to “float16”" in report.text("compare-filters-news")
