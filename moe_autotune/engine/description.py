@@ -35,8 +35,8 @@ class ConfigFiles:
     """Whether the files can give the down GEMM a config of its own."""
     holds_anyway: Callable[[Candidate], bool] = lambda candidate: False
     """For files without a down config: whether they can hold this winner's two configs even so."""
-    warning: str = ""
-    """What an operator should know before using an exported folder."""
+    hides_bundled: bool = False
+    """Whether the engine reads none of the files that it ships once `variable` is set."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ DESCRIPTION = EngineDescription(
         variable="SGLANG_MOE_CONFIG_DIR",
         write=_write,
         has_down_config=True,
-        warning="that folder takes the place of SGLang's own, for every other model too",
+        hides_bundled=True,
     ),
     # For fp4 weights, `triton` fails or unpacks them to bf16, and `marlin` fails on some GPUs.
     tunable_backends={**dict.fromkeys(("", "fp8", "fp8_block"), "triton"), "int4_wo": "marlin"},

@@ -2,6 +2,10 @@
 
 import dataclasses
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -73,6 +77,26 @@ def test_sglangs_twins_come_back_as_one_candidate(run, cache, tmp_path):
     assert imports.seeds(TritonFamily(MIXTRAL, H100), 16) == [SPLIT]
     other = dataclasses.replace(MIXTRAL, tp_size=2)
     assert not Imports(read_cache(cache), ENVIRONMENT, other).entries
+
+
+def test_the_advice_for_sglang_hides_none_of_its_own_files_and_keeps_the_winners(run, tmp_path):
+    package, out = tmp_path / "site packages/sglang", tmp_path / "an 'odd' $folder"
+    own = package / "srt/layers/moe/moe_runner/triton_utils/configs"
+    shipped = f"triton_3_8_0/{NAME}", "triton_3_8_0/other.json", "triton_3_1_0/older.json"
+    for path in (package / "__init__.py", *(own / name for name in shipped)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("its own")
+    sglang = dataclasses.replace(ENVIRONMENT, engine="sglang")
+    records = [*stock(environment=sglang), decision(environment=sglang)]
+    said = run("export", "--format", "sglang", "-o", out, records=records).out
+    *_, command, last = said.splitlines()
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = {"PATH": path, "PYTHONPATH": str(package.parent)}
+    # Some releases of `cp` exit with 1 when they leave a file as it is.
+    subprocess.run(["sh", "-c", command], env=variables, check=False)
+    assert last.startswith("serve with SGLANG_MOE_CONFIG_DIR=")
+    assert [(out / "configs" / name).read_text() for name in shipped[1:]] == ["its own"] * 2
+    assert chosen(out / "configs" / shipped[0])[16] == WINNER.up
 
 
 @pytest.mark.parametrize("name", [f"../{NAME}", NAME.replace("NVIDIA", "/../.."), "passwd"])

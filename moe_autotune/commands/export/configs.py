@@ -63,8 +63,21 @@ def export_configs(
             write_output(kept, before)
             notes.append(f"kept the file that was there as {kept}")
         write_output(path, data)
-    notes.append(f"serve with {engine.files.variable}={shlex.quote(str(folder.absolute()))}")
-    return [*notes, *filter(None, [engine.files.warning])]
+    quoted = shlex.quote(str(folder.absolute()))
+    if engine.files.hides_bundled:
+        notes += _how_to_add_bundled(engine, quoted)
+    return [*notes, f"serve with {engine.files.variable}={quoted}"]
+
+
+def _how_to_add_bundled(engine: EngineDescription, quoted_folder: str) -> list[str]:
+    """The files must be those of the engine that will serve, which may be on another host."""
+    find = f'import importlib.util as u; print(u.find_spec("{engine.name}").origin)'
+    package = f'$(dirname "$(python3 -c {shlex.quote(find)})")'
+    return [
+        f"{engine.title} reads no other folder, so its other layers would lose their tuned configs",
+        "first add those, in the server's environment, and again after each upgrade:",
+        f'  cp -rn "{package}/{Path(engine.files.bundled).parent}" {quoted_folder}',
+    ]
 
 
 def _plain_name(stock: StockRange) -> str:
