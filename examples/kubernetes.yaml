@@ -1,11 +1,17 @@
 # A Job that tunes, and a Deployment that serves. They share one image, one command line and one
 # set of variables, so change each in one place. The image is the target `plugin` of the Dockerfile.
+# Another Job fetches the checkpoint meanwhile, with no GPU. Only a gated model needs the Secret.
 #
+#   kubectl create secret generic moe-hub --from-literal=HF_TOKEN="$HF_TOKEN"
 #   kubectl apply -f kubernetes.yaml -l step=tune
-#   kubectl wait --for=condition=complete --timeout=3h job/moe-tune
+#   kubectl wait --for=condition=complete --timeout=6h job -l step=tune
 #   kubectl apply -f kubernetes.yaml -l step=serve
 #
-# To upgrade, change the image, delete the old Job, and take the same three steps.
+# To upgrade, change the image, delete the old Jobs, and take the last three steps again.
+#
+# For SGLang, build the image on SGLang's, and give this as `args`:
+#
+#   [sglang, serve, --model-path, &model Qwen/Qwen3-30B-A3B, --tp-size=2, --host=0.0.0.0, --port=8000]
 apiVersion: v1
 kind: List
 items:
@@ -20,12 +26,12 @@ items:
     kind: Job
     metadata: {name: moe-tune, labels: {step: tune}}
     spec:
-      backoffLimit: 3  # A restarted `tune` keeps the races that it has finished.
+      backoffLimit: 3  # A restarted `tune` keeps its finished races and compiled kernels.
       template:
         spec:
           restartPolicy: Never
           nodeSelector: &gpu {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
-          securityContext: &security {fsGroup: 1000}
+          securityContext: &security {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
           containers:
             - name: tune
               image: &image moe-server:1
@@ -37,26 +43,38 @@ items:
               args: &server
                 - vllm
                 - serve
-                - Qwen/Qwen3-30B-A3B
+                - &model Qwen/Qwen3-30B-A3B
                 - --tensor-parallel-size=2
                 - --max-num-batched-tokens=8192
               env: &variables
                 - {name: MOE_AUTOTUNE, value: "1"}
                 - {name: MOE_AUTOTUNE_CACHE, value: /var/lib/moe-autotune/cache.msgpack}
                 - {name: MOE_AUTOTUNE_BACKEND, value: best}
-              resources: {limits: {nvidia.com/gpu: 1}, requests: {cpu: 8}}
+                - {name: HF_HOME, value: /var/lib/checkpoints}
+                # FlashInfer's build can take an hour, so the servers share the Job's.
+                - {name: FLASHINFER_WORKSPACE_BASE, value: /var/lib/moe-autotune/flashinfer}
+                - {name: TRITON_CACHE_DIR, value: /var/cache/compiled/triton}
+                - {name: VLLM_CACHE_ROOT, value: /var/cache/compiled/vllm}
+                - {name: SGLANG_CACHE_DIR, value: /var/cache/compiled/sglang}
+              envFrom: &token [{secretRef: {name: moe-hub, optional: true}}]
+              resources: {limits: {nvidia.com/gpu: 1}, requests: {cpu: 8, memory: 64Gi}}
               volumeMounts: &mounts
                 - {name: tuning, mountPath: /var/lib/moe-autotune}
+                - &checkpoints_mount {name: checkpoints, mountPath: /var/lib/checkpoints}
+                - {name: compiled, mountPath: /var/cache/compiled}
                 - {name: shm, mountPath: /dev/shm}
-          volumes: &volumes
-            - {name: tuning, persistentVolumeClaim: {claimName: moe-tuning}}
-            - {name: shm, emptyDir: {medium: Memory}}
+          volumes:
+            - &tuning {name: tuning, persistentVolumeClaim: {claimName: moe-tuning}}
+            - &checkpoints {name: checkpoints, persistentVolumeClaim: {claimName: moe-checkpoints}}
+            - {name: compiled, persistentVolumeClaim: {claimName: moe-compiled}}
+            - &shm {name: shm, emptyDir: {medium: Memory}}
 
   - apiVersion: apps/v1
     kind: Deployment
     metadata: {name: moe-server, labels: {step: serve}}
     spec:
       replicas: 2
+      progressDeadlineSeconds: 4200  # It must outlast the startup probe, which allows an hour.
       selector: {matchLabels: &labels {app: moe-server}}
       template:
         metadata: {labels: *labels}
@@ -69,12 +87,14 @@ items:
               command: [env]
               args: *server
               env: *variables
+              envFrom: *token
               ports: [{name: http, containerPort: 8000}]
               resources: {limits: {nvidia.com/gpu: 2}}
               volumeMounts: *mounts
-              startupProbe: {httpGet: &health {path: /health, port: http}, failureThreshold: 180}
+              startupProbe: {httpGet: &health {path: /health, port: http}, failureThreshold: 360}
               readinessProbe: {httpGet: *health}
-          volumes: *volumes
+          # Each server compiles on its node's disk, as Triton's cache must not be shared.
+          volumes: [*tuning, *checkpoints, {name: compiled, emptyDir: {}}, *shm]
 
   - apiVersion: v1
     kind: Service
@@ -82,3 +102,34 @@ items:
     spec:
       selector: *labels
       ports: [{port: 8000, targetPort: http}]
+
+  - apiVersion: batch/v1
+    kind: Job
+    metadata: {name: moe-download, labels: {step: tune}}
+    spec:
+      template:
+        spec:
+          restartPolicy: Never
+          securityContext: *security
+          containers:
+            - name: download
+              image: *image
+              command: [hf, download, *model]
+              env: *variables
+              envFrom: *token
+              volumeMounts: [*checkpoints_mount]
+          volumes: [*checkpoints]
+
+  - apiVersion: v1
+    kind: PersistentVolumeClaim
+    metadata: {name: moe-checkpoints, labels: {step: tune}}
+    spec:
+      accessModes: [ReadWriteMany]
+      resources: {requests: {storage: 100Gi}}  # This model has 61 GB, and DeepSeek-V3 has 690 GB.
+
+  - apiVersion: v1
+    kind: PersistentVolumeClaim
+    metadata: {name: moe-compiled, labels: {step: tune}}
+    spec:
+      accessModes: [ReadWriteOnce]
+      resources: {requests: {storage: 50Gi}}

@@ -81,8 +81,7 @@ def test_the_commands_of_the_kubernetes_manifests_work(tmp_path):
     small += " --skip-tokenizer-init --disable-custom-all-reduce"
     server = [*job["args"][:2], str(MODEL), *job["args"][3:], *small.split()]
     variables = os.environ | benchmark.compile_caches_in(tmp_path) | {"DRY_GPU": "a100"} | ONLY_NCCL
-    variables |= {each["name"]: each["value"] for each in job["env"]}
-    variables["MOE_AUTOTUNE_CACHE"] = str(tmp_path / "cache")
+    variables |= {e["name"]: e["value"].replace("/var/", f"{tmp_path}/") for e in job["env"]}
     briefly = [word.replace("tune -- ", "tune --budget 120 -- ") for word in job["command"]]
     of_job, of_pod = (
         variables | {"DRY_GPU_COUNT": str(each["resources"]["limits"]["nvidia.com/gpu"])}
