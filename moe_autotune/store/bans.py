@@ -33,7 +33,8 @@ def salvaged(damaged: bytes) -> Iterator[Ban]:
     def resolve(kind: type, key: str) -> Any:
         for found in re.finditer(re.escape(pack(key)) + rb"(?=[\x80-\x8f])", damaged):
             with contextlib.suppress(ValueError, TypeError):
-                if id_of(value := decode(kind, _map_at(damaged, found.end()), resolve)) == key:
+                value: Any = decode(kind, _map_at(damaged, found.end()), resolve)
+                if id_of(value) == key:
                     return value
         raise ValueError(f"{key} is damaged")
 
