@@ -205,6 +205,8 @@ def test_tune_exits_with_1_after_a_kill_and_a_merge_keeps_the_good_race_either_w
 ):
     monkeypatch.setattr(trials, "COMMAND", [sys.executable, "-c", TRIAL, "works"])
     monkeypatch.setattr(installed, "choose_engine", lambda asked: known_engines()["vllm"])
+    # The command would leave its handlers in this process, where later tests would meet them.
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.setenv("FATE", KILLED)
     ended = run("tune", "--", "vllm", "serve", ROOT / "benchmarks/models/qwen3-30b-a3b")
     assert "is not complete" in ended.out and "run the same command to resume" in ended.error
