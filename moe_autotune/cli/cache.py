@@ -27,10 +27,9 @@ app = typer.Typer(
 @app.command()
 def merge(files: list[Path], cache: CacheOption = None) -> None:
     """Add the records of other caches to this one, which need not exist yet."""
-    path, changes = cache_path(cache), Cache()
-    for file in files:
-        changes.merge(existing_cache(file)[1])
-    say(f"{path} now holds {update_cache(path, changes).size()} records")
+    path = cache_path(cache)
+    merged = command.merge(path, (existing_cache(file)[1] for file in files))
+    say(f"{path} now holds {merged.size()} records")
 
 
 @app.command()
@@ -41,7 +40,7 @@ def prune(
 ) -> None:
     """Drop what was measured on engine versions that are no longer used.
 
-    The versions that a server or `tune` has used last are kept, even if they are not the newest.
+    The versions that a server or `tune` has used last are kept, and so is every newer one.
     Bans stay, and so do the latest results of every layer that still has traffic.
     """
     path, contents = existing_cache(cache, any_size=True)

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
+from moe_autotune.backends.forecast import backend_races
+from moe_autotune.backends.succession import reinstated
 from moe_autotune.commands.names import named
 from moe_autotune.commands.show import subject_name
 from moe_autotune.errors import AutotuneError, CacheError, describe
@@ -15,6 +19,7 @@ from moe_autotune.policy.tables import ranges_of, winner_ids
 from moe_autotune.policy.traffic import fade
 from moe_autotune.records import (
     DAY_S,
+    RETENTION_S,
     BackendCurve,
     Ban,
     Candidate,
@@ -32,6 +37,7 @@ from moe_autotune.records import (
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.codec import Plain, id_of, short_id
 from moe_autotune.store.deaths import Deaths, Subject
+from moe_autotune.store.file import changing
 from moe_autotune.store.tables import is_ban
 
 _SHORTEST_ID = 4
@@ -60,8 +66,22 @@ class ServedTable:
     """Why a server that is pinned to it would not serve it whole, or ""."""
 
 
+def merge(path: Path, others: Iterable[Cache]) -> Cache:
+    """Returns what the file then holds. A backend race that is not whole erases no earlier one."""
+    changes, races = Cache(), []
+    for other in others:
+        races += backend_races(other)
+        changes.merge(other)
+    changes.trim(time.time() - RETENTION_S)
+    with changing(path) as cache:
+        races += backend_races(cache)
+        cache.merge(changes)
+        cache.add(reinstated(races))
+    return cache
+
+
 def prune(cache: Cache, versions: int) -> Pruned:
-    """Keep each engine and device's `versions` last used versions.
+    """Keep each engine and device's `versions` last used versions, and all that are newer.
 
     A shape that still has traffic also keeps the last version that has each kind of its results.
     """
@@ -97,6 +117,7 @@ def prune(cache: Cache, versions: int) -> Pruned:
 def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
     """Returns the environments of the `versions` last used versions of each engine and device.
 
+    A version stays too unless it is older than all of those, since an old server may start last.
     A date that cannot be right is passed over. A version with no other stays, and takes no place.
     """
     used: dict[Environment, float] = defaultdict(float)
@@ -107,7 +128,24 @@ def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
     recent: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for environment in sorted(filter(used.get, used), key=used.__getitem__, reverse=True):
         recent[environment.engine, environment.device][environment.engine_version] = None
-    return {e for e in used if e.engine_version not in list(recent[e.engine, e.device])[versions:]}
+
+    def is_outdated(environment: Environment) -> bool:
+        version, by_use = (
+            environment.engine_version,
+            [*recent[environment.engine, environment.device]],
+        )
+        kept, others = by_use[:versions], by_use[versions:]
+        return version in others and all(_is_older(version, each) for each in kept)
+
+    return {environment for environment in used if not is_outdated(environment)}
+
+
+def _is_older(version: str, other: str) -> bool:
+    """Returns False if either is no version number, as their order is then unknown."""
+    try:
+        return Version(version) < Version(other)
+    except InvalidVersion:
+        return False
 
 
 def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
