@@ -131,6 +131,6 @@ def tables(
         groups[each.table.environment, each.table.shape].append(
             f"{row.rstrip()}  ({each.problem})" if each.problem else row
         )
-    say("To go back to a table, restart with MOE_AUTOTUNE_PIN set to its digest.")
+    say("To go back, restart with MOE_AUTOTUNE_PIN set to a digest of each layer group.")
     for scope, rows in groups.items():
         say(*heading(contents, *scope), f"{'digest':<14}{'last start':<25}winners' ids", *rows)

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from moe_autotune.commands.plan import Plan
     from moe_autotune.commands.plan.outlook import Outlook
 
+_OWN_KERNELS = (
+    "ours do not run on these weights, in this backend's layout, on this GPU",
+    "MOE_AUTOTUNE=1 races our decode kernel against that backend, up to 16 tokens",
+    "MOE_AUTOTUNE=1 races our decode and grouped kernels against that backend",
+)
+
 
 def plan(
     model: options.ServerArgument,
@@ -83,8 +89,8 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
     for held in made.cached:
         yield (
             f"Cache     {held.engine} {held.engine_version}, Triton {held.triton_version}, "
-            f"{held.device}: {len(held.decided)} decided token counts, "
-            f"{held.latency_rows} latency rows"
+            f"{held.device}{', our kernels' * held.is_ours}: "
+            f"{len(held.decided)} decided token counts, {held.latency_rows} latency rows"
         )
         if held.shape != shape:
             yield f"          as {held.shape}"
@@ -115,6 +121,8 @@ def _outlook_lines(outlook: "Outlook", *, is_named: bool) -> Iterator[str]:
         yield f"Backend   {outlook.backend}, by {source}; the plugin {tuned} it"
         if outlook.note:
             yield f"          {outlook.note}"
+    if outlook.own_kernels is not None:
+        yield f"Kernels   {_OWN_KERNELS[len(outlook.own_kernels)]}"
     if outlook.bundled is None:
         yield f"Bundled   unknown: {outlook.engine} {outlook.engine_version} is not installed here"
     elif outlook.bundled:

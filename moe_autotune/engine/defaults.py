@@ -5,7 +5,7 @@ Each plugin has a `defaults.py` with a `DEFAULTS`, which does not import the eng
 
 import csv
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
 _NARROWEST_BLOCK = 32
+UNPACKED = ("", "fp8", "fp8_block", "fp8_wo", "int8", "int8_block", "int8_wo")
+"""The kinds of weights that Triton holds as plain matrices."""
 
 
 class Case(NamedTuple):
@@ -96,6 +98,8 @@ class Defaults:
     """A function that returns the name of a layer's config file on a device, or several guesses."""
     has_own_code: Callable[[Model], bool]
     """A function that says whether a model runs its experts without the engine's MoE layer."""
+    readable: Mapping[str, Collection[str]]
+    """By backend, the kinds of weights that our kernels read in its layout."""
     start_timeout: tuple[str, int] | None = None
     """The variable that limits a server's start, and its default in seconds."""
     splits_unevenly: bool = False

@@ -7,6 +7,7 @@ import re
 
 from moe_autotune.devices import Generation, Gpu
 from moe_autotune.engine.defaults import (
+    UNPACKED,
     Case,
     DefaultBackend,
     Defaults,
@@ -155,5 +156,11 @@ DEFAULTS = Defaults(
     block_on_rank=_block_on_rank,
     config_names=_config_names,
     has_own_code=_has_own_code,
+    readable={
+        "triton": UNPACKED,
+        "flashinfer_cutlass": [""],
+        "deep_gemm": ["", "fp8_block"],
+        **{backend: ["fp8_block"] for backend in ("cutlass", "hpc_ops")},
+    },
     mixes_tp_and_ep=True,
 )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from moe_autotune.devices import Generation, Gpu
 from moe_autotune.engine.defaults import (
+    UNPACKED,
     Case,
     DefaultBackend,
     Defaults,
@@ -147,6 +148,12 @@ DEFAULTS = Defaults(
     block_on_rank=_block_on_rank,
     config_names=_config_names,
     has_own_code=lambda model: bool(re.match(r"inkling2|minicpm$|moondream3", model.model_type)),
+    readable={
+        "triton": UNPACKED,
+        "flashinfer_cutedsl": [""],
+        "flashinfer_cutlass": ["", "fp8_block"],
+        **{backend: ["fp8_block"] for backend in ("deep_gemm", "hpc")},
+    },
     start_timeout=("VLLM_ENGINE_READY_TIMEOUT_S", 600),
     splits_unevenly=True,
 )

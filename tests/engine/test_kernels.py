@@ -11,7 +11,7 @@ from moe_autotune.errors import UnsupportedError
 from moe_autotune.families import own_families
 from moe_autotune.families.base import H100
 from moe_autotune.kernels import decode, grouped
-from moe_autotune.kernels.experts import Layout, Matrices
+from moe_autotune.kernels.experts import Layout
 from moe_autotune.kernels.reference import in_float32
 from moe_autotune.records import Candidate, Config, LayerShape
 from tests.engine.made_up_experts import ACTIVATIONS, UNGATED, MadeUp, align
@@ -150,7 +150,7 @@ def test_in_float16_the_grouped_kernel_weighs_an_output_before_it_can_overflow()
         (lambda m: m._replace(values=m.values.mT.contiguous().mT), "not contiguous"),
         (lambda m: m._replace(scales=m.scales.int()), "scales are padded or packed"),
         (lambda m: m._replace(scales=m.scales.repeat(1, 1, 2)), "scales are padded or packed"),
-        (lambda m: Matrices.of(m.values, m.scales[:, :1], (128, 64)), "spans both"),
+        (lambda m: m._replace(block=(96, 64)), "spans both"),
         (lambda m: m._replace(bias=torch.zeros(3, 64)), "biases are not one for each row"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from moe_autotune.commands.demo.model import write_model
 from moe_autotune.families.own_names import kernel_source
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Decision, Measurement, Routing, Table
@@ -68,16 +69,10 @@ def test_a_pinned_restart_serves_the_same_kernels_with_stocks_answers(
 
 @pytest.mark.parametrize("ep", [pytest.param(False, marks=pytest.mark.full), True])
 def test_two_ranks_serve_the_same_kernels_with_stocks_answers(mixtral, tmp_path, stock, ep):
-    model = mixtral if ep else wider(tmp_path)
+    model = mixtral if ep else tmp_path / "model"
+    if not ep:  # Each rank's share must still be a tile of the grouped kernel.
+        write_model("mixtral", model, intermediate_size=128)
     started = start(model, tmp_path, ALL, prompts=PROMPTS, ranks=2, ep=ep)
     assert started.kernels_served(0) == started.kernels_served(1) == SERVED
     assert started.warnings == []
     started.assert_answers_as(stock if ep else start(model, tmp_path, {}, prompts=PROMPTS))
-
-
-def wider(folder):
-    """Under TP, each rank's share must still be a tile of the grouped kernel."""
-    from moe_autotune.commands.demo.model import write_model
-
-    write_model("mixtral", folder / "model", intermediate_size=128)
-    return folder / "model"

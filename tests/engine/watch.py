@@ -97,7 +97,7 @@ def watch_kernels(record, faults=()):
 
         module.run = run
 
-    tokens = []
+    tokens = [0]
     for kernel in driver.KERNELS:
         watch(kernel)
     watch_ours(decode, own_names.DECODE)

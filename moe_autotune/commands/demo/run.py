@@ -100,8 +100,8 @@ def _checkpoint(
     checkpoint.verify_has_weights(folder)
     context = _context_for(prompts, model, folder)
     echo(
-        f"   It is served with {engine.backend_flag} {backend}, so gains are over that backend's "
-        "stock config. The engine's default backend may be faster."
+        f"   It is served with {engine.backend_flag} {backend}, so gains are over that backend. "
+        "The engine's default backend may be faster."
     )
     # With batches of one token, that is the only count to race, and every step runs on its winner.
     if emulated:

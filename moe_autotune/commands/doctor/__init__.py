@@ -95,11 +95,12 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
     scopes: list[Scope] = []
     shapes: list[LayerShape] = []
     is_fixed = target.moe_backend != DEFAULT_BACKEND
+    has_own = settings is None or settings.has_own_kernels
     if not target.model:
         findings.append(_usual_backend(engine, path))
     elif Diagnosis(hooks).ok:
         try:
-            about_layers, scopes, shapes, is_fixed = _layers(engine, device, target)
+            about_layers, scopes, shapes, is_fixed = _layers(engine, device, target, has_own)
             findings += about_layers
         except AutotuneError as error:
             findings.append(_failure("model", error))
@@ -231,19 +232,23 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
         rows = []
     rows = [row for row in rows if row.environment.engine == engine.name]
     last = max(rows, key=lambda row: row.at, default=None)
-    if last and last.candidate.family == UNTUNED:
+    in_front = last and any(r.environment.is_ours and r.shape == last.shape for r in rows)
+    if last and last.candidate.family == UNTUNED and not in_front:
         text = f"the last start ran [{last.shape}] on {last.kernel_source}, which is not tuned"
         return Finding("backend", "note", text, engine.advice(last.shape, last.kernel_source))
-    text = "it depends on the model, and only Triton and Marlin are tuned"
+    text = "it depends on the model, as does whether our kernels read its layout"
     return Finding(
         "backend", "note", text, "give the server's command after `--`, to check it", True
     )
 
 
 def _layers(
-    engine: EngineDescription, device: "torch.device", target: Target
+    engine: EngineDescription, device: "torch.device", target: Target, has_own: bool
 ) -> tuple[list[Finding], list[Scope], list[LayerShape], bool]:
     """Also returns the tunable groups, all shapes, and whether the backend is never chosen."""
+    from moe_autotune.engine.own_group import with_own_groups
+    from moe_autotune.measure.device import without_gradients
+
     model = read_model(target.model)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):
         text = f"{engine.name} chooses it by the GPU, and there is none"
@@ -255,17 +260,25 @@ def _layers(
         )
     with installed.building(engine, model, target, device, max_tokens=1) as built:
         groups = built.groups
-    untuned: Literal["note", "fail"] = "fail" if all(g.why_untuned for g in groups) else "note"
+        with without_gradients(inference_mode=built.inference_mode):
+            raced = with_own_groups(groups) if has_own else groups
+    untuned: Literal["note", "fail"] = "fail" if all(g.why_untuned for g in raced) else "note"
+    ours = {group.shape: group for group in raced if group.environment.is_ours}
     findings = [
         Finding(
             "backend",
             untuned,
             f"[{group.shape}]: {group.backend.why_untuned}",
             group.backend.advice,
+            is_harmless=group.shape in ours,
         )
         if group.why_untuned
         else Finding("backend", "ok", f"[{group.shape}] runs on {group.kernel_source}")
         for group in groups
     ]
-    scopes = [(group.environment, group.shape) for group in groups if not group.why_untuned]
+    findings += [Finding("kernels", "ok", f"ours are raced for [{shape}]") for shape in ours]
+    findings += [
+        Finding("kernels", "note", g.declined, is_harmless=True) for g in raced if g.declined
+    ]
+    scopes = [(group.environment, group.shape) for group in raced if not group.why_untuned]
     return findings, scopes, [group.shape for group in groups], bool(built.why_fixed)

@@ -57,6 +57,8 @@ class Coverage:
     missing: list[int]
     """The buckets that a start in this environment would race."""
     latency_rows: int
+    is_ours: bool = False
+    """Whether this is the group of our kernels, and not the backend's."""
 
 
 @dataclass(frozen=True)
@@ -178,11 +180,12 @@ def _fallback(kind: str) -> str:
 
 def _coverage(start: NextStart, scope: Scope, server: Server, largest: int) -> Coverage:
     group, where = RecordedGroup(start.cache, *scope), scope[0]
-    group.max_tokens = largest
+    group.max_tokens = min(largest, group.max_tokens)
     made = start.forecast(group, server=server)
     return Coverage(
         *(where.engine, where.engine_version, where.triton_version, where.device, group.shape),
         sorted(bucket.tokens for bucket in made.planned if bucket.tokens in made.decisions),
         sorted(bucket.tokens for bucket in made.to_race),
         sum(row.latency_ms is not None for row in measurements(start.cache, *scope)),
+        where.is_ours,
     )

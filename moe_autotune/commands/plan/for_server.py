@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from moe_autotune.commands.plan import Plan, plan_model
-from moe_autotune.commands.plan.outlook import ServerOptions
+from moe_autotune.commands.plan.outlook import ServerOptions, own_kernels_on
 from moe_autotune.engine.defaults import Limits
 from moe_autotune.engine.flags import ServerFlags
 from moe_autotune.errors import InputError
@@ -48,7 +48,10 @@ def plan_server(
     if outlook and flags.backend != DEFAULT_BACKEND:
         is_tuned = flags.backend == engine.tunable_backends.get(made.shape.quantization)
         note = "the command names it, and the engine's own choice or another may be faster"
-        outlook = dataclasses.replace(outlook, backend=flags.backend, tuned=is_tuned, note=note)
+        ours = own_kernels_on(engine, made.shape, outlook.device, flags.backend)
+        outlook = dataclasses.replace(
+            outlook, backend=flags.backend, tuned=is_tuned, note=note, own_kernels=ours
+        )
     if flags.backend != DEFAULT_BACKEND:
         why = f"it tunes {flags.backend}; without {engine.backend_flag} it would race the backends"
     if flags.left_alone or (outlook and not outlook.next_command):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from moe_autotune.commands.plan.blocks import on_a_rank
 from moe_autotune.commands.plan.bundled import bundled_files as bundled_files
 from moe_autotune.commands.plan.bundled import loaded_file
-from moe_autotune.devices import GPUS, find_gpu
+from moe_autotune.devices import GPUS, Generation, find_gpu
 from moe_autotune.engine.defaults import (
     OWN_CODE,
     Case,
@@ -25,6 +25,7 @@ from moe_autotune.engine.defaults import (
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
 from moe_autotune.families import marlin
+from moe_autotune.families.own_names import DECODE, GROUPED
 from moe_autotune.formats.engine_config import read_config_file
 from moe_autotune.formats.model_config import Model
 from moe_autotune.offline.installed import installed_engines
@@ -65,6 +66,8 @@ class Outlook:
     """By token count, the least time of one layer under uniform routing. It is empty if unknown."""
     next_command: str
     next_why: str
+    own_kernels: list[str] | None = None
+    """Those of our kernels that would be raced in front of the backend."""
 
 
 def engine_for(options: ServerOptions) -> EngineDescription | None:
@@ -162,8 +165,24 @@ def outlook_of(
     about = engine.name, version, checked, device
     backend, tuned = (chosen.backend, chosen.is_tuned) if chosen else (None, None)
     command, why = _next_step(engine, model, shape, options, chosen)
-    outlook = Outlook(*about, backend, tuned, note, files, least, command, why)
+    ours = own_kernels_on(engine, shape, device, backend) if backend else None
+    outlook = Outlook(*about, backend, tuned, note, files, least, command, why, ours)
     return outlook, limits, _stock(defaults, shape, chosen, files)
+
+
+def own_kernels_on(
+    engine: EngineDescription, shape: LayerShape, device: str, backend: str
+) -> list[str] | None:
+    """A start may still decline them, for what only the live layer shows."""
+    gpu, kind = find_gpu(device), shape.quantization
+    if gpu is None or gpu.generation is None:
+        return None
+    is_readable = kind in plugin_of(engine).DEFAULTS.readable.get(backend, ())
+    lacks_fp8 = "fp8" in kind and gpu.generation is Generation.AMPERE
+    if not is_readable or lacks_fp8 or shape.dtype not in ("float16", "bfloat16"):
+        return []
+    has_tiles = (kind, shape.quant_block) in (("", 0), ("fp8_block", 128))
+    return [DECODE, GROUPED] if has_tiles and gpu.generation is Generation.HOPPER else [DECODE]
 
 
 def _release(version: str) -> list[int]:
