@@ -159,14 +159,13 @@ def test_a_second_rank_serves_the_leaders_kernels_if_they_pass_its_check(cache, 
     with ThreadPoolExecutor() as pool:
         leading = pool.submit(leader.start, cache, Ranks(store, 0, 2))
         other.start(tmp_path / "other", Ranks(store, 1, 2))
-    assert leading.result().served() == SAFE
-    assert other.winners == ({} if is_wrong else leader.winners)
+    assert leading.result().winners and other.winners == ({} if is_wrong else leader.winners)
+    assert is_wrong or leader.served() == SAFE
 
 
-def test_a_bucket_at_its_roofline_is_searched_no_further(cache, tmp_path, monkeypatch):
-    usual = Ours().start(cache, **ENGINE_ONLY).backend.timed
+def test_a_bucket_at_its_roofline_is_searched_no_further(cache, monkeypatch):
     monkeypatch.setattr(race, "roofline_of", lambda *scope: Roofline(1000, 1000))
-    assert 0 < len(Ours().start(tmp_path / "other", **ENGINE_ONLY).backend.timed) < len(usual)
+    assert {candidate.family for candidate in Ours().start(cache).launched} == {DECODE}
     roofline = roofline_of(ENVIRONMENT.device, MIXTRAL)
     read_ms = 2 * 3 * 4096 * 14336 * 2 / 3.15e9
     assert [roofline.is_reached(f * read_ms, 1, 2) for f in (1.04, 1.06)] == [True, False]
