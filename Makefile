@@ -13,7 +13,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Without bytecode files, every engine start spends 20 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-oldest test test-core test-tools test-vllm test-sglang lint bench stress
+.PHONY: demo demo-oldest test test-core test-tools test-triton test-vllm test-sglang lint bench stress
 .PHONY: bench-start check test-dry test-full test-gpu test-latest
 .PHONY: chromium prometheus $(ENVIRONMENTS)
 
@@ -26,7 +26,7 @@ demo-oldest: .venv-vllm-oldest .venv-sglang-oldest
 
 check: lint test-core
 
-test: test-core test-tools test-vllm test-sglang test-dry
+test: test-core test-tools test-triton test-vllm test-sglang test-dry
 
 test-full: test demo-oldest prometheus
 	$(MAKE) test-vllm test-sglang test-dry MARKED=full
@@ -58,6 +58,11 @@ test-gpu: $(CUDA_ENVIRONMENT)
 test-core: .venv
 	$(CORE)/pytest -n 2 tests/core
 
+# Our kernels must compile well on the oldest Triton too, on which they were timed.
+test-triton: .venv
+	$(UV) pip install --quiet --python .venv --no-deps --target .venv-triton-oldest triton==3.6.0
+	PYTHONPATH=.venv-triton-oldest $(CORE)/pytest --noconftest tests/compiler/test_own_kernels.py
+
 test-tools: .venv .venv-aiconfigurator chromium
 	$(CORE)/pytest -n 2 tests/tools
 
@@ -88,7 +93,7 @@ lint: .venv
 	$(CORE)/ruff format --check .
 	$(CORE)/mypy
 
-bench: .venv-vllm
+bench: .venv-vllm .venv-sglang-cuda
 	$</bin/python benchmarks/overhead.py
 	$</bin/python benchmarks/tables.py
 	$</bin/python benchmarks/promotion.py

@@ -1,7 +1,7 @@
 """Gathers what evidence a short visit to a GPU allows, on one layer of each of four shapes.
 
-It tunes each shape and times our picks against stock, with outputs checked against float32 and
-free memory before and after. The roofline, the engine's default backend and brute force follow.
+It tunes each shape, our own kernels first, and times our picks against stock. It checks outputs
+against float32, and free memory. The roofline, the engine's default backend and brute force follow.
 Results are saved as they come, and packed into an archive, from which any host can go on.
 
 It exits with 0 when all is done, with 75 if the same command should be run again to go on, and with
@@ -18,6 +18,7 @@ _LAUNCHED_S = time.monotonic()
 import argparse
 import contextlib
 import functools
+import json
 import logging
 import multiprocessing
 import os
@@ -32,6 +33,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 import gpu_layers
+import gpu_server
 from gpu_layers import SHAPES, Device
 from gpu_results import OtherResultsError, Results, Stopped
 from moe_autotune.deadline import Deadline
@@ -72,6 +74,14 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--smoke", action="store_true", help="only compare one shape, briefly")
+    parser.add_argument(
+        "--server",
+        nargs="?",
+        const={},
+        type=json.loads,
+        metavar="OPTIONS",
+        help="only time a whole server by batch size, with the engine's arguments as JSON",
+    )
     parser.add_argument("--engine", default="", help="vllm or sglang; default: the installed one")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int)
@@ -89,6 +99,8 @@ def parse_arguments() -> argparse.Namespace:
         arguments.engine = choose_engine(arguments.engine).name
     except AutotuneError as error:
         parser.error(str(error))
+    if arguments.server is not None and gpu_layers.find_device() is Device.INTERPRETER:
+        parser.error("--server needs a GPU or the dry device")
     usual = (1, 64, 1024) if arguments.smoke else TOKENS
     interpreted = gpu_layers.find_device() is Device.INTERPRETER
     arguments.tokens = sorted(set(arguments.tokens or ((1, 8) if interpreted else usual)))
@@ -184,6 +196,10 @@ def main() -> int | str:
             cleanup.callback(pack, visit.results, archive)
         # A run that is ended from outside still packs what it has.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(UNFINISHED))
+        if arguments.server is not None:
+            report = gpu_server.time_server(arguments.engine, arguments.server, visit.results)
+            print("", *gpu_server.lines_of(report), sep="\n")
+            return 0
         schedule = Schedule.within(began, arguments.seconds)
         faults = supervise(functools.partial(measure, arguments, began), schedule)
         for name in () if arguments.smoke else visit.names:  # again, now with all stages' results

@@ -1,6 +1,7 @@
 """The first stage of `gpu.py`: a first start's tuning, and then its picks against stock."""
 
 import dataclasses
+import itertools
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from gpu_results import Report, Row
 from gpu_timing import open_runner, time_side_by_side
 from moe_autotune.engine.description import known_engines
 from moe_autotune.engine.group import LayerGroup
-from moe_autotune.families import label, triton_knobs
+from moe_autotune.families import label
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.records import Candidate, Config, Rejection
 from moe_autotune.server import Server
@@ -24,6 +25,7 @@ from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
 
+_TUNINGS = itertools.count()
 _UNSAVED = "it differed from stock, raised, crashed or did not compile, as the log says"
 
 
@@ -36,15 +38,17 @@ def tune(group: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Path)
     )
     before, budget = gpu_layers.free_mib(), Budget(budget_s)
     settings = Settings(cache, budget_s)
-    (summary,) = warm_up(lambda: [group], server, settings, Ranks(), budget=budget)
+    groups = gpu_layers.with_our_kernels(group)
+    summaries = warm_up(lambda: groups, server, settings, Ranks(), budget=budget)
+    left = {t for each in summaries for t in each.planned if t not in each.decided}
     return {
         "budget_s": round(budget_s, 1),
         "seconds": round(budget.spent_s, 1),
-        "planned": summary.planned,
-        "decided": summary.decided,
-        "won": [count for count in tokens if count in summary.winners],
-        "timings": summary.timings,
-        "rejected": _rejected(summary, cache),
+        "decided": [count for count in tokens if count not in left],
+        "won": [count for count in tokens if any(count in each.winners for each in summaries)],
+        "timings": sum(each.timings for each in summaries),
+        "rejected": {c: why for each in summaries for c, why in _rejected(each, cache).items()},
+        "is_first": next(_TUNINGS) == 0,
         "free_mib_before": before,
         "free_mib_after": gpu_layers.free_mib(),
     }
@@ -56,10 +60,10 @@ def compare(group: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Pa
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty),
     ):
-        if not group.environment.interpreted:
-            group.backend.kernel.device_caches.clear()
+        for kernel in gpu_layers.with_our_kernels(group)[0].kernels:
+            getattr(kernel, "device_caches", {}).clear()  # The interpreter has none.
         tuning = tune(group, tokens, budget_s, cache)
-        picks = {t: group.layers[0].slot.winners.get(t) or group.stock(t) for t in tokens}
+        picks = {t: gpu_layers.served_at(group, t) for t in tokens}
         with open_runner(group, cache) as runner:
             times = time_side_by_side(runner, {t: [group.stock(t), p] for t, p in picks.items()})
             rows = [_row(group, t, pick, times[t]) for t, pick in picks.items()]
@@ -73,7 +77,7 @@ def compare(group: LayerGroup, tokens: Sequence[int], budget_s: float, cache: Pa
 
 
 def pick_of(row: Mapping[str, Any]) -> Candidate:
-    return Candidate(triton_knobs.NAME, Config(row["up"]), Config(row["down"]))
+    return Candidate(row["family"], Config(row["up"]), Config(row["down"]))
 
 
 def _rejected(summary: Summary, cache: Path) -> dict[str, str]:
@@ -92,6 +96,7 @@ def _row(group: LayerGroup, tokens: int, pick: Candidate, ms: Mapping[Candidate,
         "ours_ms": ms[pick],
         "stock_error": errors[stock] if computes else None,
         "ours_error": errors[pick] if computes else None,
+        "family": pick.family,
         "up": pick.up.to_dict(),
         "down": pick.down.to_dict(),
     }

@@ -17,6 +17,7 @@ from moe_autotune.records import INTERPRETER_DEVICE, Candidate, LayerShape
 
 if TYPE_CHECKING:  # Triton must not be imported before it is known whether it is to interpret
     from moe_autotune.engine.group import LayerGroup
+    from moe_autotune.engine.own_group import OwnGroup
 
 SHAPES = {
     "mixtral-tp1": LayerShape(8, 2, 4096, 14336, "bfloat16"),
@@ -30,6 +31,8 @@ MAX_ERROR = {"": 0.02, "int4_wo": 0.02, "fp8_block": 0.1}
 """Of a row's norm, by quantization. fp8 rounds the activations before each GEMM, by about 3%."""
 MAX_KEPT_MIB = 64
 """The device memory that may stay in use after tuning, for the code of loaded kernels."""
+FIRST_USE_MIB = 80
+"""What the first tuning of a bare process kept on an H100, and neither a later one nor a server."""
 
 
 class Device(StrEnum):
@@ -80,6 +83,19 @@ def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
     return group
 
 
+def with_our_kernels(group: "LayerGroup") -> "list[LayerGroup | OwnGroup]":
+    """Returns the group of our kernels, if they can serve the layer, and then the given one."""
+    from moe_autotune.engine.own_group import with_own_groups
+
+    with as_served(group):
+        return with_own_groups([group])
+
+
+def served_at(group: "LayerGroup", tokens: int) -> Candidate:
+    layer = group.layers[0]
+    return layer.front.winners.get(tokens) or layer.slot.winners.get(tokens) or group.stock(tokens)
+
+
 def in_inference_mode(group: "LayerGroup") -> bool:
     return group.environment.engine == "vllm"
 
@@ -107,11 +123,11 @@ def error_against_float32(
 
     The last `padding` rows go to no expert, and hold NaN, which must not reach any other row.
     """
-    real = tokens - padding
+    real, either = tokens - padding, with_our_kernels(group)[0]
     with as_served(group):
         hidden, weights, ids = _inputs(group, tokens)
         hidden[real:], ids[real:] = torch.nan, -1
-        output = group.run(candidate, 0, hidden, weights, ids)[:real].float()
+        output = either.run(candidate, 0, hidden, weights, ids)[:real].float()
         expected = _in_float32(group, hidden[:real].float(), weights[:real].float(), ids[:real])
         norms = expected.norm(dim=1)
         # Under EP, a row whose experts are all on other ranks must be zero, and has no norm.

@@ -1,4 +1,4 @@
-"""What `gpu.py` holds the Triton kernel against: the roofline, and the engine's default backend."""
+"""What `gpu.py` holds our picks against: the roofline, and the engine's default backend."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
 from gpu_compare import pick_of
 from gpu_results import Report, Row
@@ -166,19 +168,27 @@ def _add_rooflines(runner: Runner, rows: list[Row]) -> None:
         row.setdefault("roofline_ms", roofline_ms)
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def _read(words: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> None:
+    """A copy would not do: in a graph, an H100 moves 2.4 TB/s that way, and reads 3.15."""
+    first = tl.program_id(0).to(tl.int64) * TILE
+    tl.store(sums + tl.program_id(0), tl.sum(tl.load(words + first + tl.arange(0, TILE))))
+
+
 def _peaks(runner: Runner) -> tuple[float, float]:
-    """Measured, not from a data sheet: a large copy, and a large 16-bit matrix product."""
+    """Measured, not from a data sheet: a kernel that only reads, and a 16-bit matrix product."""
     group = runner.adapter
     side = 256 if group.environment.interpreted else 8192
     left = torch.randn((side, side), dtype=torch.bfloat16, device=group.device)
     source, product = left.repeat(8, 1), torch.empty_like(left)
-    target = torch.empty_like(source)
+    words, tile = source.view(torch.int32), 8192
+    sums = words.new_empty(words.numel() // tile)
 
     def median_ms(work: Callable[[], object]) -> float:
         work()
         return take_turns(group, {work: runner.timer.prepare(work)})[work]
 
-    copy_ms = median_ms(lambda: target.copy_(source))
+    read_ms = median_ms(lambda: _read[(len(sums),)](words, sums, tile, num_warps=8))
     product_ms = median_ms(lambda: torch.matmul(left, left.T, out=product))
     fp8_factor = 2 / group.shape.weight_bytes
-    return 2 * source.nbytes / copy_ms, fp8_factor * 2 * side**3 / product_ms
+    return source.nbytes / read_ms, fp8_factor * 2 * side**3 / product_ms

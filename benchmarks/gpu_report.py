@@ -27,15 +27,21 @@ def faults_of(report: Report) -> Iterator[str]:
         for whose, error in (("stock", row["stock_error"]), ("our pick", row["ours_error"])):
             if error is not None and error > limit:
                 yield f"{whose} is {error:.3g} off float32 at {row['tokens']} tokens"
-    kept = (tuning["free_mib_before"] or 0) - (tuning["free_mib_after"] or 0)
-    if kept > gpu_layers.MAX_KEPT_MIB:
-        yield f"tuning kept {kept} MiB of device memory"
+    if too_much := kept_too_much(tuning):
+        yield f"tuning kept {too_much} MiB of device memory"
     for reason, count in unexpected_rejections(tuning).items():
         yield f"tuning rejected {count} of its candidates because {reason}"
     if not tuning["decided"]:
         yield "nothing was decided"
     if (sweep := report.get("sweep")) and sweep["timed"] and sweep["failed"] == sweep["timed"]:
         yield "none of brute force's configs could run"
+
+
+def kept_too_much(tuning: Report) -> int:
+    """Returns the MiB that stayed in use, or 0 if that is within the limit."""
+    kept: int = (tuning["free_mib_before"] or 0) - (tuning["free_mib_after"] or 0)
+    limit = gpu_layers.MAX_KEPT_MIB + tuning["is_first"] * gpu_layers.FIRST_USE_MIB
+    return kept if kept > limit else 0
 
 
 def unexpected_rejections(tuning: Report) -> Counter[str]:
@@ -55,10 +61,10 @@ def lines_of(name: str, report: Report) -> Iterator[str]:
     yield f"rejected candidates: {rejected}, of which {rejected - unexpected} do not fit the GPU"
     yield f"free MiB: {tuning['free_mib_before']} before, {tuning['free_mib_after']} after"
     yield f"default backend: {report.get('default_backend', 'not yet measured')}"
-    yield " ".join(["tokens", *(f"{heading:>11}" for heading in _COLUMNS.values())])
+    yield " ".join(["tokens", *(f"{heading:>11}" for heading in _COLUMNS.values()), "ours"])
     for row in rows:
         cells = ("-" if row.get(key) is None else f"{row[key]:.4f}" for key in _COLUMNS)
-        yield " ".join([f"{row['tokens']:>6}", *(f"{cell:>11}" for cell in cells)])
+        yield " ".join([f"{row['tokens']:>6}", *(f"{cell:>11}" for cell in cells), row["family"]])
     if sweep := report.get("sweep"):
         yield (
             f"brute force has made {_share(sweep)} of its timings: {sweep['timed']}, of which "

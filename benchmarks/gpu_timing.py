@@ -6,7 +6,8 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import TypeVar, cast
 
 import torch
 
@@ -14,6 +15,7 @@ import gpu_layers
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.families import label
+from moe_autotune.families.base import KernelFamily
 from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.inputs import Inputs
@@ -22,6 +24,7 @@ from moe_autotune.measure.resources import compiler_count
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.runner import Runner
 from moe_autotune.measure.timers import Stopwatch, Timer
+from moe_autotune.policy.served import Rules
 from moe_autotune.policy.suspects import suspects_of
 from moe_autotune.records import Candidate
 from moe_autotune.store.deaths import Deaths
@@ -72,7 +75,13 @@ def open_runner(group: LayerGroup, cache: Path) -> Iterator[Runner]:
     journal = Journal(cache, group.environment, group.shape)
     with contextlib.closing(CompilerPool(compiler_count(1))) as pool, gpu_layers.as_served(group):
         barred = suspects_of(Deaths(cache).of(group.environment, group.shape), 0).candidates
-        runner = Runner(group, pool, journal, lambda records: None, barred)
+        either = gpu_layers.with_our_kernels(group)[0]
+        runner = Runner(either, pool, journal, lambda records: None, barred)
+        # Here one runner takes the candidates of both groups, and no server limits its memory.
+        family = SimpleNamespace(
+            is_valid=lambda each: either.family.is_valid(each) or group.family.is_valid(each)
+        )
+        runner.rules = Rules(group.stock, cast(KernelFamily, family), set(barred))
         yield runner
         runner.close(serving=())
 

@@ -1,15 +1,19 @@
-"""What the plugin costs a server: per step when it is on, and per process when it is off."""
+"""What the plugin costs a server: for a step and an eager call, and for a process when off."""
 
+import json
 import os
 import statistics
 import subprocess
 import sys
 import timeit
+from pathlib import Path
 from types import SimpleNamespace
 
 from moe_autotune_vllm import emulation
 
 MAX_STEP_US, MAX_DISABLED_MS = 2.0, 10.0
+_ROOT = Path(__file__).resolve().parents[1]
+_ENVIRONMENTS = {"vLLM": ".venv-vllm", "SGLang": ".venv-sglang-cuda"}
 _STEPS = 200_000
 _DISABLED = """
 import importlib.metadata, time
@@ -52,11 +56,28 @@ def step_us() -> float:
     return (seconds[1] - seconds[0]) / _STEPS * 1e6
 
 
+def call_us(environment: str) -> dict[str, dict[str, float]]:
+    """Returns what `call_time.py` measures, by shape."""
+    python = str(_ROOT / environment / "bin/python")
+    command = [python, "-m", "tests.dry", python, "benchmarks/call_time.py"]
+    output = subprocess.check_output([*command, "qwen3-30b-a3b", "deepseek-v3-tp8"], cwd=_ROOT)
+    times: dict[str, dict[str, float]] = json.loads(output.splitlines()[-1])
+    return times
+
+
 def main() -> None:
+    is_slower = False
+    for engine, environment in _ENVIRONMENTS.items():
+        for shape, times in call_us(environment).items():
+            for kernel in ("decode", "grouped"):
+                ours, theirs = times[kernel], times[f"engine beside {kernel}"]
+                print(f"{kernel} call, {shape}: {ours:.0f} µs in Python ({engine}: {theirs:.0f})")
+                is_slower |= ours > theirs
     disabled, step = disabled_ms(), step_us()
     print(f"step counter: {step:.2f} µs per step (target {MAX_STEP_US:.0f})")
     print(f"disabled plugin: {disabled:.2f} ms per process (target {MAX_DISABLED_MS:.0f})")
-    sys.exit(0 if step <= MAX_STEP_US and disabled <= MAX_DISABLED_MS else "a target was missed")
+    is_missed = is_slower or step > MAX_STEP_US or disabled > MAX_DISABLED_MS
+    sys.exit("a target was missed" if is_missed else 0)
 
 
 if __name__ == "__main__":

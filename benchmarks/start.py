@@ -56,11 +56,15 @@ def start(
     options: Mapping[str, Any],
     prompts: Sequence[int] = PROMPTS,
     new_tokens: int = NEW_TOKENS,
+    batches: Sequence[int] = (),
     output: Any = None,
 ) -> notes.Notes:
-    """`options` are the engine's own. Its log goes to the file `output`, or else to stdout."""
+    """`options` are the engine's own. Its log goes to the file `output`, or else to stdout.
+
+    After the prompts, decoding is timed at each size in `batches`.
+    """
     task = {"engine": engine, "model": str(model.absolute()), "dry": dry, "options": options}
-    task |= {"prompts": prompts, "new_tokens": new_tokens}
+    task |= {"prompts": prompts, "new_tokens": new_tokens, "batches": batches}
     paths = (str(ROOT / "benchmarks"), str(ROOT), variables.get("PYTHONPATH"))
     with tempfile.NamedTemporaryFile() as notes_file:
         variables = (build.environment if dry else build.offline)(variables) | {

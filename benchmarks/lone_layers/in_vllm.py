@@ -24,6 +24,7 @@ from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.records import LayerShape
 from moe_autotune_vllm import symbols
+from moe_autotune_vllm.front import use_workspace
 from moe_autotune_vllm.launch import hook_marlin, hook_triton
 from moe_autotune_vllm.layer import ExpertsLayer
 
@@ -41,6 +42,7 @@ class _RandomLayer(ExpertsLayer):
         super().__init__(experts, weights[0], weights[1], expert_map)
         self._expert_map = None if expert_map is None else expert_map.to(self.device)
         self.plain = plain
+        use_workspace(self.front)
 
 
 def standalone_adapter(

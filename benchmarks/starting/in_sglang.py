@@ -29,11 +29,11 @@ class Server:
         )
         self.kv_tokens: int = self._engine.get_server_info()["max_total_num_tokens"]
 
-    def generate(self, prompt: list[int], tokens: int) -> int:
-        """Returns how many tokens it answered with."""
+    def generate(self, prompts: list[list[int]], tokens: int) -> int:
+        """Serves one batch, and returns the number of tokens in its shortest answer."""
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        answer = self._engine.generate(input_ids=prompt, sampling_params=sampling)
-        return int(answer["meta_info"]["completion_tokens"])
+        answers = self._engine.generate(input_ids=prompts, sampling_params=sampling)
+        return min(int(answer["meta_info"]["completion_tokens"]) for answer in answers)
 
     def close(self) -> None:
         self._engine.shutdown()

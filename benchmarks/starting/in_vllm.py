@@ -35,11 +35,12 @@ class Server:
         cache = self._llm.llm_engine.vllm_config.cache_config
         self.kv_tokens: int = cache.num_gpu_blocks * cache.block_size
 
-    def generate(self, prompt: list[int], tokens: int) -> int:
-        """Returns how many tokens it answered with."""
+    def generate(self, prompts: list[list[int]], tokens: int) -> int:
+        """Serves one batch, and returns the number of tokens in its shortest answer."""
         sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
-        (answer,) = self._llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False)
-        return len(answer.outputs[0].token_ids)
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        answers = self._llm.generate(requests, sampling, use_tqdm=False)
+        return min(len(answer.outputs[0].token_ids) for answer in answers)
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()

@@ -13,6 +13,8 @@ _DEPTH_PER_WARP = 256
 """A warp has 32 threads, each of which reads 8 weights of a row at a step."""
 _WARP_COUNTS = (1, 2, 4, 8)
 _MOST_UNROLLED_ROWS = 32
+_MOST_LOADS = 64
+"""With more loads of 16-bit weights unrolled, a thread spills its registers."""
 _WARPS_PER_PROCESSOR = 64
 _LARGE_EXPERT_BYTES = 150e6
 _TILE = {
@@ -109,7 +111,10 @@ class DecodeFamily(SplitFamily):
                 for slots in {1, 4, min(16, _power_of_two_above(self._topk))}:
                     fits = depth // slots <= widest and slots < 2 * self._topk
                     for rows in (2, 4, 8, 16) if fits or warps == slots == 1 else ():
-                        yield {"BN": rows, "BK": depth // slots, "SLOTS": slots, **launch}
+                        steps = math.ceil(self.shape.sharded_intermediate / (depth // slots))
+                        loads = rows * (2 if steps > 8 else steps)
+                        if loads * self.shape.weight_bytes <= 2 * _MOST_LOADS:
+                            yield {"BN": rows, "BK": depth // slots, "SLOTS": slots, **launch}
 
     def _fits(self, gemm: str, knobs: Mapping[str, int]) -> bool:
         return self._sizes(gemm)[0] % knobs["BN"] == 0

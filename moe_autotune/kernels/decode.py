@@ -38,13 +38,14 @@ def run(
     """
     (tokens, topk), inner, activation = ids.shape, experts.intermediate_size, experts.activation
     between = hidden.new_empty((tokens * topk, inner))
-    sizes = {
+    shared = {
         "HIDDEN": experts.hidden_size,
         "INNER": inner,
         "TOPK": topk,
         "FIRST_ID": experts.first_id,
         "IDS": experts.known_ids,
         "OVERLAP": overlap,
+        "enable_fp_fusion": True,  # From 3.10 on, Triton fuses no multiply and add by default.
     }
     decode_up[_grid(up_config, tokens * topk, inner)](
         hidden,
@@ -61,7 +62,7 @@ def run(
         ALPHA=activation.alpha,
         BETA=activation.beta,
         **_arguments_of(experts.up),
-        **sizes,
+        **shared,
         **up_config,
     )
     decode_down[_grid(down_config, tokens, experts.hidden_size)](
@@ -72,7 +73,7 @@ def run(
         out=output,
         FACTOR=experts.output_factor,
         **_arguments_of(experts.down),
-        **sizes,
+        **shared,
         **down_config,
         **({"launch_pdl": True} if overlap else {}),
     )

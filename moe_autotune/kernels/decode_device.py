@@ -27,6 +27,18 @@ def _scale_at(
     return expert * STRIDE_E + row // SN * STRIDE_N + depth // SK * STRIDE_K
 
 
+@triton.jit
+def _tile_of(lanes: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Returns offsets as `[lanes, rows, V]`, such that each thread holds one lane of every row.
+
+    Triton spreads threads over the axes in the order of their contiguity, and releases break ties
+    in different ways. The 2 breaks that tie, and nothing is vectorized along its axis. Without it,
+    Triton 3.8 spreads threads over the rows, and moves every tile through shared memory.
+    """
+    offsets = lanes[:, None, None] + rows[None, :, None] + tl.arange(0, V)[None, None, :]
+    return tl.max_contiguous(offsets, [2, 1, V])
+
+
 # The small tensors may be slices at any address, which must not call for another compiled kernel.
 @triton.jit(do_not_specialize_on_alignment=["ids", "expert_map", "weights", "scales", "bias"])
 def decode_up(
@@ -72,9 +84,10 @@ def decode_up(
     ROWS: tl.constexpr = 2 * INNER if GATED else INNER
     n, lane = tl.arange(0, BN), tl.arange(0, BK // V) * V
     gate_rows, up_rows = gate_and_up_rows(first + n, RUN, UP_FIRST, GATED)
-    k = lane[:, None, None] + tl.arange(0, V)[None, None, :]
-    w += expert * (ROWS * HIDDEN) + k
-    x += pair // TOPK * HIDDEN + k
+    w += expert * (ROWS * HIDDEN)
+    gate_tile = w + _tile_of(lane, gate_rows * HIDDEN)
+    up_tile = w + _tile_of(lane, up_rows * HIDDEN)
+    x += pair // TOPK * HIDDEN + lane[:, None, None] + tl.arange(0, V)[None, None, :]
     # Rows that share a scale load it once.
     scaled = first if SN % BN == 0 and RUN % BN == 0 else first + n[None, :]
     gate_row, up_row = gate_and_up_rows(scaled, RUN, UP_FIRST, GATED)
@@ -83,12 +96,12 @@ def decode_up(
         inside = lane < (BK if HIDDEN % BK == 0 else HIDDEN - at)
         mask = inside[:, None, None]
         v = tl.load(x + at, mask, 0.0).to(tl.float32)
-        g = tl.load(w + gate_rows[None, :, None] * HIDDEN + at, mask, 0.0)
+        g = tl.load(gate_tile + at, mask, 0.0)
         g = tl.sum(g.to(tl.float32) * v, 2)
         # Without a gate nothing reads `up`, and the compiler drops its loads.
-        u = tl.load(w + up_rows[None, :, None] * HIDDEN + at, mask, 0.0)
+        u = tl.load(up_tile + at, mask, 0.0)
         u = tl.sum(u.to(tl.float32) * v, 2)
-        if scales is not None:
+        if scales is not None and SK < HIDDEN:
             depth = at + lane[:, None]
             of_gate = _scale_at(expert, gate_row, depth, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
             of_up = _scale_at(expert, up_row, depth, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
@@ -97,6 +110,12 @@ def decode_up(
         gate += g
         up += u
     gate_sum, up_sum = tl.sum(gate, 0), tl.sum(up, 0)
+    # Inside the loop, Triton would move the scales of whole rows through shared memory.
+    if scales is not None and SK >= HIDDEN:
+        of_gate = _scale_at(expert, gate_rows, 0, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
+        of_up = _scale_at(expert, up_rows, 0, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
+        gate_sum *= tl.load(scales + of_gate).to(tl.float32)
+        up_sum *= tl.load(scales + of_up).to(tl.float32)
     if bias is not None:
         gate_sum += tl.load(bias + expert * ROWS + gate_rows).to(tl.float32)
         up_sum += tl.load(bias + expert * ROWS + up_rows).to(tl.float32)
@@ -159,9 +178,13 @@ def decode_down(
                 weight *= tl.load(weights + pair, expert >= 0, 0.0).to(tl.float32)
             left = tl.where(expert >= 0, INNER, 0) - k  # This is what is left of a lane's row.
             start = tl.multiple_of(expert * (HIDDEN * INNER) + first * INNER + k, V)
-            tile = w + start[:, None, None] + n[None, :, None] * INNER + within
+            tile = w + _tile_of(start, n * INNER)
             inputs = act + tl.multiple_of(pair * INNER + k, V)[:, None, None] + within
             of_lane = (expert + tl.zeros(k.shape, tl.int64))[:, None]
+            of_rows = weight[:, None]
+            if scales is not None and SK >= INNER:
+                place = _scale_at(of_lane, row, 0, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
+                of_rows *= tl.load(scales + place, (left > 0)[:, None], 0.0).to(tl.float32)
             values = tl.load(tile, (left > 0)[:, None, None], 0.0)
             if OVERLAP and SLOTS > 1 and done == 0:  # The weights load while the first launch ends.
                 tl.extra.cuda.gdc_wait()
@@ -169,15 +192,18 @@ def decode_down(
                 now, live = values, left > at
                 goes_on = (left > at + BK) & (at + BK < INNER)
                 values = tl.load(tile + at + BK, goes_on[:, None, None], 0.0)
-                scale = weight[:, None]
-                if scales is not None:
+                scale = of_rows
+                if scales is not None and SK < INNER:
                     depth = at + k[:, None]
                     place = _scale_at(of_lane, row, depth, SN, SK, STRIDE_E, STRIDE_N, STRIDE_K)
                     scale *= tl.load(scales + place, live[:, None], 0.0).to(tl.float32)
                 a = tl.load(inputs + at, live[:, None, None], 0.0).to(tl.float32)
                 total += tl.sum(now.to(tl.float32) * a, 2) * scale
-            if bias is not None:  # Of an expert's lanes, only the first has its whole row left.
-                place = of_lane * HIDDEN + first + n[None, :]
-                added = tl.load(bias + place, (left == INNER)[:, None], 0.0)
-                total += added.to(tl.float32) * weight[:, None]
-    tl.store(out + token * HIDDEN + first + n, tl.sum(total, 0))
+    result = tl.sum(total, 0)
+    if bias is not None:
+        for each in tl.static_range(TOPK):
+            biased = local_expert(ids, expert_map, token * TOPK + each, True, FIRST_ID, IDS)
+            if biased >= 0:
+                added = tl.load(bias + biased * HIDDEN + first + n).to(tl.float32)
+                result += added * FACTOR * tl.load(weights + token * TOPK + each).to(tl.float32)
+    tl.store(out + token * HIDDEN + first + n, result)

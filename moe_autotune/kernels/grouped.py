@@ -132,6 +132,7 @@ def run(
         **up_config,
         OVERLAP=overlap,
         num_stages=up_config["STAGES"],
+        enable_fp_fusion=True,
     )
 
     # An expert's output may be too large for float16 until the router's weight has scaled it.
@@ -152,6 +153,7 @@ def run(
         **down_config,
         **overlapping,
         num_stages=down_config["STAGES"],
+        enable_fp_fusion=True,
     )
     grouped_sum[tokens, -(-width // _SUMMED_OUTPUTS)](
         parts,

@@ -73,6 +73,10 @@ class Belief:
         self._prior[~self.is_open] = np.inf
         self.learn({})
 
+    def rule_out(self, up: int) -> None:
+        """No pair with this config of the up GEMM can run here. It shows at the next `learn`."""
+        self.is_open[up], self._prior[up] = False, np.inf
+
     def learn(self, times: Mapping[Candidate, float]) -> None:
         """Forget what was supposed, and go by these timings."""
         places = ((self.grid.place_of(candidate), time) for candidate, time in times.items())

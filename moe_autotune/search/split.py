@@ -4,7 +4,7 @@ Each round compiles the few configs that are expected to save most over all buck
 each bucket time the pairs of compiled configs that are likeliest to beat its leader.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -40,13 +40,19 @@ class SplitSearch:
         seeds: Mapping[Bucket, Sequence[Candidate]],
         effort: float = 1,
         compilers: int = 1,
+        fits: Callable[[Candidate, int], bool] = lambda candidate, tokens: True,
     ) -> None:
-        """`effort` multiplies the configs that may be compiled. With 0, only seeds are raced."""
+        """`effort` multiplies the configs that may be compiled. With 0, only seeds are raced.
+
+        A candidate `fits` a token count if the server has the memory to run it there.
+        """
         self._field = Field(bench, shape, stocks)
         new_configs = min(max(compilers, _LEAST_NEW_CONFIGS), _MOST_NEW_CONFIGS)
         self._searches = [
             _FamilySearch(self._field, family, seeds, effort, new_configs) for family in families
         ]
+        for search in self._searches:
+            search.keep_to(fits)
         self.withdraw, self.close = self._field.withdraw, self._field.close
 
     def open(self, buckets: Collection[Bucket]) -> Iterator[Result]:
@@ -89,6 +95,14 @@ class _FamilySearch:
         """The configs that have been chosen for compiling."""
         self._broken: set[Config] = set()
         self._opened: set[Race] = set()
+
+    def keep_to(self, fits: Callable[[Candidate, int], bool]) -> None:
+        """Leave out the pairs that do not fit, which the up GEMM's config alone decides."""
+        for race, belief in self._beliefs.items():
+            for up in np.flatnonzero(belief.is_open.any(axis=1)):
+                pair = self._grid.candidate_at((int(up), int(belief.is_open[up].argmax())))
+                if not fits(pair, race.bucket.tokens):
+                    belief.rule_out(int(up))
 
     def open(self, races: Sequence[Race]) -> Iterator[Result]:
         """Run rounds until stock has met two of the family's candidates in each race."""

@@ -24,7 +24,9 @@ def search_for(
     stocks = {bucket: adapter.stock(bucket.tokens) for bucket in group.to_race}
     if isinstance(family, OwnFamilies):
         factor = 0 if environment.interpreted else _EFFORT_AHEAD if server.ahead else 1
-        return SplitSearch(bench, family.members, shape, stocks, seeds, factor, compilers)
+        return SplitSearch(
+            bench, family.members, shape, stocks, seeds, factor, compilers, adapter.fits
+        )
     examples = gather_examples(environment, group.cache, server.config_folders)
     advice = advice_of(shipped_ranker(), family, shape, adapter.limits)
     prior = Prior(family, shape, environment.device, examples, advice)

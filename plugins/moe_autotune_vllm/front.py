@@ -39,7 +39,11 @@ def prepare_front(module: Any) -> None:
         front.why_declined = str(error)
     else:
         if READABLE[name_of(kernel.fused_experts)].has_workspace:
-            front.allocate, front.workspace_bytes = _allocate, _workspace_bytes
+            use_workspace(front)
+
+
+def use_workspace(front: Front) -> None:
+    front.allocate, front.workspace_bytes = _allocate, _workspace_bytes
 
 
 @functools.cache

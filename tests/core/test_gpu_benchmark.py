@@ -49,11 +49,12 @@ def tune(tmp_path, monkeypatch):
 def report(ran_on=Device.GPU, row=(), **changes):
     tuning = {"budget_s": 60, "seconds": 9, "decided": [TOKENS], "won": [], "rejected": {}}
     times = {"tokens": TOKENS, "stock_ms": 2, "ours_ms": 1, "stock_error": 0, "ours_error": 0}
+    times["family"] = "decode"
     return {
         "ran_on": ran_on,
         "environment": dataclasses.asdict(Simulated.environment),
         "shape": dataclasses.asdict(SHAPE),
-        "tuning": tuning | {"free_mib_before": 9000, "free_mib_after": 9000},
+        "tuning": tuning | {"free_mib_before": 9000, "free_mib_after": 9000, "is_first": False},
         "rows": [times | dict(row)],
     } | changes
 
@@ -79,6 +80,15 @@ def test_a_config_that_does_not_fit_the_gpu_is_counted_and_is_no_fault(tune):
     made = report(tuning=tuning | {"rejected": {"256x256x128 g1 w8 s5": TOO_LARGE}})
     assert list(gpu_report.faults_of(made)) == []
     assert "rejected candidates: 1, of which 1 do not fit" in text_of(made)
+
+
+@pytest.mark.parametrize(
+    ("kept", "is_first", "is_fault"), [(80, True, False), (80, False, True), (150, True, True)]
+)
+def test_only_the_first_tuning_of_a_process_may_keep_more_memory(kept, is_first, is_fault):
+    made = report()
+    made["tuning"] |= {"free_mib_after": 9000 - kept, "is_first": is_first}
+    assert bool([*gpu_report.faults_of(made)]) == is_fault
 
 
 def test_the_gain_is_timed_on_one_set_of_draws_that_the_race_never_saw(tune, tmp_path):

@@ -46,6 +46,12 @@ class Start:
     def gemms_served(self):
         return [run for note in self.notes.while_serving("ran") for run in note["runs"]]
 
+    def kernels_served(self, *, replayed):
+        """Returns the family that served each token count, in graphs or outside them."""
+        runs = (run for run in self.gemms_served() if run["replayed"] == replayed)
+        counts = {run["rows"] // TOPK for run in runs}
+        return {t: self.decisions[t].winner.family for t in counts if t in self.decisions}
+
     def assert_serves_its_decisions(self):
         """In graphs too, and with a winner that is not stock in at least one of them."""
         winners_in_graphs = 0

@@ -32,7 +32,8 @@ def _entered():
 def references(folder):
     group = gpu_layers.build("vllm", BF16, TOKENS)
     stock = group.stock(TOKENS)
-    report = {"rows": [{"tokens": TOKENS, "up": stock.up.to_dict(), "down": stock.down.to_dict()}]}
+    pick = {"family": stock.family, "up": stock.up.to_dict(), "down": stock.down.to_dict()}
+    report = {"rows": [{"tokens": TOKENS, **pick}]}
     list(gpu_references.add_references(group, report, folder / "cache", Deadline.after(900)))
     assert gpu_references.is_complete(report)
     return report["default_backend"], report["rows"][0]

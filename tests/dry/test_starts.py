@@ -52,6 +52,14 @@ def test_the_captured_graphs_hold_the_winners_kernels(each):
     each.assert_serves_its_decisions()
 
 
+def test_the_flag_alone_serves_our_kernels_in_graphs_and_in_eager_prefill(each):
+    in_graphs, served = each.kernels_served(replayed=True), each.summary["served"]
+    assert in_graphs[1] == "decode" and "grouped" in in_graphs.values()
+    assert all(served[tokens] == f"moe_autotune_{in_graphs[tokens]}" for tokens in (1, 16))
+    eager = each.kernels_served(replayed=False)
+    assert any(eager[t] == "grouped" and each.decisions[t].tokens != t for t in eager), eager
+
+
 def test_requests_are_served_with_nothing_compiled(each):
     assert any(note["in_moe_layer"] for note in each.notes.of("compiled")), "it sees compilations"
     assert each.summary["compiled_while_serving"] == 0

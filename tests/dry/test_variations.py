@@ -17,6 +17,12 @@ _TWO_RANKS = {
     },
     "sglang": {"tp_size": 2, "disable_custom_all_reduce": True},
 }
+_EP = {"vllm": {"enable_expert_parallel": True}, "sglang": {"ep_size": 2}}
+
+
+def assert_serves_our_kernels(started):
+    in_graphs = started.kernels_served(replayed=True)
+    assert in_graphs[1] == "decode" and "grouped" in in_graphs.values(), in_graphs
 
 
 def assert_sound(started):
@@ -31,6 +37,7 @@ def test_fp8_blocks_with_routing_sampled(tmp_path):
     # Only a few steps are sampled each second, and SGLang is killed without a last save.
     started = start(tmp_path, {"MOE_AUTOTUNE_ROUTING": "1"}, model, new_tokens=300)
     assert_sound(started)
+    assert_serves_our_kernels(started)
     assert {d.shape.quantization for d in started.cache.read(Decision)} == {"fp8_block"}
     # The ids are whatever the memory held, but the steps that were sampled are real.
     assert started.cache.read(Routing)
@@ -46,10 +53,21 @@ def test_marlin_int4_on_an_a100(tmp_path):
     assert decided == {("marlin", "Dry A100-SXM4-80GB")}
 
 
-def test_two_ranks_on_two_devices_share_the_race_and_serve_the_same_winners(tmp_path):
-    started = start(tmp_path, {"DRY_GPU_COUNT": "2", **ONLY_NCCL}, **_TWO_RANKS[ENGINE_NAME])
+@pytest.mark.only("sglang")
+def test_torch_compile_keeps_our_kernels(tmp_path):
+    """vLLM's other starts have torch.compile and piecewise graphs, as those are its defaults."""
+    started = start(tmp_path, enable_torch_compile=True, torch_compile_max_bs=2)
     assert_sound(started)
-    assert started.log.count("tuning [") == 2
+    assert_serves_our_kernels(started)
+
+
+@pytest.mark.parametrize("ep", [False, True])
+def test_two_ranks_on_two_devices_share_the_race_and_serve_the_same_winners(tmp_path, ep):
+    options = _TWO_RANKS[ENGINE_NAME] | (_EP[ENGINE_NAME] if ep else {})
+    started = start(tmp_path, {"DRY_GPU_COUNT": "2", **ONLY_NCCL}, **options)
+    assert_sound(started)
+    assert_serves_our_kernels(started)
+    assert started.log.count(f"EP{1 + ep}, our kernels] for up to") == 2
     served = {}
     for note in started.notes.while_serving("ran"):
         served.setdefault(note["process"], set()).update(map(repr, note["runs"]))

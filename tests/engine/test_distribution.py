@@ -137,7 +137,8 @@ def test_the_gpu_benchmark_rehearses_and_resumes_from_its_archive(tmp_path):
     with tarfile.open(archive) as file:
         (row,) = json.load(file.extractfile("second-host/deepseek-v3-tp8.json"))["rows"]
     assert min(row[f"{name}_ms"] for name in ("stock", "ours", "brute_force", "roofline")) > 0
-    assert 0.01 < row["ours_error"] < 0.1, "fp8's rounding, against float32"
+    assert 0.01 < row["stock_error"] < 0.1, "fp8's rounding, against float32"
+    assert 0 < row["ours_error"] < (0.01 if row["family"] == "decode" else 0.1)
     replay = [sys.executable, ROOT / "benchmarks/replay.py", out / "deepseek-v3-tp8.jsonl"]
     assert json.loads(call(*replay).splitlines()[-1])["picks"].keys() == {"2"}
 

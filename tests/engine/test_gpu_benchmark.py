@@ -33,7 +33,8 @@ def compared(folder):
     for name in NAMES:
         group = gpu_layers.build(NAME, gpu_layers.SHAPES[name], 1)
         stock = group.stock(1)
-        rows = [{"tokens": 1, "up": stock.up.to_dict(), "down": stock.down.to_dict()}]
+        pick = {"family": stock.family, "up": stock.up.to_dict(), "down": stock.down.to_dict()}
+        rows = [{"tokens": 1, **pick}]
         environment = dataclasses.asdict(group.environment)
         results.save(name, {"ran_on": "", "environment": environment, "rows": rows})
     return Visit(NAME, NAMES, [1], results)

@@ -26,8 +26,7 @@ def tuned(request, tmp_path_factory):
 
 def test_tuning_returns_the_memory_that_it_took(tuned):
     assert tuned.kept_bytes < 1 << 20
-    before, after = tuned.report["free_mib_before"], tuned.report["free_mib_after"]
-    assert before - after <= gpu_layers.MAX_KEPT_MIB
+    assert not gpu_report.kept_too_much(tuned.report)
 
 
 def test_no_candidate_that_fits_the_gpu_is_rejected(tuned):
@@ -37,12 +36,11 @@ def test_no_candidate_that_fits_the_gpu_is_rejected(tuned):
 
 def test_every_winner_computes_what_float32_does(tuned, end_of_rehearsal):
     """At both ends of the range that it serves, and where it was raced."""
-    group, winners = tuned.group, tuned.group.layers[0].slot.winners
+    group, layer = tuned.group, tuned.group.layers[0]
+    winners = {**layer.slot.winners, **layer.front.winners}
     ends = (t for t in winners if not winners.get(t - 1) == winners[t] == winners.get(t + 1))
     errors = {
-        tokens: gpu_layers.error_against_float32(
-            group, winners.get(tokens) or group.stock(tokens), tokens
-        )
+        tokens: gpu_layers.error_against_float32(group, gpu_layers.served_at(group, tokens), tokens)
         for tokens in sorted({*TOKENS, *ends})
     }
     end_of_rehearsal()
