@@ -85,16 +85,22 @@ def assert_demo_runs(bin_folder, model, folder):
     first, second = output.split("3. Restarting")
     assert "tuned [" in first and "'Mixtures' -> " in first
     assert "cached [" in second and "0 timings" in second and "are the same" in second
-    (digest,) = set(re.findall(r"; table (\w+)", output))
+    digests = set(re.findall(r"; table (\w+)", output))
+    assert len(digests) == 2, "one table of our kernels, and one of the backend"
     for text in (first, second):
         gauges = dict(re.findall(r"/metrics: moe_autotune_(\w+).* (\S+)$", text, re.M))
-        assert f'digest="{digest}"' in text
+        assert all(f'digest="{digest}"' in text for digest in digests)
+        assert re.search(r"^ +1 .* (race|cache) +\w+ decode [^(]*$", text, re.M)
         assert {*HELP} ^ gauges.keys() == {"layer_gain_ratio"}, "a CPU's timings give no gain"
-        assert f"{float(gauges['buckets_tuned']):.0f} of 6 buckets serve a winner" in text
+        (tuned,) = re.findall(r'buckets_tuned.*our kernels"} (\d+)', text)
+        assert f"{tuned} of 6 buckets serve a winner" in text
     assert 'POST /v1/completions HTTP/1.1" 200' in (folder / "out/first-start.log").read_text()
     with (folder / "out/moe_perf.csv").open() as file:
         header, *rows = csv.reader(file)
-    assert tuple(header) == LatencyRow._fields and len(rows) == 12
+    assert tuple(header) == LatencyRow._fields
+    sources = [row[header.index("kernel_source")] for row in rows]
+    assert "moe_autotune_decode" in sources
+    assert sum(not source.startswith("moe_autotune_") for source in sources) == 12
     # The server's own warmup request and its health checks are not traffic.
     for workload in read_cache(folder / "out/cache.msgpack").read(Traffic):
         assert {count.padded_tokens for count in workload.counts} == {1, 8, 16}
