@@ -1,8 +1,9 @@
 """The command line. Commands are thin, and import what is heavy only when they run."""
 
+import contextlib
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn, TextIO, cast
 
 import typer
 
@@ -20,8 +21,9 @@ from moe_autotune.cli import (
     show,
     tune,
 )
-from moe_autotune.cli.printing import printable
+from moe_autotune.cli.printing import Masking, printable
 from moe_autotune.errors import AutotuneError, describe
+from moe_autotune.masking import masked, secrets_in
 from moe_autotune.settings import HELP, SWITCH
 
 _SETTINGS = [f"  {SWITCH}_{name.upper():<9} {text}" for name, text in HELP.items()]
@@ -63,19 +65,26 @@ def _shared_options(
 
 
 def main() -> None:
+    secrets = secrets_in(sys.argv[1:], os.environ)
+    errors = cast(TextIO, Masking(sys.stderr, secrets)) if secrets else sys.stderr
+
+    def fail(cause: str) -> NoReturn:
+        sys.exit(printable(masked(f"moe-autotune: {cause}", secrets)))
+
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moe-autotune", standalone_mode=False))
+        with contextlib.redirect_stderr(errors):
+            arguments = sys.argv[1:] or ["--help"]
+            sys.exit(app(arguments, prog_name="moe-autotune", standalone_mode=False))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except AutotuneError as error:
-        sys.exit(printable(f"moe-autotune: {describe(error)}"))
+        fail(describe(error))
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "triton"):
             raise
-        sys.exit(f"moe-autotune: {error.name} is not installed; install moe-autotune[torch]")
+        fail(f"{error.name} is not installed; install moe-autotune[torch]")
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else describe(error)
-        sys.exit(printable(f"moe-autotune: {cause}"))
+        fail(f"{error.filename}: {error.strerror}" if error.filename else describe(error))
     except typer.TyperException as error:
-        print(f"moe-autotune: {' '.join(error.format_message().split())}", file=sys.stderr)
+        print(f"moe-autotune: {' '.join(error.format_message().split())}", file=errors)
         sys.exit(2)

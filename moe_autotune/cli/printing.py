@@ -1,11 +1,27 @@
 """Output for people and for programs."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, TextIO
 
 import typer
 
 from moe_autotune.formats.text import plain
+from moe_autotune.masking import masked
+
+
+class Masking:
+    """A stream that masks secrets in what is written to it, by us or by an engine's parser."""
+
+    def __init__(self, stream: TextIO, secrets: Collection[str]) -> None:
+        self._stream, self._secrets = stream, secrets
+
+    def write(self, text: str) -> int:
+        self._stream.write(masked(text, self._secrets))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def say(*lines: str, err: bool = False) -> None:

@@ -5,9 +5,10 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from moe_autotune import masking
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
@@ -33,6 +34,8 @@ class ServerCommand:
     flags: ServerFlags
     digest: str
     """As `Launch.flags` will be for this server."""
+    secrets: Mapping[str, str] = field(repr=False)
+    """For each secret in the command, the variable from which a printed line takes it."""
 
     @property
     def target(self) -> Target:
@@ -64,12 +67,16 @@ class ServerCommand:
         return wanted
 
     def line(self, variables: Mapping[str, str] | None = None) -> str:
-        """Returns the command as a shell takes it, behind these variables."""
-        return shell_line({**self.variables, **(variables or {})}, self.words)
+        """Returns the command as a shell takes it, behind these variables and without secrets."""
+        words = [*_assignments({**self.variables, **(variables or {})}), *self.words]
+        return " ".join(masking.shell_word(word, self.secrets) for word in words)
 
 
 def read_command(given: Sequence[str]) -> ServerCommand:
-    words = shlex.split(given[0]) if len(given) == 1 else list(given)
+    try:
+        words = shlex.split(given[0]) if len(given) == 1 else list(given)
+    except ValueError:
+        raise InputError("a quotation in the server's command is not closed") from None
     words = words[1:] if words[:1] == ["env"] else words
     assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
     words, variables = words[len(assignments) :], dict(a.split("=", 1) for a in assignments)
@@ -87,10 +94,14 @@ def read_command(given: Sequence[str]) -> ServerCommand:
                         fix="run this where the server runs, with the server's own command",
                     )
                 digest = flags_digest(words[start + 1 :])
-                return ServerCommand(engine, variables, words, arguments, flags, digest)
+                whole = [*assignments, *words]
+                secrets = masking.variables_for_secrets(whole, os.environ, public=[flags.model])
+                return ServerCommand(engine, variables, words, arguments, flags, digest, secrets)
     usual = " or ".join(f"`{engine.launchers[0]} ...`" for engine in known_engines().values())
+    secrets = masking.secrets_in(words, {})
+    shown = " ".join(masking.masked(word, secrets) for word in words[:3])
     raise InputError(
-        f"{shlex.join(words[:3])!r} starts no server that we know",
+        f"{shown!r} starts no server that we know",
         fix=f"give one model, or `--` and then {usual}",
     )
 
@@ -103,9 +114,12 @@ def serving_variables(settings: Settings, *, best: bool = True) -> dict[str, str
     return variables | {f"{SWITCH}_BACKEND": "best"} if best else variables
 
 
-def shell_line(variables: Mapping[str, str], words: Sequence[str] = ()) -> str:
-    assignments = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
-    return " ".join([*assignments, *map(shlex.quote, words)])
+def shell_line(variables: Mapping[str, str]) -> str:
+    return " ".join(masking.shell_word(word, {}) for word in _assignments(variables))
+
+
+def _assignments(variables: Mapping[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in variables.items()]
 
 
 def cache_options(settings: Settings) -> list[str]:
