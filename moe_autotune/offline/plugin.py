@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
     from moe_autotune.offline.first_rank import Built
 
+NO_PLAIN_HTTP = "it loads a server over plain HTTP on a local port; leave that flag out"
+NO_TEXT = "it compares answers to text, with their log-probabilities; leave that flag out"
+NOT_ALONE = "it starts only this command; start both sides yourself, and give --urls"
+"""These are the reasons that `flags_against_ab` gives."""
+
 
 class Target(NamedTuple):
     """A model, and those of its server's options that decide its MoE layers."""
@@ -66,27 +71,6 @@ class Launch:
     environment: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Load:
-    """The requests with which `ab` loads a server."""
-
-    requests: int
-    concurrency: int
-    input_tokens: int
-    output_tokens: int
-    prompts: Sequence[str] = ()
-    """The user's own, in place of random ones of `input_tokens`."""
-
-
-class Endpoint(NamedTuple):
-    """A running server, as a benchmark client needs to know it."""
-
-    url: str
-    model: str
-    tokenizer: str
-    trust_remote_code: bool = False
-
-
 class Plugin(Protocol):
     """A plugin's module `for_commands`. Importing it must not import the engine."""
 
@@ -106,8 +90,11 @@ class Plugin(Protocol):
 
     def read_flags(self, flags: Flags, variables: Mapping[str, str]) -> ServerFlags: ...
 
-    def benchmark_client(self, server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
-        """Returns the command of the engine's own client. It may write files beside `result`."""
+    def flags_against_ab(self, flags: Flags) -> dict[str, str]:
+        """Returns those of the flags with which `ab` cannot work, each with the reason."""
+
+    def overriding_flags(self, flags: Flags, settings: Mapping[str, str]) -> list[str]:
+        """Returns words to put after these flags, so that these of our settings hold."""
 
     def demo_launch(self, setup: Setup, variables: Mapping[str, str]) -> Launch: ...
 

@@ -98,8 +98,7 @@ def read_command(given: Sequence[str]) -> ServerCommand:
                 secrets = masking.variables_for_secrets(whole, os.environ, public=[flags.model])
                 return ServerCommand(engine, variables, words, arguments, flags, digest, secrets)
     usual = " or ".join(f"`{engine.launchers[0]} ...`" for engine in known_engines().values())
-    secrets = masking.secrets_in(words, {})
-    shown = " ".join(masking.masked(word, secrets) for word in words[:3])
+    shown = masking.masked(" ".join(words[:3]), masking.secrets_in(words, {}))
     raise InputError(
         f"{shown!r} starts no server that we know",
         fix=f"give one model, or `--` and then {usual}",

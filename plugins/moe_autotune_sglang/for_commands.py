@@ -1,17 +1,14 @@
 """What the commands ask of SGLang, as `offline.plugin.Plugin` describes it."""
 
-import itertools
-import json
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe_autotune.offline.plugin import Endpoint, Launch, Load, Setup, Target
+from moe_autotune.engine.flags import Flags
+from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup, Target
 from moe_autotune_sglang import FLAG, emulation
 from moe_autotune_sglang.defaults import DEFAULTS as DEFAULTS
-from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.flags import read_flags as read_flags
 from moe_autotune_sglang.symbols import POINTS as POINTS
 
@@ -32,35 +29,24 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
     return offline.build(target, device, tokens)
 
 
-def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
-    options: list[object] = ["--base-url", server.url, "--seed", seed]
-    options += ["--model", server.tokenizer, "--served-model-name", server.model]
-    options += ["--num-prompts", load.requests, "--max-concurrency", load.concurrency]
-    options += ["--warmup-requests", load.concurrency, "--output-file", result]
-    if load.prompts:
-        # The client uses each line once, and takes only conversations that have an answer.
-        texts = itertools.islice(itertools.cycle(load.prompts), load.requests)
-        turns = ({"conversations": [{"content": text}, {"content": ""}]} for text in texts)
-        prompts = result.with_name("prompts.jsonl")
-        prompts.write_text("".join(json.dumps(each) + "\n" for each in turns))
-        options += [
-            "--backend",
-            "sglang-oai",
-            "--dataset-name",
-            "custom",
-            "--dataset-path",
-            prompts,
-        ]
-        options += ["--sharegpt-output-len", load.output_tokens]
-    else:
-        # Only token ids have an exact length, and the client sends them only to SGLang's own API.
-        options += ["--backend", "sglang", "--dataset-name", "random-ids", "--tokenize-prompt"]
-        options += ["--random-range-ratio", 1, "--random-input-len", load.input_tokens]
-        options += ["--random-output-len", load.output_tokens]
-    source = DESCRIPTION.installed_at() or Path()
-    is_renamed = (source / "benchmark/server_traffic.py").exists()
-    client = "sglang.benchmark.server_traffic" if is_renamed else "sglang.bench_serving"
-    return [sys.executable, "-m", client, *map(str, options)]
+def flags_against_ab(flags: Flags) -> dict[str, str]:
+    found = {
+        **{flag: NO_PLAIN_HTTP for flag in ("--ssl-keyfile", "--ssl-certfile") if flags.text(flag)},
+        **{flag: NO_PLAIN_HTTP for flag in ("--grpc-mode", "--smg-grpc-mode") if flags.is_on(flag)},
+        **{
+            flag: NO_TEXT
+            for flag in ("--skip-tokenizer-init", "--is-embedding")
+            if flags.is_on(flag)
+        },
+        "--nnodes": flags.number("--nnodes") > 1 and NOT_ALONE,
+        "--disaggregation-mode": flags.text("--disaggregation-mode") not in ("", "null")
+        and NOT_ALONE,
+    }
+    return {flag: why for flag, why in found.items() if why}
+
+
+def overriding_flags(flags: Flags, settings: Mapping[str, str]) -> list[str]:
+    return [word for name, value in settings.items() for word in (f"{FLAG}-{name}", value)]
 
 
 def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:

@@ -1,16 +1,14 @@
 """What the commands ask of vLLM, as `offline.plugin.Plugin` describes it."""
 
-import importlib.util
 import json
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe_autotune.errors import InputError
-from moe_autotune.offline.plugin import Endpoint, Launch, Load, Setup, Target
-from moe_autotune_vllm import emulation
+from moe_autotune.engine.flags import Flags
+from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup, Target
+from moe_autotune_vllm import NAME, emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
 from moe_autotune_vllm.flags import read_flags as read_flags
 from moe_autotune_vllm.symbols import POINTS as POINTS
@@ -29,24 +27,33 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
     return offline.build(target, device, tokens)
 
 
-def benchmark_client(server: Endpoint, load: Load, seed: int, result: Path) -> list[str]:
-    options: list[object] = ["--base-url", server.url, "--model", server.tokenizer, "--seed", seed]
-    options += ["--served-model-name", server.model, "--ignore-eos", "--temperature", 0]
-    options += ["--num-prompts", load.requests, "--max-concurrency", load.concurrency]
-    options += ["--num-warmups", load.concurrency, "--save-result", "--result-filename", result]
-    if server.trust_remote_code:
-        options.append("--trust-remote-code")
-    if load.prompts:
-        if not importlib.util.find_spec("pandas"):
-            raise InputError("vLLM's client needs pandas to read prompts", fix="install it here")
-        prompts = result.with_name("prompts.jsonl")
-        prompts.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in load.prompts))
-        options += ["--dataset-name", "custom", "--dataset-path", prompts, "--skip-chat-template"]
-        options += ["--custom-output-len", load.output_tokens]
-    else:
-        options += ["--dataset-name", "random", "--random-input-len", load.input_tokens]
-        options += ["--random-output-len", load.output_tokens]
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", *map(str, options)]
+def flags_against_ab(flags: Flags) -> dict[str, str]:
+    has_all_ranks = flags.number("--data-parallel-size-local", "-dpl", default=-1, least=0) in (
+        -1,
+        flags.number("--data-parallel-size", "-dp"),
+    )
+    found = {
+        **{f: NO_PLAIN_HTTP for f in ("--uds", "--ssl-keyfile", "--ssl-certfile") if flags.text(f)},
+        "--grpc": flags.is_on("--grpc") and NO_PLAIN_HTTP,
+        "--skip-tokenizer-init": flags.is_on("--skip-tokenizer-init") and NO_TEXT,
+        "--max-logprobs": 0 <= flags.number("--max-logprobs", default=-1, least=-1) < 5 and NO_TEXT,
+        "--headless": flags.is_on("--headless") and NOT_ALONE,
+        "--nnodes": flags.number("--nnodes", "-n") > 1 and NOT_ALONE,
+        "--data-parallel-size-local": (
+            not has_all_ranks
+            and flags.text("--data-parallel-backend", "-dpb") != "ray"
+            and NOT_ALONE
+        ),
+    }
+    return {flag: why for flag, why in found.items() if why}
+
+
+def overriding_flags(flags: Flags, settings: Mapping[str, str]) -> list[str]:
+    """Fields given one by one replace the whole of an earlier object, so all are given again."""
+    config = flags.json("--additional-config")
+    config[NAME] = {**config[NAME], **settings}
+    pairs = ((f"--additional-config.{key}", json.dumps(value)) for key, value in config.items())
+    return [word for pair in pairs for word in pair]
 
 
 def demo_launch(setup: Setup, variables: Mapping[str, str]) -> Launch:

@@ -1,71 +1,116 @@
-"""`ab`'s verdict, its order of runs, and what it keeps."""
+"""`ab`'s statistics, and the load that it chooses."""
 
+import dataclasses
 import random
 
 import pytest
 
-from moe_autotune.commands import ab
-from moe_autotune.commands.ab.load import Run, read_prompts
-from moe_autotune.commands.ab.statistics import difference, t_quantile
-from moe_autotune.errors import InputError
+import ab_verdicts
+from moe_autotune.commands.ab.load import USUAL, Sizes, concurrencies_in, read_prompts
+from moe_autotune.commands.ab.run import Timings
+from moe_autotune.commands.ab.statistics import difference, order_of, t_quantile
+from moe_autotune.commands.ab.verdict import at_load, overall
+from moe_autotune.policy.traffic import Load
+
+STOCK = Timings(1000, 30, 60, 5, 6)
 
 
-def runs_of(rng, count, speed=1, noise=0.02):
-    return [1000 * speed * rng.lognormvariate(0, noise) for _ in range(count)]
+def noisy(seed, count=6, **factors):
+    """Returns timings that are the stock ones times `factors`, with 0.5% of noise."""
+    rng, stock = random.Random(seed), dataclasses.asdict(STOCK)
+    return [
+        Timings(
+            **{n: v * factors.get(n, 1) * rng.lognormvariate(0, 0.005) for n, v in stock.items()}
+        )
+        for _ in range(count)
+    ]
 
 
-@pytest.mark.parametrize(("freedom", "printed"), [(1, 12.706), (4, 2.776), (8, 2.306), (60, 2.0)])
-def test_the_t_quantile_is_that_of_the_printed_tables(freedom, printed):
-    assert t_quantile(freedom) == pytest.approx(printed, abs=0.002)
+@pytest.mark.parametrize(
+    ("freedom", "tail", "printed"),
+    [(1, 0.025, 12.706), (1, 0.005, 63.657), (4, 0.01, 3.747), (60, 0.025, 2.0)],
+)
+def test_the_t_quantile_is_that_of_the_printed_tables(freedom, tail, printed):
+    assert t_quantile(freedom, tail) == pytest.approx(printed, abs=0.005)
 
 
-@pytest.mark.parametrize(("starts", "noise_of_b"), [(5, 0.02), (2, 0.02), (5, 0.08)])
-def test_equal_servers_are_called_different_in_at_most_six_percent(starts, noise_of_b):
-    rng = random.Random(0)
-    sides = ((runs_of(rng, starts), runs_of(rng, starts, noise=noise_of_b)) for _ in range(5000))
-    claims = sum(difference(a, b).verdict != "no difference shown" for a, b in sides)
-    print(claims / 5000)
-    assert 0 < claims <= 0.06 * 5000
+@pytest.mark.parametrize("starts", [2, 5, 6])
+@pytest.mark.parametrize("drift", [0, 0.01])
+def test_equal_servers_are_called_faster_in_under_five_percent_over_all_loads(starts, drift):
+    host = ab_verdicts.Host(0.01, drift)
+    assert 0 < ab_verdicts.rate("equal: called faster", host, starts, 1000) < 0.05
 
 
-@pytest.mark.parametrize(("speed", "verdict"), [(1.1, "faster"), (1 / 1.1, "slower")])
-def test_ten_percent_are_found(speed, verdict):
-    rng = random.Random(0)
-    found = difference(runs_of(rng, 5), runs_of(rng, 5, speed))
-    assert found.verdict == verdict and found.low < speed < found.high
+def test_a_drift_hides_no_gain():
+    host = ab_verdicts.Host(0.005, drift=0.02)
+    assert ab_verdicts.rate("3% at one load: missed", host, 6, 200) < 0.1
 
 
-def test_the_smallest_difference_is_where_the_verdict_turns_and_more_starts_halve_it():
-    a = runs_of(random.Random(0), 5)
-    found = difference(a, a)
-    for share, verdict in ((0.99, "no difference shown"), (1.01, "faster")):
-        assert difference(a, [x * (1 + share * found.smallest_shown) for x in a]).verdict == verdict
-    assert 15 <= found.starts_for_half < 20
+def test_the_smallest_difference_is_where_the_interval_clears_one_and_more_starts_halve_it():
+    a, b = ([each.tokens_per_s for each in noisy(seed)] for seed in (0, 1))
+    found = difference(a, b)
+    for share, is_shown in ((0.99, False), (1.01, True)):
+        gain = (1 + share * found.smallest_shown) / found.ratio
+        assert (difference(a, [each * gain for each in b]).low > 1) == is_shown
+    assert 12 < found.starts_for_half < 24
 
 
 def test_the_sides_take_turns_as_abba():
-    assert ab.order_of(5) == "ABBAABBAAB"
-    with pytest.raises(InputError, match="at least 2"):
-        ab.order_of(1)
+    assert order_of(5) == "ABBAABBAAB"
 
 
-def test_an_interrupted_comparison_goes_on_and_another_begins_anew(tmp_path):
-    made = []
+@pytest.mark.parametrize(
+    ("at_one", "at_eight", "verdict"),
+    [
+        ({"tokens_per_s": 1.1}, {}, "faster"),
+        ({}, {}, "no difference shown"),
+        ({"tokens_per_s": 1.1}, {"tokens_per_s": 0.97}, "slower"),
+        ({"tokens_per_s": 1.1, "median_ttft_ms": 1.03}, {}, "faster"),
+        ({"tokens_per_s": 1.1, "median_ttft_ms": 1.1}, {}, "slower"),
+        ({"tokens_per_s": 1.1}, {"median_tpot_ms": 1.1}, "slower"),
+        ({"tokens_per_s": 1.1}, {"p99_tpot_ms": 1.5}, "slower"),
+    ],
+)
+def test_b_is_faster_if_it_is_so_at_one_load_and_worse_at_none(at_one, at_eight, verdict):
+    loads = [
+        at_load(1, noisy(0), noisy(1, **at_one), 2),
+        at_load(8, noisy(2), noisy(3, **at_eight), 2),
+    ]
+    assert overall(loads) == verdict
 
-    def run(number, side):
-        made.append(number)
-        if made == [1, 2, 3]:
-            raise KeyboardInterrupt
-        return Run(number, 1, 1, 1, 1, {"a prompt": side}, side)
 
-    with pytest.raises(KeyboardInterrupt):
-        ab._all_runs("ABBA", run, tmp_path, "--api-key secret", print)
-    assert "secret" not in (tmp_path / "runs.json").read_text()
-    runs = ab._all_runs("ABBA", run, tmp_path, "--api-key secret", print)
-    assert [each.tokens_per_s for each in runs] == [1, 2, 3, 4] and made == [1, 2, 3, 3, 4]
-    ab._all_runs("ABBAAB", run, tmp_path, "another command", print)
-    assert made[5:] == [1, 2, 3, 4, 5, 6]
-    assert ab.Outcome(runs, None).differing_answers == [{"prompt": "a prompt", "a": "A", "b": "B"}]
+@pytest.mark.parametrize(
+    ("name", "values"), [("median_ttft_ms", (90, 900)), ("tokens_per_s", (9, 500))]
+)
+def test_a_figure_that_is_far_worse_in_every_pair_counts_though_its_interval_is_wide(name, values):
+    b = [dataclasses.replace(STOCK, **{name: value}) for value in values]
+    assert [*at_load(1, [STOCK] * 2, b, 1).worse] == [name]
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ({1: 3000, 3: 4000, 14: 3000, 2048: 200}, [1, 4, 16]),
+        ({60: 5000, 64: 5000, 70: 5000}, [64]),
+        ({4: 500}, []),
+        ({4: 2000, 8192: 9000}, []),
+    ],
+)
+def test_the_concurrencies_are_those_of_enough_decoding_steps(steps, expected):
+    assert concurrencies_in({t: Load(count, t) for t, count in steps.items()}) == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "context", "expected"),
+    [((1024, 256), 4096, (1024, 256)), ((1024, 256), 512, (320, 128)), ((8, 900), 512, (8, 440))],
+)
+def test_a_load_shrinks_no_more_than_the_context_needs(sizes, context, expected):
+    assert Sizes(*sizes).within(context) == Sizes(*expected)
+
+
+def test_a_smaller_concurrency_is_checked_on_the_first_prompts_of_a_larger_one():
+    load = dataclasses.replace(USUAL, sizes=Sizes(8, 4, characters=40))
+    assert load.checked_prompts(1) == load.checked_prompts(32)[:16]
 
 
 @pytest.mark.parametrize(

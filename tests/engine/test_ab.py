@@ -1,17 +1,17 @@
-"""`ab` with the engine's own client, and Prometheus beside a real server."""
+"""`ab` on real servers, and Prometheus beside one."""
 
 import contextlib
 import json
 import shutil
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from moe_autotune.commands.ab.streams import Sender
 from moe_autotune.commands.serving import serving
 from moe_autotune.engine.description import known_engines
 from moe_autotune.offline.plugin import Launch, Setup, plugin_of
@@ -31,84 +31,57 @@ def launch_of(model):
 
 
 def ab(folder, *arguments):
-    line = [
-        sys.executable,
-        "-m",
-        "moe_autotune",
-        "ab",
-        "--json",
-        "--out",
-        folder / "ab",
-        *arguments,
-    ]
+    line = [sys.executable, "-m", "moe_autotune", "ab", "--json", "--out", folder / "ab"]
     variables = emulation.environment(offline(PLAIN_VARIABLES))
     variables["MOE_AUTOTUNE_CACHE"] = str(folder / "cache.msgpack")
-    return subprocess.run([*map(str, line)], env=variables, capture_output=True, text=True)
+    line = [*map(str, [*line, *arguments])]
+    return subprocess.run(line, env=variables, capture_output=True, text=True)
 
 
-def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one(mixtral, tmp_path):
-    words = launch_of(mixtral).command
+def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one_on_a_copy(mixtral, tmp_path):
+    cache = tmp_path / "cache.msgpack"
+    naming_the_cache = {
+        "vllm": ["--additional-config", json.dumps({"moe_autotune": {"cache": str(cache)}})],
+        "sglang": ["--moe-autotune-cache", str(cache)],
+    }
+    words = [*launch_of(mixtral).command, *naming_the_cache[NAME], "--api-key", "hush-hush"]
     refused = ab(tmp_path, "--", *words)
     assert refused.returncode == 1 and "B would serve exactly what A does" in refused.stderr
-    assert command(tmp_path, "tune", "--", *words)[0] == 0
+    code, out, err = command(tmp_path, "tune", "--", *words)
+    assert code == 0 and "hush" not in refused.stderr + out + err
+    tuned = cache.read_bytes()
 
     ended = ab(tmp_path, "--starts", 2, "--", *words)
-    assert ended.returncode == 3, ended.stderr
+    assert ended.returncode == 3 and "hush" not in ended.stdout + ended.stderr, ended.stderr
     found = json.loads(ended.stdout)
+    print(found["agreement"])
     assert [run["side"] for run in found["runs"]] == [*"ABBA"] and found["difference"] is None
-    assert all(run["tokens_per_s"] > 0 and len(run["answers"]) == 3 for run in found["runs"])
+    assert all(run["tokens_per_s"] > 0 and len(run["answers"]) == 2 for run in found["runs"])
     logs = [file.read_text() for file in sorted((tmp_path / "ab").glob("*-server.log"))]
     assert ["moe-autotune: cached [" in log for log in logs] == [False, True, True, False]
+    assert cache.read_bytes() == tuned and not Path(f"{cache}.traffic").exists()
     assert not subprocess.run(["pgrep", "-f", f"{mixtral} .*--port"], capture_output=True).stdout
 
 
-@contextlib.contextmanager
-def of_known_speed(tokenizer, token_s):
-    """Yields the address of a server that takes `token_s` for each token."""
+def test_a_repeated_prompt_is_not_answered_from_the_prefix_cache(mixtral, tmp_path):
+    launch, prompt = launch_of(mixtral), "a prompt over a block"
+    words = [word for word in launch.command if word != "--disable-radix-cache"]
+    hits = {"vllm": "vllm:prefix_cache_hits_total", "sglang": "sglang:cached_tokens_total"}[NAME]
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.begin("application/json")
-            self.wfile.write(json.dumps({"data": [{"id": "m", "root": str(tokenizer)}]}).encode())
+    def cached_tokens():
+        with server.response("/metrics") as response:
+            lines = response.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(hits))
 
-        def do_POST(self):
-            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            answer = {"choices": [{"text": "a"}]}
-            self.begin("text/event-stream" if asked.get("stream") else "application/json")
-            if not asked.get("stream"):
-                self.wfile.write(json.dumps(answer).encode())
-                return
-            began, count = time.monotonic(), asked["max_tokens"]
-            for done in range(1, count + 1):
-                time.sleep(max(0, began + done * token_s - time.monotonic()))
-                self.wfile.write(f"data: {json.dumps(answer)}\n\n".encode())
-            usage = {"choices": [], "usage": {"completion_tokens": count, "prompt_tokens": 1}}
-            if asked.get("stream_options", {}).get("include_usage"):
-                self.wfile.write(f"data: {json.dumps(usage)}\n\n".encode())
-            self.wfile.write(b"data: [DONE]\n\n")
-
-        def begin(self, kind):
-            self.send_response(200)
-            self.send_header("Content-Type", kind)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1"
-        server.shutdown()
-
-
-@pytest.mark.parametrize(("speed", "code"), [(1.1, 0), (1 / 1.1, 4)])
-def test_ten_percent_between_two_servers_are_found(mixtral, tmp_path, speed, code):
-    (prompts := tmp_path / "prompts.txt").write_text("one prompt\nanother prompt\n")
-    load = "--requests", 2, "--concurrency", 2, "--output-tokens", 30, "--prompts", prompts
-    with of_known_speed(mixtral, 0.1) as a, of_known_speed(mixtral, 0.1 / speed) as b:
-        ended = ab(tmp_path, "--starts", 3, *load, "--urls", a, b)
-    assert ended.returncode == code, ended.stderr + ended.stdout
-    found = json.loads(ended.stdout)
-    print(found["difference"])
-    assert found["difference"]["ratio"] == pytest.approx(speed, rel=0.04)
-    assert "cannot be told from the plugin's" in found["notes"][0]
+    off = launch.environment | {"MOE_AUTOTUNE": "0"}
+    with serving(Launch(words, off), tmp_path / "log", print) as server:
+        before = cached_tokens()
+        for _ in range(2):
+            Sender(server, {}, 600, print).send([prompt] * 2, 2, 1)
+        assert cached_tokens() == before
+        for _ in range(2):
+            server.complete(prompt, 2)
+        assert cached_tokens() > before
 
 
 def alerts_beside(server, folder):

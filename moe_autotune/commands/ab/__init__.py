@@ -1,136 +1,187 @@
-"""The `ab` command: whether a whole server is faster with the plugin than without it."""
+"""The `ab` command: whether a whole server is right, and faster, with the plugin."""
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import os
 import re
 import tempfile
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from moe_autotune.commands.ab import sides
-from moe_autotune.commands.ab.load import Run, measure
-from moe_autotune.commands.ab.statistics import Difference, difference
+from moe_autotune.commands.ab import folder, sides, verdict
+from moe_autotune.commands.ab.frozen import FrozenCache
+from moe_autotune.commands.ab.load import Load
+from moe_autotune.commands.ab.run import Run, fitted, measure
+from moe_autotune.commands.ab.statistics import order_of
+from moe_autotune.commands.ab.streams import Sender
+from moe_autotune.commands.ab.subject import subject_of
 from moe_autotune.commands.serving import Client, serving
-from moe_autotune.engine.description import EngineDescription
-from moe_autotune.errors import InputError
+from moe_autotune.engine.flags import Flags
+from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
-from moe_autotune.offline.plugin import Endpoint, Launch, Load, plugin_of
+from moe_autotune.offline.plugin import Launch, plugin_of
 from moe_autotune.offline.server_command import ServerCommand, serving_variables
-from moe_autotune.settings import SWITCH, Settings
-from moe_autotune.store.file import replace_file
+from moe_autotune.settings import SWITCH, Mode, Settings
+from moe_autotune.store.file import read_cache
 
 Echo = Callable[[str], None]
-_RUNS = "runs.json"
+MakeRun = Callable[[str, Sequence[Run]], Run]
+"""A function from a side, and the runs before it, to that side's next run."""
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """All that `ab` has found."""
-
-    runs: Sequence[Run]
-    difference: Difference | None
-    """B's throughput against A's. It is None if a side ran on no real GPU."""
-    notes: Sequence[str] = ()
-
-    @property
-    def verdict(self) -> str:
-        return self.difference.verdict if self.difference else "no difference shown"
-
-    @property
-    def differing_answers(self) -> list[dict[str, str]]:
-        a, b = (next(run.answers for run in self.runs if run.side == side) for side in "AB")
-        return [{"prompt": p, "a": a[p], "b": b[p]} for p in a if p in b and a[p] != b[p]]
-
-
-def order_of(starts: int) -> str:
-    """ABBA spreads a steady drift of the host evenly over both sides."""
-    if starts < 2:
-        raise InputError("--starts must be at least 2, as one start says nothing about the noise")
-    return ("ABBA" * starts)[: 2 * starts]
+_BUSY_CLIENT = 0.8
 
 
 def compare_starts(
     server: ServerCommand, settings: Settings, load: Load, starts: int, out: Path, echo: Echo
-) -> Outcome:
-    """Each run is a start of its own. The same command goes on after an interruption."""
-    order, flags, served = order_of(starts), server.flags, sides.what_b_serves(server, settings)
-    # What the client lacks should show before a server has spent minutes on its start.
-    with tempfile.TemporaryDirectory(prefix="moe-autotune-") as folder:
-        plugin_of(server.engine).benchmark_client(Endpoint("", "", ""), load, 0, Path(folder, "a"))
-    variables = {"A": {SWITCH: "0"}, "B": serving_variables(settings) | {f"{SWITCH}_MODE": "use"}}
+) -> verdict.Outcome:
+    """Each run is a start of its own. The same comparison goes on after an interruption."""
+    read_cache(settings.cache)  # An error should name the user's file, and not our copy.
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="moe-autotune-"))
+        frozen = FrozenCache(settings.cache, Path(scratch))
+        served = sides.what_b_serves(server, settings, frozen.path)
+        asked = {"the load": load, "--starts": starts, "what B serves": (settings, served)}
+        files = stack.enter_context(folder.opened(out, subject_of(server, asked)))
 
-    def run(number: int, side: str) -> Run:
-        log_file = out / f"{number}-{side}-server.log"
-        with tempfile.TemporaryDirectory(prefix="moe-autotune-") as published:
-            own = {**server.variables, **variables[side], metrics.FOLDER: published}
-            launch = Launch(server.words, {**os.environ, **own})
-            with serving(launch, log_file, lambda line: None, flags.api_key) as client:
-                is_real = side == "A" or sides.verify_b(Path(published), log_file)
-                tokenizer = flags.tokenizer or flags.model
-                made = measure(
-                    *(server.engine, client, load, 0, out / f"{number}-{side}-client.log"),
-                    tokenizer=tokenizer,
-                    trust_remote_code=flags.trust_remote_code,
-                )
-        return dataclasses.replace(made, side=side, is_real=is_real)
+        def run(side: str, earlier: Sequence[Run]) -> Run:
+            log_file = files.log_file(len(earlier) + 1, side)
+            published = Path(tempfile.mkdtemp(dir=scratch))
+            launch = _launch(server, side, settings, frozen, published)
+            with serving(launch, log_file, lambda line: None, server.flags.api_key, echo) as client:
+                if side == "A":
+                    made = _load_started(client, log_file, side, load, earlier, echo)
+                    sides.verify_a(client, published, log_file)
+                    return made
+                serves = sides.verify_b(published, log_file)
+                if any(each.side == side and each.tables != serves.tables for each in earlier):
+                    raise AutotuneError(f"B serves other configs than before; see {log_file}")
+                made = _load_started(client, log_file, side, load, earlier, echo)
+                return dataclasses.replace(made, is_real=serves.is_real, tables=serves.tables)
 
-    subject = server.line(variables["B"]), served, load
-    return _outcome(_all_runs(order, run, out, subject, echo), [])
+        return _compare(run, starts, load, files, [], echo)
 
 
 def compare_urls(
-    engine: EngineDescription,
-    urls: Sequence[str],
-    tokenizer: str,
-    load: Load,
-    rounds: int,
-    out: Path,
-    echo: Echo,
-) -> Outcome:
-    order, key = order_of(rounds), os.environ.get("OPENAI_API_KEY", "")
-    bases = [re.sub(r"(/v1)?/*$", "", url if "://" in url else f"http://{url}") for url in urls]
-    clients = {side: Client(base, key) for side, base in zip("AB", bases, strict=True)}
-    for client in clients.values():
-        client.model()  # A wrong address should show before the first round.
+    urls: Sequence[str], load: Load, rounds: int, out: Path, echo: Echo
+) -> verdict.Outcome:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    clients = {side: Client(_base_of(url), key) for side, url in zip("AB", urls, strict=True)}
+    if clients["A"].url == clients["B"].url:
+        raise InputError("--urls names the same server twice")
+    models = [client.model() for client in clients.values()]
+    serves = {side: sides.look_at(client) for side, client in clients.items()}
+    notes = list(_notes_on_running(serves["A"], serves["B"], models))
 
-    def run(number: int, side: str) -> Run:
-        # Each round has prompts of its own, which the servers' prefix caches do not hold yet.
-        seed, log_file = (number - 1) // 2, out / f"{number}-{side}-client.log"
-        made = measure(engine, clients[side], load, seed, log_file, tokenizer=tokenizer)
-        return dataclasses.replace(made, side=side, is_real=sides.seems_real(clients[side]))
+    def run(side: str, earlier: Sequence[Run]) -> Run:
+        made = _load(clients[side], side, load, earlier, echo, models)
+        return dataclasses.replace(made, is_real=serves[side].is_real, tables=serves[side].tables)
 
-    note = "with two running servers, the effect of their hosts cannot be told from the plugin's"
     # Another server may answer at the same address later, so these runs are never resumed.
-    return _outcome(_all_runs(order, run, out, (bases, time.time()), echo), [note])
+    with folder.opened(out, None) as files:
+        return _compare(run, rounds, load, files, notes, echo)
 
 
-def _all_runs(
-    order: str, run: Callable[[int, str], Run], out: Path, subject: object, echo: Echo
-) -> list[Run]:
-    """`subject` says what is compared. It is saved only as a digest, as it may hold a key."""
-    out.mkdir(parents=True, exist_ok=True)
-    digest, runs = hashlib.sha256(ascii(subject).encode()).hexdigest(), []
-    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-        saved = json.loads((out / _RUNS).read_bytes())
-        if saved["subject"] == digest and len(saved["runs"]) < len(order):
-            runs = [Run(**each) for each in saved["runs"]]
-            echo(f"going on after the {len(runs)} runs in {out / _RUNS}")
-    for number, side in list(enumerate(order, 1))[len(runs) :]:
-        echo(f"run {number} of {len(order)}: {side}")
-        runs.append(run(number, side))
-        plain = {"subject": digest, "runs": [dataclasses.asdict(each) for each in runs]}
-        replace_file(out / _RUNS, json.dumps(plain, indent=2).encode())
-    return runs
+def _compare(
+    run: MakeRun, starts: int, load: Load, files: folder.Folder, notes: list[str], echo: Echo
+) -> verdict.Outcome:
+    runs, order = files.begin(echo), order_of(starts)
+    while len(runs) < len(order) and not verdict.is_surely_wrong(runs):
+        side = order[len(runs)]
+        echo(f"run {len(runs) + 1} of {len(order)}: {side}")
+        runs.append(run(side, runs))
+        if side == "A":
+            verdict.verify_reference(runs)
+        files.save(runs, is_finished=False)
+    files.save(runs, is_finished=True)
+    return verdict.judge(runs, [*notes, *_notes_on_runs(load, runs)])
 
 
-def _outcome(runs: Sequence[Run], notes: list[str]) -> Outcome:
+def _launch(
+    server: ServerCommand, side: str, settings: Settings, frozen: FrozenCache, published: Path
+) -> Launch:
+    variables = {**os.environ, **server.variables, metrics.FOLDER: str(published)}
+    if side == "A":
+        return Launch(server.words, variables | {SWITCH: "0"})
+    cache = frozen.lend()
+    variables |= serving_variables(dataclasses.replace(settings, cache=cache))
+    # A flag overrides its variable, so the command's own flags for these need overriding too.
+    ours = {"cache": str(cache), "mode": Mode.USE.value}
+    ours = {name: value for name, value in ours.items() if name in server.flags.settings}
+    flags = plugin_of(server.engine).overriding_flags(Flags(server.arguments), ours) if ours else []
+    return Launch([*server.words, *flags], variables | {f"{SWITCH}_MODE": Mode.USE.value})
+
+
+def _load_started(
+    client: Client, log_file: Path, side: str, load: Load, earlier: Sequence[Run], echo: Echo
+) -> Run:
+    try:
+        return _load(client, side, load, earlier, echo)
+    except AutotuneError as error:
+        raise AutotuneError(f"{error}; its log is {log_file}") from error
+
+
+def _load(
+    client: Client,
+    side: str,
+    load: Load,
+    earlier: Sequence[Run],
+    echo: Echo,
+    others: Sequence[Mapping[str, Any]] = (),
+) -> Run:
+    """`others` describe the models of any other servers that will get the same requests."""
+    model = client.model()
+    models = [model, *others]
+    # Tokens are best told apart by their ids, but not every engine can name them so.
+    by_id = all(each.get("owned_by") == model.get("owned_by") for each in models)
+    fields = {"model": model["id"], "return_tokens_as_token_ids": by_id}
+    sender = Sender(client, fields, load.stall_s, lambda line: echo(f"    {line}"))
+    contexts = [room for each in models if isinstance(room := each.get("max_model_len"), int)]
+    sizes = earlier[0].sizes if earlier else fitted(load, sender, min(contexts, default=0))
+    load, pair = dataclasses.replace(load, sizes=sizes), len(earlier) // 2
+    measured = [measure(sender, load, each, pair) for each in load.concurrencies]
+    return Run(side, model["id"], sizes, measured)
+
+
+def _base_of(url: str) -> str:
+    base = re.sub(r"(/v1)?/*$", "", url if "://" in url else f"http://{url}")
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(base)
+        if parts.scheme in ("http", "https") and parts.hostname and not re.search("[@?]", base):
+            return base
+    raise InputError(
+        "--urls takes addresses such as http://host:8000, without a password or a query",
+        fix="a key goes in OPENAI_API_KEY",
+    )
+
+
+def _notes_on_running(
+    a: sides.Serves, b: sides.Serves, models: Sequence[Mapping[str, Any]]
+) -> Iterator[str]:
+    """These are no errors, since both servers may have the plugin, as before an upgrade."""
+    yield "with two running servers, the effect of their hosts cannot be told from the plugin's"
+    if a.has_plugin:
+        yield "A has the plugin on, so this is no comparison with stock"
+    if not b.has_plugin:
+        yield "B's /metrics shows no sign of the plugin"
+    for reason in b.faults:
+        yield f"B does not serve all that was tuned, as its verdict has the reason '{reason}'"
+    roots = [model.get("root") for model in models]
+    if roots[0] != roots[1]:
+        yield f"A has loaded its model from {roots[0]}, and B from {roots[1]}"
+
+
+def _notes_on_runs(load: Load, runs: Sequence[Run]) -> Iterator[str]:
+    asked, sizes = load.sizes, runs[0].sizes
+    shrunk = "to fit the context, the {} were shrunk from {} to {} tokens"
+    if sizes.input_tokens < asked.input_tokens and not load.prompts:
+        yield shrunk.format("prompts", asked.input_tokens, sizes.input_tokens)
+    if sizes.output_tokens < asked.output_tokens:
+        yield shrunk.format("answers", asked.output_tokens, sizes.output_tokens)
+    if 0 < len(set(load.prompts)) < max(load.concurrencies):
+        yield "copies of a prompt ran together and shared their experts; give more --prompts"
+    if any(each.client_busy > _BUSY_CLIENT for run in runs for each in run.measured):
+        yield "this command was busy reading answers, so it may have limited the throughput"
     if not all(run.is_real for run in runs):
-        note = "there is no ratio, as the timings are those of an emulated or a dry device"
-        return Outcome(runs, None, [note, *notes])
-    a, b = ([run.tokens_per_s for run in runs if run.side == side] for side in "AB")
-    return Outcome(runs, difference(a, b), notes)
+        yield "there are no timings, as they would be those of an emulated or a dry device"

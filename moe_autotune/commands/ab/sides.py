@@ -1,23 +1,35 @@
-"""Checks that `ab`'s two sides differ, and that their timings are a GPU's."""
+"""What each of `ab`'s sides is to serve, and checks that it does."""
 
 import contextlib
 import importlib.metadata
 import re
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moe_autotune.backends.forecast import backend_races, choice_for
+from moe_autotune.commands.ab.load import concurrencies_in
 from moe_autotune.commands.plan import alike_in
 from moe_autotune.commands.plan.for_server import model_of
 from moe_autotune.commands.serving import Client
 from moe_autotune.deadline import Deadline
-from moe_autotune.errors import AutotuneError
+from moe_autotune.engine.flags import Flags
+from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
+from moe_autotune.monitor.summary import Reason, Verdict
 from moe_autotune.offline.installed import choose_engine
 from moe_autotune.offline.next_start import NextStart
+from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.offline.server_command import ServerCommand, tune_line
-from moe_autotune.records import DEFAULT_BACKEND, INTERPRETER_DEVICE, Decision, TunedTactic
-from moe_autotune.settings import Settings
+from moe_autotune.records import (
+    DEFAULT_BACKEND,
+    INTERPRETER_DEVICE,
+    Decision,
+    LayerShape,
+    TunedTactic,
+)
+from moe_autotune.settings import SWITCH, Mode, Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache
@@ -25,17 +37,51 @@ from moe_autotune.store.file import read_cache
 _SAME = "B would serve exactly what A does"
 _NO_GPU = rf"{re.escape(INTERPRETER_DEVICE)}|Dry "
 _METRICS_WAIT_S = 30
+_FAULTS = Reason.FAILED, Reason.PIN_REFUSED, Reason.NOT_INSTALLED
+_SET_BY_US = re.compile(rf"{SWITCH}(_CACHE|_MODE)?(?==)")
 
 
-def what_b_serves(server: ServerCommand, settings: Settings) -> list[str]:
+@dataclass(frozen=True)
+class Serves:
+    """What a server's metrics say of it."""
+
+    is_real: bool
+    """It is False under emulation and on the dry device."""
+    tables: Sequence[str] = ()
+    has_plugin: bool = True
+    faults: Sequence[Reason] = ()
+    """The reasons for which it does not serve all that was tuned."""
+
+
+def verify_command(server: ServerCommand) -> None:
+    """Raises if `ab` could not start and load this server, or not tell it which side it is."""
+    for flag, why in plugin_of(server.engine).flags_against_ab(Flags(server.arguments)).items():
+        raise InputError(f"ab cannot compare a server with {flag}, as {why}")
+    for found in filter(None, map(_SET_BY_US.match, server.words)):
+        raise InputError(
+            f"{server.words[0]} would override the {found[0]} that ab gives each side",
+            fix="put the variable at the very beginning of the command",
+        )
+
+
+def concurrencies_of(server: ServerCommand, settings: Settings) -> list[int]:
+    """Returns those of the workload's traffic, or none if too little is on record."""
+    flags, start = server.flags, NextStart(cache := read_cache(settings.cache), settings)
+    is_alike = alike_in(cache, flags.model, model_of(flags).sharded(flags.tp, flags.ep))
+    shapes = filter(is_alike, cache.shared(LayerShape))
+    found = (concurrencies_in(start.traffic(shape, settings.workload)) for shape in shapes)
+    return next(filter(None, found), [])
+
+
+def what_b_serves(server: ServerCommand, settings: Settings, copy: Path) -> list[str]:
     """Returns the backends, winners and tactics in which B may differ, or raises if there are none.
 
-    The GPU is not known here, so `verify_b` has the last word.
+    `copy` is B's copy of the cache. The GPU is not known here, so `verify_b` has the last word.
     """
     flags, engine = server.flags, choose_engine(server.engine.name)
     if flags.left_alone:
         raise AutotuneError(f"{_SAME}, as the plugin leaves this server alone: {flags.left_alone}")
-    start = NextStart(cache := read_cache(settings.cache), settings, server.digest)
+    start = NextStart(cache := read_cache(copy), replace(settings, cache=copy), server.digest)
     is_alike = alike_in(cache, flags.model, model_of(flags).sharded(flags.tp, flags.ep))
     version = importlib.metadata.version(engine.name).partition("+")[0]
 
@@ -59,24 +105,50 @@ def what_b_serves(server: ServerCommand, settings: Settings) -> list[str]:
             f"{_SAME}, as {settings.cache} has no winner for this server",
             fix=f"unless stock has won everywhere, run: {tune_line(server, settings)}",
         )
-    return served
+    return sorted(served)
 
 
-def verify_b(published: Path, log_file: Path) -> bool:
-    """Raises unless the started B serves something of ours. Returns whether its GPU is real."""
+def verify_a(client: Client, published: Path, log_file: Path) -> None:
+    """Raises if the started A has the plugin on. Call this after its load, as metrics come late."""
+    has_verdict = any(line.startswith(tuple(Verdict)) for line in client.plugin_log)
+    if has_verdict or metrics.published(published):
+        raise AutotuneError(
+            f"A has the plugin on in spite of {SWITCH}=0, as {log_file} shows",
+            fix="let nothing in the server's command set that variable",
+        )
+
+
+def verify_b(published: Path, log_file: Path) -> Serves:
+    """Raises unless the started B serves what was tuned."""
     deadline = Deadline.after(_METRICS_WAIT_S)
     while not (samples := metrics.published(published)) and not deadline.passed:
         time.sleep(0.2)
     layers = [labels for name, labels, _ in samples if name == "layer_info"]
-    has_winners = any(value for name, _, value in samples if name == "buckets_tuned")
-    has_tactics = any(value for name, _, value in samples if name == "restored_tactics")
-    if not (has_winners or has_tactics or any(each["chosen_by"] == "plugin" for each in layers)):
+    above_zero = {name for name, _, value in samples if value}
+    causes = [
+        f"its verdict has the reason {r!r}" for r in _FAULTS if r in _labels(layers, "reason")
+    ]
+    causes += [f"its mode is {mode}" for mode in _labels(layers, "mode") - {Mode.USE}]
+    causes += ["its ranks serve different configs"] if "ranks_differing" in above_zero else []
+    if causes:
+        raise AutotuneError(f"B does not serve what was tuned, as {causes[0]}; see {log_file}")
+    # One layer group may be on stock, as the backend's is if only our own kernels have won.
+    has_ours = above_zero & {"buckets_tuned", "restored_tactics"}
+    if not (has_ours or "plugin" in _labels(layers, "chosen_by")):
         raise AutotuneError(f"B serves exactly what A does; {log_file} says why")
-    return not any(re.match(_NO_GPU, each["device"]) for each in layers)
+    tables = sorted(labels["digest"] for name, labels, _ in samples if name == "table_info")
+    return Serves(not any(re.match(_NO_GPU, each["device"]) for each in layers), tables)
 
 
-def seems_real(client: Client) -> bool:
-    """A server without the plugin does not say what it runs on, and is taken to have a GPU."""
+def look_at(client: Client) -> Serves:
+    """Returns what a running server's metrics say. Without ours, it is taken to have a GPU."""
     with contextlib.suppress(AutotuneError):
-        return not any(re.search(f'device="({_NO_GPU})', line) for line in client.metrics())
-    return True
+        text = "\n".join(client.metrics())
+        tables = sorted(set(re.findall(r'digest="(\w+)"', text)))
+        faults = [reason for reason in _FAULTS if f'reason="{reason}"' in text]
+        return Serves(not re.search(f'device="({_NO_GPU})', text), tables, bool(text), faults)
+    return Serves(is_real=True, has_plugin=False)
+
+
+def _labels(layers: Sequence[Mapping[str, str]], name: str) -> set[str]:
+    return {labels[name] for labels in layers}

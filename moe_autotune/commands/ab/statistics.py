@@ -1,20 +1,24 @@
-"""Whether two sets of throughputs differ: Welch's t interval on their logarithms."""
+"""Whether B's figures differ from A's: a t interval on the logarithms of paired runs' ratios."""
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean
 
-_CONFIDENCE = 0.95
+_FALSE_CLAIMS = 0.04
+"""The chance that any interval of a set lies wholly above the truth. Its intervals divide it."""
+_LEAST_PAIRS_FOR_DRIFT = 5
+"""With fewer pairs, estimating the drift would cost more precision than it brings."""
 _STEPS = 200
-_MOST_STARTS = 10_000
+_ANGLES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Difference:
-    """B's throughput over A's, with its 95% interval."""
+    """B's figure over A's, with its interval."""
 
     ratio: float
     low: float
@@ -24,40 +28,50 @@ class Difference:
     starts_for_half: int
     """The starts a side that would show half of that, at the same noise."""
 
-    @property
-    def verdict(self) -> str:
-        return "faster" if self.low > 1 else "slower" if self.high < 1 else "no difference shown"
+
+def order_of(starts: int) -> str:
+    """Each two runs are a pair, and the pairs take turns in which side is first."""
+    return ("ABBA" * starts)[: 2 * starts]
 
 
-def difference(a: Sequence[float], b: Sequence[float]) -> Difference:
-    """Both sides have the same number of values, which is at least 2."""
-    logs, count = [[math.log(value) for value in side] for side in (a, b)], len(a)
-    first, second = (variance(side) for side in logs)
-    # Welch's degrees of freedom are between once and twice those of one side.
-    balance = (first + second) ** 2 / (first**2 + second**2) if first or second else 2
+def difference(a: Sequence[float], b: Sequence[float], tests: int = 1) -> Difference:
+    """Each side has a value for each pair of `order_of`, of which there are at least 2.
+
+    `tests` is the number of intervals in this one's set, such as one for each concurrency.
+
+    A drift of the host adds as much to the pairs that begin with A as it takes from the others.
+    The mean of those two groups' means is free of it, and so is the scatter within each group.
+    """
+    logs = [math.log(of_b / of_a) for of_a, of_b in zip(a, b, strict=True)]
+    groups = [logs[::2], logs[1::2]] if len(logs) >= _LEAST_PAIRS_FOR_DRIFT else [logs]
+    means, count = [fmean(group) for group in groups], len(logs)
+    squares = sum((x - mean) ** 2 for group, mean in zip(groups, means, strict=True) for x in group)
+    variance = squares / (count - len(groups))
+    variance_of_mean = variance * sum(1 / len(group) for group in groups) / len(groups) ** 2
 
     def half_width(starts: int) -> float:
-        return t_quantile(round(balance * (starts - 1), 1)) * math.sqrt((first + second) / starts)
+        quantile = t_quantile(starts - len(groups), _FALSE_CLAIMS / tests)
+        return quantile * math.sqrt(variance_of_mean * count / starts)
 
-    middle, half = fmean(logs[1]) - fmean(logs[0]), half_width(count)
-    more = (n for n in range(count, _MOST_STARTS) if half_width(n) <= half / 2)
-    ratios = (math.exp(each) for each in (middle, middle - half, middle + half))
-    return Difference(next(ratios), next(ratios), next(ratios), math.expm1(half), next(more))
+    middle, half = fmean(means), half_width(count)
+    more = next(n for n in itertools.count(count) if half_width(n) <= half / 2)
+    ratio, low, high = (math.exp(each) for each in (middle, middle - half, middle + half))
+    return Difference(ratio, low, high, math.expm1(half), more)
 
 
 @functools.cache
-def t_quantile(freedom: float) -> float:
-    """Returns the value within which Student's t lies with 95% probability.
+def t_quantile(freedom: int, tail: float) -> float:
+    """Returns the value that Student's t exceeds with the probability `tail`.
 
     With t = sqrt(freedom) * tan(angle), the density of the angle is cos(angle) ** (freedom - 1).
     """
-    scale = (
-        2 * math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
-    )
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
+    unit = math.pi / 2 / _ANGLES
 
-    def within(thousandths: int) -> float:
-        step = math.atan(thousandths / 1000 / math.sqrt(freedom)) / _STEPS
+    def from_zero_to(units: int) -> float:
+        step = units * unit / _STEPS
         heights = (math.pow(math.cos((i + 0.5) * step), freedom - 1) for i in range(_STEPS))
         return scale * step * sum(heights)
 
-    return bisect.bisect(range(13_000), _CONFIDENCE, key=within) / 1000
+    units = bisect.bisect(range(_ANGLES), 0.5 - tail, key=from_zero_to)
+    return math.sqrt(freedom) * math.tan(units * unit)
