@@ -8,7 +8,7 @@ import subprocess
 import textwrap
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from moe_autotune import log
 from moe_autotune.deadline import Deadline, call_within
 from moe_autotune.errors import AutotuneError, describe
-from moe_autotune.masking import masked
+from moe_autotune.masking import masked, secrets_in
 from moe_autotune.monitor.metrics import PREFIX
 from moe_autotune.offline.plugin import Launch
 from moe_autotune.session import in_own_session
@@ -133,7 +133,8 @@ def serving(
     variables = {**launch.environment, "PYTHONUNBUFFERED": "1"}
     with in_own_session(command, log_file, variables) as process:
         try:
-            _wait_for_start(client, process, log_file, echo, progress)
+            secrets = secrets_in(command, variables)
+            _wait_for_start(client, process, log_file, secrets, echo, progress)
             yield client
         finally:
             process.terminate()
@@ -145,6 +146,7 @@ def _wait_for_start(
     client: Client,
     process: "subprocess.Popen[bytes]",
     log_file: Path,
+    secrets: Collection[str],
     echo: Callable[[str], None],
     progress: Callable[[str], None],
 ) -> None:
@@ -155,16 +157,18 @@ def _wait_for_start(
             time.sleep(0.1)
             is_up, has_ended = client.is_healthy(), process.poll() is not None
             for line in filter(str.strip, output):
-                last_line = client.quote(line)
+                last_line = line
                 if message := line.partition(log.PREFIX)[2].rstrip():
                     client.plugin_log.append(message)
                     echo(f"    {message}")
+            # Half of a secret could not be found any more, so the line is masked before it is cut.
+            shown = client.quote(masked(last_line, secrets))
             if has_ended or deadline.passed:
                 how = f"exited with {process.returncode}" if has_ended else "took over an hour"
                 raise AutotuneError(
-                    f"the server did not start, as it {how}; {log_file} ends with: {last_line}"
+                    f"the server did not start, as it {how}; {log_file} ends with: {shown}"
                 )
             if next_report.passed:
                 next_report, waited_s = Deadline.after(PROGRESS_S), _TIMEOUT_S - deadline.left_s
-                doing = textwrap.shorten(last_line, 100)
+                doing = textwrap.shorten(shown, 100)
                 progress(f"the server has been starting for {waited_s:.0f} s; its log: {doing}")

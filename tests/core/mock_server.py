@@ -178,7 +178,7 @@ def as_engine(folder):
         Path(f"{cache}.traffic").mkdir()
     (folder / f"start-{number}.json").write_text(json.dumps(start))
     if plan.get("dies"):
-        sys.exit("CUDA is out of memory")
+        sys.exit(plan.get("last_words", "CUDA is out of memory"))
     if os.environ["MOE_AUTOTUNE"] == "1" or plan.get("has_plugin"):
         usual = {"mode": "use", "reason": "", "chosen_by": "engine", "device": "NVIDIA H100"}
         samples = [["layer_info", usual | each, 1] for each in plan.get("layers", [{}])]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.commands import serving
+from moe_autotune.engine.flags import Flags
 from moe_autotune.records import StepCount, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.journal import Journal
@@ -168,6 +169,24 @@ def test_a_started_server_gets_its_own_key_and_its_log_is_private(
     assert "run 3 of 4" in ended.err and "has been starting for" in ended.err
     assert "hush" not in ended.err + ended.error + (tmp_path / "ab/runs.json").read_text()
     assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "ab").iterdir()} == {0o600}
+
+
+def test_a_secret_at_the_end_of_a_quoted_line_is_not_shown_in_part(ab, engines):
+    engines.plan({1: {"dies": True, "last_words": f"{'.' * 290} hush-hush-hush"}})
+    assert ab(*engines.vllm, "--hf-token", "hush-hush-hush").error.endswith(". ***")
+
+
+def test_vllms_own_flag_for_our_settings_is_overridden_and_keeps_its_other_fields(ab, engines):
+    config = {
+        "other": 1,
+        "moe_autotune": {"cache": str(engines.cache), "mode": "tune", "budget": 9},
+    }
+    engines.plan({2: {"dies": True}})
+    ab(*engines.vllm, "--additional-config", json.dumps(config))
+    b = engines.starts[1]
+    ours = {"cache": b["variables"]["MOE_AUTOTUNE_CACHE"], "mode": "use", "budget": 9}
+    added = Flags(b["arguments"][4:]).json("--additional-config")
+    assert added == {"other": 1, "moe_autotune": ours} and ours["cache"] != str(engines.cache)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one_on_a_copy(mixtral, tm
 def test_a_repeated_prompt_is_not_answered_from_the_prefix_cache(mixtral, tmp_path):
     launch, prompt = launch_of(mixtral), "a prompt over a block"
     words = [word for word in launch.command if word != "--disable-radix-cache"]
+    words += ["--block-size", "16"] if NAME == "vllm" else []
     hits = {"vllm": "vllm:prefix_cache_hits_total", "sglang": "sglang:cached_tokens_total"}[NAME]
 
     def cached_tokens():

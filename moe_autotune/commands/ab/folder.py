@@ -29,7 +29,9 @@ class Folder:
     def begin(self, echo: Callable[[str], None]) -> list[Run]:
         """Returns the runs to go on from. The files of any other comparison are moved aside."""
         why = ""
-        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(
+            FileNotFoundError, ValueError, LookupError, TypeError, AttributeError
+        ):
             saved = json.loads((self._path / _RUNS).read_bytes())
             if self._subject and not saved["is_finished"]:
                 changed = sorted(
