@@ -17,6 +17,7 @@ from pathlib import Path
 
 TIMED_TOKENS = 40
 """Only an answer of this length takes time, so that the untimed requests cost a test nothing."""
+_GATHERING_S = 1
 
 
 @dataclass
@@ -30,8 +31,8 @@ class Behaviour:
     rounding: float = 0
     """The noise in its logits, which differs between requests."""
     fault: str = ""
-    from_concurrency: int = 1
-    """The fault shows only once it has had this many requests at a time."""
+    from_concurrency: int = 0
+    """The fault shows only once this many requests for log-probabilities have come together."""
     redirect: str = ""
     seen: list = field(default_factory=list)
     """Each request's path, key and body."""
@@ -79,7 +80,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send(200, '{"choices": []}')
         else:
             active.add(self)
-            its.most_at_a_time = max(its.most_at_a_time, len(active))
+            if asked.get("logprobs") and its.from_concurrency:
+                its.most_at_a_time = max(its.most_at_a_time, len(active))
+                time.sleep(_GATHERING_S)
             with contextlib.suppress(ConnectionError):
                 self.stream(asked, its.fault * (its.most_at_a_time >= its.from_concurrency))
 

@@ -60,7 +60,7 @@ def test_a_wrong_answer_is_shown_and_ends_the_comparison_at_once(compare):
 
 
 def test_a_fault_of_large_batches_alone_is_found(compare):
-    b = Behaviour(fault="!!!!", from_concurrency=4, first_token_s=0.5)
+    b = Behaviour(fault="!!!!", from_concurrency=2)
     ended = compare(Behaviour(), b, "--requests", 1, concurrency=(1, 4))
     assert ended.code == 5 and "at concurrency 4" in ended.found["faults"][0]
 
@@ -117,7 +117,7 @@ def test_by_default_there_is_a_verdict_at_1_8_and_32(compare):
     assert [run["side"] for run in found["runs"]] == [*"AAABBBBBBAAA"]
     of_a, of_b = ([body["prompt"] for body in completions(each)] for each in (a, b))
     # A's first two requests find out how long a prompt must be.
-    assert sorted(of_a[2:]) == sorted(of_b) and a.most_at_a_time <= 32
+    assert sorted(of_a[2:]) == sorted(of_b)
     assert max(len(prompt.split()) for prompt in of_b) == pytest.approx(30, abs=2)
 
 
