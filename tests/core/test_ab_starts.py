@@ -9,14 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from moe_autotune.backends.checkpoint import installed_libraries
 from moe_autotune.commands import serving
 from moe_autotune.engine.flags import Flags
-from moe_autotune.records import StepCount, Traffic
+from moe_autotune.families import own_families
+from moe_autotune.families.base import H100
+from moe_autotune.records import OWN_KERNELS, StepCount, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.journal import Journal
 from tests import ROOT
 from tests.core.ab_command import ab  # noqa: F401
-from tests.samples import ENVIRONMENT, MIXTRAL, candidate, decision
+from tests.samples import ENVIRONMENT, MIXTRAL, candidate, curve, decision
 
 # ruff: noqa: F811
 
@@ -119,6 +122,22 @@ def test_a_side_that_is_not_what_it_should_be_is_an_error(ab, engines, plans, ca
 def test_b_may_leave_the_backend_untuned_if_our_kernels_serve(ab, engines):
     engines.plan({"all": {"layers": [{"reason": "unsupported"}, {"reason": "no decision"}, {}]}})
     assert ab(*engines.vllm).code in RIGHT
+
+
+def test_our_kernels_count_though_the_default_backend_has_won_and_has_no_winner(ab, engines):
+    ours = dataclasses.replace(ENVIRONMENT, kernel_hash=f"{ENVIRONMENT.kernel_hash}+{OWN_KERNELS}")
+    winner = own_families(MIXTRAL, H100).members[0].widest()[0]
+    race = [
+        curve(libraries=installed_libraries()),
+        curve("triton", 2, libraries=installed_libraries()),
+    ]
+    engines.plan({1: {"dies": True}})
+    engines.cache.write_bytes(Cache(race).to_bytes())
+    assert "B would serve exactly what A does" in ab(*engines.vllm).error
+    engines.cache.write_bytes(
+        Cache([*race, decision(1, environment=ours, winner=winner)]).to_bytes()
+    )
+    assert "the server did not start" in ab(*engines.vllm).error
 
 
 def test_an_untuned_server_is_refused_with_a_line_that_has_no_secret(ab, engines):

@@ -24,7 +24,6 @@ from moe_autotune.monitor import metrics
 from moe_autotune.offline.plugin import Launch, plugin_of
 from moe_autotune.offline.server_command import ServerCommand, serving_variables
 from moe_autotune.settings import SWITCH, Mode, Settings
-from moe_autotune.store.file import read_cache
 
 Echo = Callable[[str], None]
 MakeRun = Callable[[str, Sequence[Run]], Run]
@@ -37,7 +36,6 @@ def compare_starts(
     server: ServerCommand, settings: Settings, load: Load, starts: int, out: Path, echo: Echo
 ) -> verdict.Outcome:
     """Each run is a start of its own. The same comparison goes on after an interruption."""
-    read_cache(settings.cache)  # An error should name the user's file, and not our copy.
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="moe-autotune-"))
         frozen = FrozenCache(settings.cache, Path(scratch))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from moe_autotune.store.deaths import PROVEN, STOPPED, Deaths
+from moe_autotune.store.file import read_cache
 
 
 class FrozenCache:
@@ -14,8 +15,7 @@ class FrozenCache:
         self._kept, self._lent = scratch / "kept", scratch / "lent"
         self.path = self._kept / "cache.msgpack"
         (journal := Path(f"{self.path}.journal")).mkdir(parents=True)
-        if cache.exists():
-            shutil.copyfile(cache, self.path)
+        self.path.write_bytes(read_cache(cache).to_bytes())
         # The entries of living servers stay behind: without their locks they would be deaths.
         files = [death.entry for deaths in Deaths(cache).by_scope.values() for death in deaths]
         for ending in (PROVEN, STOPPED):

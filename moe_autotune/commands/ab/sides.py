@@ -95,7 +95,11 @@ def what_b_serves(server: ServerCommand, settings: Settings, copy: Path) -> list
     served = [name for name in chosen if name != DEFAULT_BACKEND == flags.backend]
     if races and not served and flags.backend == DEFAULT_BACKEND:
         # The other winners are those of rivals that have lost.
-        scopes = [(race[0].environment, race[0].shape) for race in races]
+        defaults = [(race[0].environment, race[0].shape) for race in races]
+        scopes = [
+            *defaults,
+            *(s for s in scopes if s[0].is_ours and (s[0].beneath, s[1]) in defaults),
+        ]
     for each in (start.served(*scope) for scope in scopes):
         winners = [d.winner for d in each.decisions.values() if not d.stock_won]
         served += map(short_id, [*winners, *(pinned.winner for pinned in each.pinned)])
