@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,13 +14,14 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.commands.ab.streams import Sender
+from moe_autotune.commands.demo.model import write_model
 from moe_autotune.commands.serving import serving
 from moe_autotune.engine.description import known_engines
 from moe_autotune.offline.plugin import Launch, Setup, plugin_of
 from moe_autotune.session import in_own_session
 from tests import ROOT
 from tests.dry.build import offline
-from tests.engine import forks
+from tests.engine import forks, swapping_plugin
 from tests.engine.engine import NAME, PLAIN_VARIABLES, emulation
 from tests.engine.test_workbench import command
 
@@ -30,10 +33,11 @@ def launch_of(model):
     return PLUGIN.demo_launch(Setup(model, "triton", 4, 32, True, True), offline(PLAIN_VARIABLES))
 
 
-def ab(folder, *arguments):
+def ab(folder, *arguments, path=()):
     line = [sys.executable, "-m", "moe_autotune", "ab", "--json", "--out", folder / "ab"]
     variables = emulation.environment(offline(PLAIN_VARIABLES))
     variables["MOE_AUTOTUNE_CACHE"] = str(folder / "cache.msgpack")
+    variables["PYTHONPATH"] = os.pathsep.join([variables["PYTHONPATH"], *map(str, path)])
     line = [*map(str, [*line, *arguments])]
     return subprocess.run(line, env=variables, capture_output=True, text=True)
 
@@ -61,6 +65,26 @@ def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one_on_a_copy(mixtral, tm
     assert ["moe-autotune: cached [" in log for log in logs] == [False, True, True, False]
     assert cache.read_bytes() == tuned and not Path(f"{cache}.traffic").exists()
     assert not subprocess.run(["pgrep", "-f", f"{mixtral} .*--port"], capture_output=True).stdout
+
+
+@pytest.mark.only("vllm")
+def test_our_decode_kernel_passes_and_is_wrong_with_gate_and_up_swapped(tmp_path):
+    # With these weights a few tokens stand out at each step, as they do in a trained model.
+    write_model("mixtral", model := tmp_path / "model", initializer_range=0.3)
+    words = launch_of(model).command
+    assert command(tmp_path, "tune", "--", *words)[0] == 0
+    swapping_plugin.install_in(tmp_path / "site")
+    for path, code in (((), 3), ((tmp_path / "site", ROOT), 5)):
+        load = "--starts", 2, "--requests", 3, "--output-tokens", 6
+        ended = ab(tmp_path, *load, "--", *words, path=path)
+        assert ended.returncode == code, ended.stderr + ended.stdout
+        found = json.loads(ended.stdout)
+        print(found["agreement"], found["faults"])
+        assert (found["agreement"]["gap"] > found["agreement"]["limit"]) == bool(path)
+        log = (tmp_path / "ab/2-B-server.log").read_text()
+        assert (
+            re.search(r"moe-autotune: +1 .* cache +\w+ decode", log) and "not installed" not in log
+        )
 
 
 def test_a_repeated_prompt_is_not_answered_from_the_prefix_cache(mixtral, tmp_path):
