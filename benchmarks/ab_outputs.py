@@ -15,7 +15,8 @@ import torch
 
 from moe_autotune.commands.ab import outputs
 from moe_autotune.commands.ab.load import OPENINGS, random_text
-from moe_autotune.commands.ab.streams import TOP_TOKENS, Answer
+from moe_autotune.commands.ab.streams import Answer
+from moe_autotune.offline.plugin import TOP_TOKENS
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ANSWER_TOKENS, RANDOM_CHARACTERS = 32, 200
@@ -51,7 +52,7 @@ def rounded(values: torch.Tensor, kernel: Kernel) -> torch.Tensor:
     values = values.bfloat16().float()
     if not kernel.fp8:
         return values
-    groups = values.unflatten(-1, (-1, GROUP))
+    groups = values.reshape(len(values), -1, GROUP)
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / FP8_MAX
     return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
 

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 
     from moe_autotune.offline.first_rank import Built
 
+TOP_TOKENS = 5
+"""`ab` asks for the log-probabilities of this many tokens a step, which is OpenAI's limit."""
 NO_PLAIN_HTTP = "it loads a server over plain HTTP on a local port; leave that flag out"
 NO_TEXT = "it compares answers to text, with their log-probabilities; leave that flag out"
 NOT_ALONE = "it starts only this command; start both sides yourself, and give --urls"
-"""These are the reasons that `flags_against_ab` gives."""
+"""These three are the reasons that `flags_against_ab` gives."""
 
 
 class Target(NamedTuple):

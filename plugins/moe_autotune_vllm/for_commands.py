@@ -7,7 +7,15 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from moe_autotune.engine.flags import Flags
-from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup, Target
+from moe_autotune.offline.plugin import (
+    NO_PLAIN_HTTP,
+    NO_TEXT,
+    NOT_ALONE,
+    TOP_TOKENS,
+    Launch,
+    Setup,
+    Target,
+)
 from moe_autotune_vllm import NAME, emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
 from moe_autotune_vllm.flags import read_flags as read_flags
@@ -28,22 +36,18 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
 
 
 def flags_against_ab(flags: Flags) -> dict[str, str]:
-    has_all_ranks = flags.number("--data-parallel-size-local", "-dpl", default=-1, least=0) in (
-        -1,
-        flags.number("--data-parallel-size", "-dp"),
-    )
+    replicas = flags.number("--data-parallel-size", "-dp")
+    local = flags.number("--data-parallel-size-local", "-dpl", default=replicas, least=0)
+    is_on_ray = flags.text("--data-parallel-backend", "-dpb") == "ray"
+    most_logprobs = flags.number("--max-logprobs", default=-1, least=-1)
     found = {
         **{f: NO_PLAIN_HTTP for f in ("--uds", "--ssl-keyfile", "--ssl-certfile") if flags.text(f)},
         "--grpc": flags.is_on("--grpc") and NO_PLAIN_HTTP,
         "--skip-tokenizer-init": flags.is_on("--skip-tokenizer-init") and NO_TEXT,
-        "--max-logprobs": 0 <= flags.number("--max-logprobs", default=-1, least=-1) < 5 and NO_TEXT,
+        "--max-logprobs": 0 <= most_logprobs < TOP_TOKENS and NO_TEXT,
         "--headless": flags.is_on("--headless") and NOT_ALONE,
         "--nnodes": flags.number("--nnodes", "-n") > 1 and NOT_ALONE,
-        "--data-parallel-size-local": (
-            not has_all_ranks
-            and flags.text("--data-parallel-backend", "-dpb") != "ray"
-            and NOT_ALONE
-        ),
+        "--data-parallel-size-local": local < replicas and not is_on_ray and NOT_ALONE,
     }
     return {flag: why for flag, why in found.items() if why}
 

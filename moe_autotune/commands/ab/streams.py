@@ -14,9 +14,8 @@ from typing import Any
 from moe_autotune.commands import serving
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError
+from moe_autotune.offline.plugin import TOP_TOKENS
 
-TOP_TOKENS = 5
-"""The number of the likeliest tokens whose log-probabilities are asked for. It is OpenAI's most."""
 _POLL_S = 0.2
 _EVENTS_BEYOND_TOKENS = 8
 """A stream has an event for each token at most, and a few more, such as the one for its usage."""
