@@ -138,6 +138,9 @@ def replay(
                     for t in counts
                 ),
                 capability=capability,
+                # The tables give no memory, so every backend is taken to need the same.
+                memory_tokens=(1, counts[-1]),
+                memory_kib=(0, 0),
             )
             for place, (name, times) in enumerate(backends.items())
         ]

@@ -28,7 +28,6 @@ from unittest import mock
 import fleet_cache
 from fleet_cache import DEVICES, MONTH_S, MONTHS, SHAPES, environment_of
 from moe_autotune import log
-from moe_autotune.backends.forecast import backend_races, change_to, choice_for
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import DAY_S, Candidate, Decision, LayerShape, Routing, Table, Traffic
 from moe_autotune.settings import Settings
@@ -41,7 +40,7 @@ from moe_autotune.store.spool import Counted, Spool
 
 REPLICAS, LIFE_S = 200, 6 * 3600
 LOADING_S, CHECKING_S = 570, 30
-"""A start loads its weights on the backend, and then checks its winners."""
+"""A start loads its weights, and then checks its winners."""
 SURGE = 0.25
 """The share of the replicas that an upgrade starts at a time."""
 STOPPED, KILLED = 0.02, 0.0001
@@ -54,7 +53,7 @@ class Year:
     def __init__(self, path: Path, began: float, seed: int) -> None:
         self.now, self._path, self._began, self._rng = began, path, began, random.Random(seed)
         self.finished = self.tuned = 0
-        self._answers: dict[object, tuple[Any, dict[int, Candidate]]] = {}
+        self._answers: dict[object, dict[int, Candidate]] = {}
 
     def play(self, days: float) -> None:
         queue = [(self.now, pod, self._replica(pod)) for pod in range(REPLICAS)]
@@ -80,10 +79,8 @@ class Year:
         scope = environment_of(month), shape
         os.environ[launcher.VARIABLE] = own = f"0 {launch} {shape.num_experts}x{shape.hidden_size}"
         start = NextStart(self._cache(month), Settings(self._path), launcher.this_launch().flags)
-        curve, winners = self._forecast(start, month, shape)
+        winners = self._forecast(start, month, shape)
         earlier, journal, entries = start.deaths.of(*scope), Journal(self._path, *scope), []
-        if curve:
-            entries.append(journal.begin(change_to(curve)))
         yield ends_at
 
         os.environ[launcher.VARIABLE] = own
@@ -93,33 +90,21 @@ class Year:
             if chance < STOPPED:
                 (mark := journal.folder / f"{launch}{deaths.STOPPED}").touch()
                 os.utime(mark, (self.now, self.now))
-            if curve:
-                print(end="\n" * int(ends_at / deaths.BEAT_S), file=entries[0])
         else:
-            subjects: set[deaths.Subject] = {
-                *winners.values(),
-                *([change_to(curve)] if curve else []),
-            }
-            journal.record_success(subjects, earlier)
-            for entry in entries:
-                Path(entry.name).unlink()
+            journal.record_success({*winners.values()}, earlier)
             self.finished += 1
-            self.tuned += bool(curve) and winners == self._all_winners(month, shape)
+            self.tuned += winners == self._all_winners(month, shape)
         for entry in entries:
             entry.close()
         return chance >= STOPPED + KILLED
 
-    def _forecast(
-        self, start: NextStart, month: int, shape: LayerShape
-    ) -> tuple[Any, dict[int, Candidate]]:
-        """Returns the chosen curve, if any, and the winners. A forecast is pure, so it is kept."""
+    def _forecast(self, start: NextStart, month: int, shape: LayerShape) -> dict[int, Candidate]:
+        """Returns the winners. A forecast is pure, so it is kept."""
         scope = environment_of(month), shape
         key = month, shape, frozenset(start.suspects(*scope).barred)
         if key not in self._answers:
-            (race,) = [race for race in backend_races(start.cache) if race[0].shape == shape]
-            choice, served = choice_for(start, race), start.served(*scope)
-            winners = {tokens: decision.winner for tokens, decision in served.decisions.items()}
-            self._answers[key] = None if choice.keeps_default else choice.chosen.curve, winners
+            decisions = start.served(*scope).decisions
+            self._answers[key] = {tokens: each.winner for tokens, each in decisions.items()}
         return self._answers[key]
 
     @functools.cache  # noqa: B019 - there is one year
@@ -184,7 +169,7 @@ def measure_the_lock(path: Path, seconds: float, winner: str) -> tuple[float, in
             held_s.append(time.monotonic() - began)
 
     def operator() -> None:
-        for verb in itertools.cycle(("reject", "unban")):
+        for verb in itertools.cycle(("ban", "unban")):
             if time.monotonic() > ends:
                 return
             failures.append(not command(path, "cache", verb, winner))

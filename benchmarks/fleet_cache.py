@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 
 from moe_autotune import records as r
-from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.measure.routing import POWER_LAWS
 from moe_autotune.policy.buckets import TOKEN_GRID, token_range
 from moe_autotune.store.spool import Counted, compact

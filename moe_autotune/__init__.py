@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from moe_autotune.errors import AutotuneError
     from moe_autotune.records import LayerShape
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AutotuneError",
     "Comparison",

@@ -108,10 +108,13 @@ def tune(
     if not isinstance(model, str | os.PathLike):
         server = _server(model, engine, tp, ep, quantization, moe_backend, trust_remote_code)
         own = server.settings(_optional(cache), workload.strip())
-        settings = Settings(own.cache.absolute(), budget_s, workload=own.workload)
+        settings = Settings(
+            own.cache.absolute(), budget_s, workload=own.workload, kernels=own.kernels
+        )
         return command.tune_server(server, settings, tokens, max_tokens, progress)
     target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-    settings = Settings(cache_path(cache).absolute(), budget_s, workload=_name_of(workload))
+    own = settings_for_command(cache_path(cache), workload.strip())
+    settings = Settings(own.cache.absolute(), budget_s, workload=own.workload, kernels=own.kernels)
     return command.tune(engine, target, settings, tokens, max_tokens, progress)
 
 

@@ -23,8 +23,6 @@ RETENTION_S = 28 * DAY_S
 """How long the cache keeps traffic."""
 BANNED = "an operator banned it"
 """The `reason` by which the cache file, and the output of `show`, tell a ban from a rejection."""
-WITHOUT_DEEP_GEMM = "no usable DeepGEMM"
-"""A switch of an environment. Some releases of the plugin left it out of their keys."""
 OWN_KERNELS = "our kernels"
 """What the last switch begins with in an environment of our own kernels."""
 DEFAULT_BACKEND = "auto"
@@ -102,12 +100,6 @@ class Environment:
         return self.kernel_hash.split("+")[1:]
 
     @property
-    def with_former(self) -> list[Environment]:
-        """This environment, and then the other key that earlier releases gave it, if any."""
-        former = self.kernel_hash.replace(f"+{WITHOUT_DEEP_GEMM}", "")
-        return list(dict.fromkeys([self, replace(self, kernel_hash=former)]))
-
-    @property
     def is_ours(self) -> bool:
         """Whether this is the environment of our own kernels, in front of a backend."""
         return f"+{OWN_KERNELS}" in self.kernel_hash
@@ -120,6 +112,10 @@ class Environment:
     @property
     def interpreted(self) -> bool:
         return self.device == INTERPRETER_DEVICE
+
+    def differs_only_in_kernel(self, other: Environment) -> bool:
+        """This holds for the environments of two backends on one server."""
+        return replace(self, kernel_hash="") == replace(other, kernel_hash="")
 
 
 @dataclass(frozen=True)
@@ -412,7 +408,7 @@ class BackendCurve:
     environment: Environment
     shape: LayerShape
     checkpoint: str
-    """A digest of all that decides the model's MoE layers, whichever backend runs them."""
+    """What tells a race from those of other models: the id of its shape, or an older digest."""
     libraries: str
     """The versions of the kernel libraries that the backends come from."""
     backend: str
@@ -423,7 +419,7 @@ class BackendCurve:
     kernel: str = ""
     """What really ran, as the `kernel_source` column of latency rows names it."""
     implementation: str = ""
-    """The engine's classes for the layer, by which a server sees that it would get this kernel."""
+    """What the engine has made of the backend's name, in its own terms."""
     backend_shape: LayerShape | None = None
     """The shape on this backend, whose kind of weights may differ from the default's."""
     tokens: tuple[int, ...] = ()
@@ -435,16 +431,18 @@ class BackendCurve:
     capability: int = 0
     """The GPU's compute capability, such as 90, or 0 if it has none."""
     memory_tokens: tuple[int, ...] = ()
-    """Some batch sizes, up to the race's largest. Earlier releases recorded none."""
+    """Some batch sizes, up to the race's largest."""
     memory_kib: tuple[int, ...] = ()
     """What `memory_mib` would be if each of `memory_tokens` were the largest batch."""
-    served_checkpoint: str = ""
-    """As `checkpoint`, without the options of training. Earlier releases recorded none."""
+    own_kernels: bool = False
+    """Whether our kernels stood in front of the backend wherever they had beaten it."""
+    requests: int = 0
+    """As in `Deployment`, for the command that was raced."""
 
 
 @dataclass(frozen=True)
 class PendingCurve(BackendCurve):
-    """A rival's curve from a race that is not over. No server goes by it, but `tune` resumes."""
+    """A rival's curve from a race that is not over. No advice goes by it, but `tune` resumes."""
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,33 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from moe_autotune.records import DEFAULT_BACKEND
 
 Progress = Callable[[str, float, int], None]
 """A callback that gets a stage's name, the amount done, and the total amount."""
+Option = Callable[[str], Any]
+"""A function that returns one of an engine's options by its name in Python, or None if unset."""
 
 
 def unwatched(stage: str, done: float, whole: int) -> None:
     """Ignore progress. A server uses this, because its log tells enough."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What a server's options mean for the advice on its backend."""
+
+    backend: str = DEFAULT_BACKEND
+    """The value of the engine's backend flag."""
+    largest_batch: int = 0
+    requests: int = 0
+    """The most requests that it decodes at once. This and `largest_batch` are 0 if not known."""
+    has_draft: bool = False
+    """Whether it has a draft model without a backend of its own."""
+    why_fixed: str = ""
+    """Why no other backend may be advised, whatever a race finds."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +54,4 @@ class Server:
     The server's limits are then not known, and the run does not count towards settling.
     """
     progress: Progress = unwatched
+    deployment: Deployment = Deployment()

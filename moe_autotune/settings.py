@@ -23,7 +23,7 @@ HELP = {
     "mode": "tune, use, observe or off.",
     "workload": "A name that keeps the traffic of different pools apart.",
     "routing": "1 to sample the experts' loads while serving, and tune for them.",
-    "backend": "keep, or best for the backend that `tune` found fastest.",
+    "backend": "No longer used. The engine's own flag names the backend.",
     "pin": "Digests of the config tables to serve, with commas between.",
     "kernels": "all, or engine to leave the plugin's own kernels out.",
 }
@@ -39,13 +39,6 @@ class Mode(StrEnum):
     USE = "use"
     OBSERVE = "observe"
     OFF = "off"
-
-
-class BackendPolicy(StrEnum):
-    """Whether a server keeps the engine's backend, or takes the fastest that the cache knows."""
-
-    KEEP = "keep"
-    BEST = "best"
 
 
 class Kernels(StrEnum):
@@ -64,7 +57,6 @@ class Settings:
     mode: Mode = Mode.TUNE
     workload: str = "default"
     routing: bool = False
-    backend: BackendPolicy = BackendPolicy.KEEP
     pin: tuple[str, ...] = ()
     """If there are any digests here, a layer group serves the table of one, or else stock."""
     kernels: Kernels = Kernels.ALL
@@ -72,11 +64,6 @@ class Settings:
     @property
     def has_own_kernels(self) -> bool:
         return self.kernels is Kernels.ALL and self.mode is not Mode.OBSERVE
-
-    @property
-    def takes_best(self) -> bool:
-        """Whether a start may change the backend and its tactics. Mode observe changes nothing."""
-        return self.backend is BackendPolicy.BEST and self.mode is not Mode.OBSERVE
 
     def __post_init__(self) -> None:
         # A pinned server races nothing.
@@ -125,13 +112,13 @@ def load_settings(
     if mode is Mode.OFF:
         return None
     _warn_of_unknown_variables(environ)
+    sources.get("backend", _backend)
     return Settings(
         cache=sources.get("cache", _path) or _user_cache(),
         budget_s=sources.get("budget", _seconds) or Settings.budget_s,
         mode=mode,
         workload=sources.get("workload", _text) or Settings.workload,
         routing=sources.get("routing", _switch) or Settings.routing,
-        backend=sources.get("backend", _backend) or Settings.backend,
         pin=sources.get("pin", _digests) or Settings.pin,
         kernels=sources.get("kernels", _kernels) or Settings.kernels,
     )
@@ -141,6 +128,11 @@ def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
     parsers = _path, _seconds, _mode, _text, _switch, _backend, _digests, _kernels
     dict(zip(NAMES, parsers, strict=True))[name](value)
+
+
+def refuse_best(environ: Mapping[str, str]) -> None:
+    """Raises SettingError if a server would refuse to start for its `MOE_AUTOTUNE_BACKEND`."""
+    _Sources(environ, {}).get("backend", _backend)
 
 
 def is_switched_off() -> bool:
@@ -175,7 +167,7 @@ def _flag_options(flag: object) -> dict[str, object]:
         raise SettingError(f"moe_autotune={flag!r}: must be an object of settings, such as {{}}")
     options = {}
     for key, value in flag.items():
-        name = str(key).lower().removeprefix("moe_autotune_")
+        name = str(key).lower()
         if name not in NAMES:
             raise SettingError(f"moe_autotune.{key}: no such setting; use {', '.join(NAMES)}")
         options[name] = value
@@ -232,11 +224,13 @@ def _mode(value: object) -> Mode:
         raise ValueError(f"must be one of {', '.join(Mode)}") from None
 
 
-def _backend(value: object) -> BackendPolicy:
-    try:
-        return BackendPolicy(str(value).strip().lower())
-    except ValueError:
-        raise ValueError("must be keep or best; the engine's own flag names a backend") from None
+def _backend(value: object) -> None:
+    """Going on under `best` would put a server on another backend than its operator expects."""
+    if str(value).strip().lower() != "keep":
+        raise ValueError(
+            "must be removed, as the plugin no longer changes a backend; name the backend with "
+            "the engine's own flag, which `moe-autotune tune` prints"
+        )
 
 
 def _kernels(value: object) -> Kernels:

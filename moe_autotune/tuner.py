@@ -8,25 +8,21 @@ import time
 from collections.abc import Callable, Sequence
 
 from moe_autotune.backends import tactics
-from moe_autotune.backends.agreement import decide_together
-from moe_autotune.backends.loading import Deployment, Swap
-from moe_autotune.backends.probation import Probation, blaming
-from moe_autotune.engine.boundary import (
-    NOT_RESTORING,
-    falling_back_to_stock,
-    keeping_the_backend,
-    logging_errors,
-)
+from moe_autotune.backends.advice import log_advice
+from moe_autotune.backends.probation import blaming
+from moe_autotune.engine.boundary import NOT_RESTORING, falling_back_to_stock, logging_errors
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.engine.own_group import OwnGroup, with_own_groups
 from moe_autotune.measure.device import without_gradients
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
-from moe_autotune.records import Environment, LayerShape
+from moe_autotune.offline.next_start import NextStart
+from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.codec import storable
+from moe_autotune.store.file import read_in_time
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.ranks import Ranks
@@ -52,8 +48,6 @@ class LoadedModel:
     is_draft: bool = False
     share: float = 1.0
     """How much it may take of what earlier models have left of the budget."""
-    is_backend_named: bool = False
-    """Whether the engine's own flag names the backend."""
     tunes_flashinfer: bool = False
     """Whether the engine runs FlashInfer's tuner only after `before_capture`."""
 
@@ -63,27 +57,20 @@ class LoadedModel:
 
 
 class Tuner:
-    """A plugin calls `before_loading` once, and the two methods after it for each model.
+    """A plugin calls `before_capture` and `after_capture` for each model.
 
     They raise none of our errors, unless the device is lost. Every rank must make the same calls.
     """
 
-    def __init__(self, settings: Settings, swap: Swap | None = None) -> None:
-        """`swap` is given if another process of the server has called `before_loading`."""
-        self._settings, self.swap = settings, swap
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._writer = CacheWriter(settings.cache)
         self._spent_s = 0.0
         self._reporter = Reporter(settings.workload, self._writer)
         self._counter: StepCounter | None = None
         self._restored: tactics.Restored | None = None
-        self._first_led: tuple[Environment, LayerShape] | None = None
+        self._first_led: LayerGroup | None = None
         self._unmeasured: list[LayerGroup] | None = None
-
-    def before_loading(self, deployment: Deployment, ranks: Ranks) -> Swap | None:
-        """Returns the backend to build the layers on, or None for the engine's own."""
-        with keeping_the_backend():
-            self.swap = decide_together(self._settings, deployment, ranks)
-        return self.swap
 
     def before_capture(
         self, model: LoadedModel, engines_tuning: Callable[[], object] | None = None
@@ -119,20 +106,24 @@ class Tuner:
         if self._unmeasured is not None:
             self._warm_up(model, self._unmeasured.copy, 1)
         if not self._reporter.about["mode"]:
-            chosen_by = "operator" if model.is_backend_named else "engine"
-            chosen_by = "plugin" if self.swap and not self.swap.probation.is_over else chosen_by
+            is_named = model.server.deployment.backend != DEFAULT_BACKEND
             about = {"model": storable(model.server.model), "mode": self._settings.mode}
             self._reporter.has_tactics = bool(
                 self._restored and not self._restored.probation.is_over
             )
-            self._reporter.about = about | {"chosen_by": chosen_by}
+            self._reporter.about = about | {"chosen_by": "operator" if is_named else "engine"}
         with falling_back_to_stock():
-            for probation in self._probations():
-                probation.succeed()
-            self.swap = self._restored = None
-        if self._first_led:
+            restored, self._restored = self._restored, None
+            if restored:
+                restored.probation.succeed()
+        if group := self._first_led:
+            scope = group.environment, group.shape
             with logging_errors("not recording FlashInfer's tactics"):
-                self._writer.add(tactics.tuned_by_engine(self._settings, *self._first_led))
+                self._writer.add(tactics.tuned_by_engine(self._settings, *scope))
+            with logging_errors("not looking for a faster backend"):
+                if not model.is_draft:
+                    start = NextStart(read_in_time(self._settings.cache), self._settings)
+                    log_advice(start, *scope, group.kernel_source, model.server.deployment)
         if self._reporter.has_failed and not self._reporter.shapes:
             self._reporter.publish_without_steps()
         if self._counter or not self._reporter.shapes:
@@ -142,12 +133,8 @@ class Tuner:
         return self._counter
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Enter this around the engine's loading and warmup, whose exceptions count as failures."""
-        return blaming(self._probations)
-
-    def _probations(self) -> list[Probation]:
-        changes: list[Swap | tactics.Restored | None] = [self.swap, self._restored]
-        return [change.probation for change in changes if change]
+        """Enter this around the engine's warmup, whose exceptions count against the tactics."""
+        return blaming(lambda: self._restored.probation if self._restored else None)
 
     def stop_counting(self) -> None:
         if self._counter:
@@ -184,4 +171,6 @@ class Tuner:
         for summary in summaries:
             group = groups[summary.environment, summary.shape]
             self._reporter.add(summary, group, sample_routing=settings.routing)
-            self._first_led = self._first_led or (summary.environment.beneath, summary.shape)
+            self._first_led = self._first_led or (
+                group.beneath if isinstance(group, OwnGroup) else group
+            )

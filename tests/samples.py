@@ -58,6 +58,7 @@ def curve(backend="auto", ms=1.0, prefill_ms=None, weights=None, **changes):
         kernel=KERNELS.get(backend, KERNELS["triton"]),
         tokens=tokens, memory_mib=1000, device_mib=80_000,
         nanoseconds=tuple(round(1e6 * time) for time in times), capability=90,
-        backend_shape=shape if weights is None else held,
+        backend_shape=shape if weights is None else held, own_kernels=True,
+        memory_tokens=(1, 16384), memory_kib=(1024 * changes.get("memory_mib", 1000),) * 2,
     )  # fmt: skip
     return dataclasses.replace(made, **changes)

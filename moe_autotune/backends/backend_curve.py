@@ -1,5 +1,6 @@
 """Measures a model's MoE layer on one backend: its times, its memory and its outputs."""
 
+import contextlib
 import functools
 import os
 import statistics
@@ -45,11 +46,17 @@ def time_layer(
 
 
 def outputs_of(group: LayerGroup, contestant: Contestant) -> list[torch.Tensor]:
-    """Returns the first layer's outputs at a few token counts, on inputs that never change."""
+    """Returns the first layer's outputs at a few token counts, on inputs that never change.
+
+    They are the backend's own. Our kernels would hide its faults where they stand in front of it.
+    """
     outputs = []
     for tokens in sorted({min(tokens, group.largest_batch) for tokens in _CHECKED_TOKENS}):
         hidden, logits = Inputs(group, tokens).hidden(tokens), _unambiguous_logits(group, tokens)
-        outputs.append(contestant.layers[0](hidden, logits).to("cpu", copy=True))
+        with contextlib.ExitStack() as bare:
+            for layer in group.layers:
+                bare.enter_context(layer.front.serving({}))
+            outputs.append(contestant.layers[0](hidden, logits).to("cpu", copy=True))
     return outputs
 
 

@@ -1,20 +1,20 @@
-"""Keeps a change that breaks a server's start from breaking the next start too.
+"""Keeps tactics that break a server's start from breaking the next start too.
 
-A backend or a set of tactics acts while the engine loads and warms up, where we cannot undo it. So
-it has an entry in the crash journal until the start is over.
+They act while the engine warms up, where we cannot undo them. So they have an entry in the crash
+journal until the start is over.
 """
 
 import contextlib
 import dataclasses
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from moe_autotune.errors import CacheError, CandidateFaultError, DeviceLostError
 from moe_autotune.records import Environment, LayerShape
-from moe_autotune.store.deaths import BEAT_S, Change, Death, Ending, in_time
+from moe_autotune.store.deaths import BEAT_S, Death, Ending, Tactics, in_time
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.launcher import this_launch
 
@@ -24,12 +24,12 @@ _held: dict[str, tuple[TextIO, threading.Event]] = {}
 
 @dataclasses.dataclass
 class Probation:
-    """One change to a start. Any process of the server may be given this object, and end it."""
+    """The tactics of one start. Any rank of the server may be given this object, and end it."""
 
     cache: Path
     environment: Environment
     shape: LayerShape
-    change: Change
+    tactics: Tactics
     earlier: Sequence[Death] = ()
     entry: str = ""
     """The entry's path. Only one rank has it, and only until the probation has ended."""
@@ -39,7 +39,7 @@ class Probation:
 
     def begin(self) -> None:
         """Raises CacheError if the entry cannot be written."""
-        file = self._journal.begin(self.change)
+        file = self._journal.begin(self.tactics)
         self.entry = str(file.name)
         _held[self.entry] = file, threading.Event()
         threading.Thread(target=_beat, args=_held[self.entry], daemon=True).start()
@@ -49,16 +49,16 @@ class Probation:
 
     def succeed(self) -> None:
         if self.entry:
-            self._journal.record_success([self.change], self.earlier)
+            self._journal.record_success([self.tactics], self.earlier)
         self.withdraw()
 
     def fail(self, ending: Ending = Ending.RAISED) -> None:
         if not self.is_over:
-            self._journal.record_failure(self.change, ending)
+            self._journal.record_failure(self.tactics, ending)
         self.withdraw()
 
     def withdraw(self) -> None:
-        """End the probation of a change that this start has not put to the test."""
+        """End the probation of tactics that this start has not put to the test."""
         entry, self.entry, self.is_over = self.entry, "", True
         if entry:
             in_time(self.cache, lambda: Path(entry).unlink(missing_ok=True))
@@ -73,18 +73,17 @@ class Probation:
 
 
 @contextlib.contextmanager
-def blaming(probations: Callable[[], Iterable[Probation]]) -> Iterator[None]:
-    """Hold an exception of the engine's start against these changes, and let it go on."""
+def blaming(current: Callable[[], Probation | None]) -> Iterator[None]:
+    """Hold an exception of the engine's start against the tactics, and let it go on."""
     try:
         yield
     except Exception as error:
         ending = Ending.DEVICE_FAULT if isinstance(error, DeviceLostError) else Ending.RAISED
-        for probation in probations():
-            with contextlib.suppress(CacheError):
-                if isinstance(error, CandidateFaultError):
-                    probation.withdraw()
-                elif not _comes_from_elsewhere(error):
-                    probation.fail(ending)
+        with contextlib.suppress(CacheError):
+            if (probation := current()) and isinstance(error, CandidateFaultError):
+                probation.withdraw()
+            elif probation and not _comes_from_elsewhere(error):
+                probation.fail(ending)
         raise
 
 
@@ -102,7 +101,7 @@ def _comes_from_elsewhere(error: BaseException | None) -> bool:
 
 
 def _beat(file: TextIO, ended: threading.Event) -> None:
-    # Another process of the server may have deleted the entry.
+    # Another rank may have deleted the entry.
     with contextlib.suppress(OSError, ValueError):
         while not ended.wait(BEAT_S) and Path(file.name).exists():
             print(file=file, flush=True)

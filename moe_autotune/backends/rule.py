@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from moe_autotune.backends.swaps import why_other_arithmetic
-from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.policy.traffic import step_cost
 from moe_autotune.records import DEFAULT_BACKEND, BackendCurve
 
@@ -16,6 +15,8 @@ MOST_GROWTH = 0.005
 DEFAULT_UNTUNED = "the default was timed before its own tuning was finished; race again"
 """The problem of every rival in such a race. A server would go on to tune the default."""
 _MOST_DECODE_TOKENS = 256
+_FEW_REQUESTS = 64
+"""A limit of this many requests at once is below the engines' defaults, and marks a chat pool."""
 _REACH = 2
 """A curve is trusted up to this factor beyond its smallest and its largest token count."""
 _MOST_UNCOVERED = 0.1
@@ -35,7 +36,7 @@ class Standing:
     growth_mib: float
     """How much more memory than the default it takes, at the largest batch."""
     objection: str
-    """Why a server would not take it. It is empty for the default, and for those it may take."""
+    """Why it is not advised. It is empty for the default, and for those that may be."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,15 @@ class Choice:
     standings: Sequence[Standing]
     chosen: Standing
     has_traffic: bool
-    """If it is False, every measured token count was given an equal share of the MoE time."""
-    set_aside: Standing | None = None
-    """The backend that would be chosen, but for the crash journal."""
+    """If it is False, each measured token count was given an equal share of the MoE time."""
+    requests: int = 0
+    """If it is not 0, only the token counts up to this one were."""
 
-    def without_chosen(self, objection: str) -> "Choice":
-        aside = dataclasses.replace(self.chosen, objection=objection)
-        standings = [aside if each is self.chosen else each for each in self.standings]
-        return Choice(standings, self.default, self.has_traffic, aside)
+    @property
+    def basis(self) -> str:
+        if self.has_traffic:
+            return "on this workload's traffic"
+        return f"at 1 to {self.requests} requests" if self.requests else "over all token counts"
 
     @property
     def default(self) -> Standing:
@@ -68,21 +70,23 @@ def choose(
     steps: Steps,
     why_never: Callable[[BackendCurve, BackendCurve], str],
     largest_batch: int = 0,
+    requests: int = 0,
 ) -> Choice:
     """`curves` must include the default's, with its times. `why_never` holds the engine's rules.
 
-    `largest_batch` is the server's. Without a server, that of the race is taken.
+    `largest_batch` and `requests` are the server's, as in `Deployment`.
     """
     default = next(curve for curve in curves if curve.backend == DEFAULT_BACKEND)
-    largest = largest_batch or _largest_batch_of(default)
-    counts = sorted({min(tokens, largest) for tokens in default.tokens})
+    largest = largest_batch or max(default.tokens + default.memory_tokens)
+    requests = min(requests, largest) if requests <= _FEW_REQUESTS and not steps else 0
+    counts = sorted({min(tokens, requests or largest) for tokens in default.tokens})
     standings = [Standing(default, 1.0, 0.0, "")]
     for rival in sorted(set(curves) - {default}, key=lambda curve: curve.backend):
         if not has_times(rival):
             standings.append(Standing(rival, None, 0.0, rival.problem or "it has no times"))
             continue
         gain = _gain(default, rival, steps or _equal_shares(default, counts))
-        growth_mib = _growth_mib(default, rival, largest_batch)
+        growth_mib = _growth_mib(default, rival, largest)
         objection = (
             why_other_arithmetic(default, rival)
             or why_never(default, rival)
@@ -93,17 +97,18 @@ def choose(
         if steps:
             objection = objection or _why_uncovered(rival, steps)
         else:
-            objection = objection or _why_traffic_decides(default, rival, counts, largest)
-        standings.append(Standing(rival, gain, growth_mib, objection))
+            objection = objection or _why_traffic_decides(
+                default, rival, counts, requests or largest
+            )
+        standings.append(Standing(rival, gain, growth_mib or 0, objection))
     permitted = (standing for standing in standings if not standing.objection)
-    return Choice(standings, max(permitted, key=lambda standing: standing.gain or 0), bool(steps))
+    fastest = max(permitted, key=lambda standing: standing.gain or 0)
+    return Choice(standings, fastest, bool(steps), requests)
 
 
-def against_untuned_default(curve: BackendCurve) -> BackendCurve:
-    """Returns the curve as it counts in a race in which the default's tuning was cut short."""
-    if curve.backend == DEFAULT_BACKEND or curve.problem:
-        return curve
-    return dataclasses.replace(curve, problem=DEFAULT_UNTUNED)
+def with_problem(race: Sequence[BackendCurve], problem: str) -> list[BackendCurve]:
+    """Returns the race with a problem of the whole held against each rival that has no other."""
+    return [race[0], *(dataclasses.replace(c, problem=c.problem or problem) for c in race[1:])]
 
 
 def has_times(curve: BackendCurve) -> bool:
@@ -146,26 +151,22 @@ def _equal_shares(default: BackendCurve, counts: Sequence[int]) -> Steps:
     return {tokens: 1 / latency_ms(default, tokens) for tokens in counts}
 
 
-def _largest_batch_of(default: BackendCurve) -> int:
-    """A race of an earlier release does not say, and most often had `tune`'s default."""
-    return max(*default.tokens, *(default.memory_tokens or TOKEN_GRID))
-
-
-def _growth_mib(default: BackendCurve, rival: BackendCurve, largest_batch: int) -> float:
+def _growth_mib(default: BackendCurve, rival: BackendCurve, largest_batch: int) -> float | None:
     """Beyond the batch sizes that were measured, the growth is never taken to shrink."""
-    counts, at_largest = default.memory_tokens, rival.memory_mib - default.memory_mib
-    if not largest_batch:
-        return at_largest
+    counts = default.memory_tokens
     is_whole = all(_is_series(counts, curve.memory_kib) for curve in (default, rival))
-    if not (is_whole and counts == rival.memory_tokens and len(counts) > 1):
-        # The one figure is from a batch no smaller than the curve's, and may be all workspace.
-        return at_largest + max(0, at_largest) * max(0, largest_batch / rival.tokens[-1] - 1)
+    if not (is_whole and counts == rival.memory_tokens):
+        return None
     growths = [(a - b) / 1024 for a, b in zip(rival.memory_kib, default.memory_kib, strict=True)]
+    if len(counts) == 1:
+        return growths[0] if largest_batch <= counts[0] else None
     growth = _interpolated(counts, growths, max(largest_batch, counts[0]))
     return max(growth, growths[-1]) if largest_batch > counts[-1] else growth
 
 
-def _why_too_large(growth_mib: float, device_mib: float, largest_batch: int) -> str:
+def _why_too_large(growth_mib: float | None, device_mib: float, largest_batch: int) -> str:
+    if growth_mib is None:
+        return f"its memory at {largest_batch} tokens is not known; race again"
     if growth_mib <= 0 or growth_mib < MOST_GROWTH * device_mib:
         return ""
     return (

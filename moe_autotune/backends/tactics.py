@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from moe_autotune import log
 from moe_autotune.backends import flashinfer
-from moe_autotune.backends.agreement import WAIT_S
 from moe_autotune.backends.probation import Probation
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.boundary import NOT_RESTORING
@@ -22,14 +21,16 @@ from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment, LayerShape, TunedTactic
-from moe_autotune.settings import Settings
+from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.deaths import TACTICS, Change
+from moe_autotune.store.deaths import Tactics
 from moe_autotune.store.file import read_in_time
 from moe_autotune.store.launcher import this_launch
 from moe_autotune.warmup.ranks import Ranks
 
 _TOPIC = "tactics"
+_WAIT_S = 30.0
+"""How long the other ranks wait for the first. If it is late, none restores anything."""
 
 
 class Restored(NamedTuple):
@@ -42,17 +43,17 @@ class Restored(NamedTuple):
 def restore(
     settings: Settings, ranks: Ranks, find: Callable[[], Sequence[Adapter]]
 ) -> Restored | None:
-    """Under `best`, give every rank's tuner the first rank's tactics, before the engine tunes."""
-    if not settings.takes_best or not importlib.util.find_spec("flashinfer"):
+    """Give every rank's tuner the first rank's tactics, before the engine tunes."""
+    if settings.mode is Mode.OBSERVE or not importlib.util.find_spec("flashinfer"):
         return None
     found: Restored | None = None
     if ranks.rank:
-        if found := ranks.await_agreement(_TOPIC, found, Deadline.after(WAIT_S)):
+        if found := ranks.await_agreement(_TOPIC, found, Deadline.after(_WAIT_S)):
             found = found._replace(probation=found.probation.on_another_rank(settings.cache))
     else:
         try:
             found = _to_restore(settings, find)
-        except (CacheError, TimeoutError) as error:
+        except CacheError as error:
             log.warn_once(f"{NOT_RESTORING}: {describe(error)}")
         finally:
             is_agreed = ranks.agree(_TOPIC, found)
@@ -144,24 +145,28 @@ def tuned_by_engine(
 
 def _to_restore(settings: Settings, find: Callable[[], Sequence[Adapter]]) -> Restored | None:
     """The probation is that of this model's first layer group, and so bars no other model's."""
-    start = NextStart(read_in_time(settings.cache), settings, this_launch().flags)
-    if not (start.cache.scopes(TunedTactic) and (groups := find())):
+    try:
+        cache = read_in_time(settings.cache)
+    except (CacheError, TimeoutError):
+        return None  # The start itself reports a cache that it cannot read.
+    groups = find() if cache.scopes(TunedTactic) else ()
+    if not (ours := [group for group in groups if flashinfer.is_backend(group.kernel_source)]):
         return None
     environment, shape = groups[0].environment, groups[0].shape
-    if not (tactics := usable(start.cache, environment.engine, environment.device)):
+    if not (tactics := usable(cache, environment.engine, environment.device)):
         return None
-    if any(flashinfer.is_backend(g.kernel_source) and not g.runs_alone for g in groups):
+    if not all(group.runs_alone for group in ours):
         log.warn_once(
             f"{NOT_RESTORING}, because these layers cannot be run before the first request, "
             "which would have to compile them"
         )
         return None
-    change = Change(TACTICS, tactics[0].libraries)
-    if aside := start.suspects(environment, shape).barred.get(change):
+    start, subject = NextStart(cache, settings, this_launch().flags), Tactics(tactics[0].libraries)
+    if aside := start.suspects(environment, shape).barred.get(subject):
         log.warn_once(f"{NOT_RESTORING}, because an earlier start with them {aside.outcome}")
         return None
     probation = Probation(
-        settings.cache, environment, shape, change, start.deaths.of(environment, shape)
+        settings.cache, environment, shape, subject, start.deaths.of(environment, shape)
     )
     probation.begin()
     return Restored(as_file(tactics), probation)

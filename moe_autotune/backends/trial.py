@@ -1,5 +1,6 @@
-"""One backend's trial in a backend race: it is built, checked, tuned and timed.
+"""One backend's trial in a backend race: it is built, tuned, checked and timed.
 
+It is timed as it would serve, with our kernels in front of it wherever they have beaten it.
 A trial is a process of its own, since an engine is configured once per process, and since a backend
 may crash or hang. `trials.py` starts it as `python -m moe_autotune.backends.trial FOLDER`.
 """
@@ -16,12 +17,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from moe_autotune import log
 from moe_autotune.backends import ahead
-from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.errors import AutotuneError, UnsupportedError, describe
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.policy.observed import Observed
 from moe_autotune.records import BackendCurve, Routing
 from moe_autotune.server import unwatched
+from moe_autotune.store.codec import id_of
 from moe_autotune.store.file import read_cache
 
 if TYPE_CHECKING:
@@ -91,20 +93,20 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
     from moe_autotune.measure.device import without_gradients
 
     job, group, contestant = task.job, _only_group(built), built.contestant()
-    checkpoint, served_checkpoint = contestant.checkpoint or ("", "")
     own = BackendCurve(
         group.environment,
         group.shape,
-        checkpoint,
+        id_of(group.shape),
         installed_libraries(),
         job.target.moe_backend,
         time.time(),
         kernel=group.kernel_source,
-        served_checkpoint=served_checkpoint,
         implementation=contestant.implementation,
         backend_shape=group.shape,
         device_mib=backend_curve.device_mib(group.device),
         capability=0 if group.environment.interpreted else group.limits.capability,
+        own_kernels=job.settings.has_own_kernels,
+        requests=job.target.deployment.requests,
     )
     default = task.earlier[0] if task.earlier else own
     curve = dataclasses.replace(
@@ -112,7 +114,6 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
         environment=default.environment,
         shape=default.shape,
         checkpoint=default.checkpoint,
-        served_checkpoint=default.served_checkpoint,
         at=default.at,
     )
     for other in task.earlier:
@@ -151,7 +152,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
 def _why_no_race(built: "Built") -> str:
     try:
         _only_group(built)
-        return built.why_fixed or built.contestant().why_unfit
+        return built.contestant().why_unfit
     except UnsupportedError as error:
         return describe(error)
 

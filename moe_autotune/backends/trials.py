@@ -19,7 +19,7 @@ from moe_autotune import log
 from moe_autotune.backends import flashinfer
 from moe_autotune.backends.ahead import Job
 from moe_autotune.backends.forecast import BackendRace, backend_races
-from moe_autotune.backends.rule import DEFAULT_UNTUNED, against_untuned_default, has_times
+from moe_autotune.backends.rule import DEFAULT_UNTUNED, has_times, with_problem
 from moe_autotune.backends.succession import sound_backends, subject_of, would_erase
 from moe_autotune.backends.trial import OUTCOME, TASK, NoRace, Outcome, Task
 from moe_autotune.deadline import Deadline
@@ -127,7 +127,7 @@ def race_backends(job: Job, progress: Progress) -> Raced | NoRace:
     # A race that is dated after the pending curves puts an end to them.
     at = began if unjudged or any(unfinished.values()) else began + 2 * _TICK_S
     curves = [dataclasses.replace(curve, at=at) for curve in curves]
-    curves = curves if first.is_tuned else [*map(against_untuned_default, curves)]
+    curves = curves if first.is_tuned else with_problem(curves, DEFAULT_UNTUNED)
     unjudged |= {curve.backend for curve in curves if curve.problem == DEFAULT_UNTUNED}
     return Raced(_save(path, curves), unfinished, unjudged)
 
@@ -155,7 +155,8 @@ def _earlier_runs(cache: Cache, default: BackendCurve) -> tuple[float, dict[str,
     finished, pending = [curve.at for curve in own(BackendCurve)], own(PendingCurve)
     since = max([time.time() - _RESUMABLE_S, *finished])
     alike = (default.tokens, default.memory_tokens), ((), ())
-    usable = (c for c in pending if c.at > since and (c.tokens, c.memory_tokens) in alike)
+    recent = (c for c in pending if c.at > since and c.own_kernels == default.own_kernels)
+    usable = (c for c in recent if (c.tokens, c.memory_tokens) in alike)
     began = after(time.time(), [*finished, *(curve.at for curve in pending)])
     return began, {curve.backend: Outcome(BackendCurve(**vars(curve))) for curve in usable}
 
@@ -228,4 +229,4 @@ def _lines(process: "subprocess.Popen[bytes]", output: Path, deadline: Deadline)
 def _lost(default: BackendCurve, backend: str, problem: str) -> BackendCurve:
     race = default.environment, default.shape, default.checkpoint, default.libraries
     stored = textwrap.shorten(problem, _MOST_STORED_CHARACTERS)
-    return BackendCurve(*race, backend, default.at, stored)
+    return BackendCurve(*race, backend, default.at, stored, own_kernels=default.own_kernels)

@@ -71,7 +71,6 @@ def verify(
     say(f"{path} is sound, and holds {contents.size()} records")
 
 
-@app.command("reject", hidden=True)
 @app.command()
 def ban(
     winner: Annotated[str, typer.Argument(help="Its id, as `show` and the log give it.")],

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 def convert(
     source: Annotated[Path, typer.Argument(metavar="IN")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="- is standard output.")],
-    cache: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Write a file in its clean form, or as CSV or parquet by OUT's extension."""
     api.convert(source, output_path(target))

@@ -97,6 +97,7 @@ def _plan_lines(made: "Plan") -> Iterator[str]:
         yield f"          left to race: {_tokens(held.missing) or 'nothing'}"
     if not made.cached:
         yield "Cache     nothing for this layer; `tune` or a first start fills it"
+    yield from (f"Faster    {advice}" for advice in made.advice)
     if made.outlook:
         yield f"Next      {made.outlook.next_command or 'nothing'}"
         yield f"          {made.outlook.next_why}"

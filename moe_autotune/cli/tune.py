@@ -13,7 +13,6 @@ from moe_autotune import api, log
 from moe_autotune.cli import options
 from moe_autotune.cli.printing import printable, say, say_json
 from moe_autotune.cli.tune_backends import say_backends
-from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import AutotuneError
 from moe_autotune.server import Progress
 
@@ -65,12 +64,12 @@ def tune(
         raise typer.Exit(options.INTERRUPTED) from None
     if tuned and as_json:
         groups = [dataclasses.asdict(group) for group in tuned]
-        serve = [{name: each.pop(name) for name in ("variables", "command")} for each in groups]
+        serve = [
+            {name: each.pop(name) for name in ("variables", "command", "flags")} for each in groups
+        ]
         say_json({**serve[0], "unfinished": sum(g.unfinished for g in tuned), "layers": groups})
     elif tuned:
-        _say_result(
-            tuned, "has those token counts" if counts else "is complete", engine, moe_backend
-        )
+        _say_result(tuned, "has those token counts" if counts else "is complete")
     if left := sum(group.unfinished for group in tuned):
         raise AutotuneError(
             f"{left} token counts, latency rows or backends are left; see any warning above, "
@@ -78,21 +77,14 @@ def tune(
         )
 
 
-def _say_result(tuned: Sequence["Tuned"], state: str, engine: str, backend: str) -> None:
+def _say_result(tuned: Sequence["Tuned"], state: str) -> None:
     from moe_autotune.offline.server_command import shell_line
 
     for group in tuned:
         if group.backends:
             say_backends(group)
     first, state = tuned[0], "is not complete" if any(g.unfinished for g in tuned) else state
-    line = first.command or f"{shell_line(first.variables)} COMMAND"
-    if backend.lower() not in ("auto", "best"):
-        engines = [
-            e
-            for e in known_engines().values()
-            if (e.name == engine.lower() if engine else e.installed_at())
-        ]
-        line += f" {engines[0].backend_flag} {backend}"
+    line = first.command or " ".join([shell_line(first.variables), "COMMAND", *first.flags])
     say(f"The cache {state}. Serve with:", line)
 
 

@@ -35,9 +35,6 @@ def say_backends(tuned: "Tuned") -> None:
         ),
     )
     chosen = next(row for row in rows if row["chosen"])
-    basis = "For this workload's traffic" if chosen["on_traffic"] else "With no traffic counted yet"
-    advice = f"{chosen['backend']}. Serve with MOE_AUTOTUNE_BACKEND=best, or with {chosen['flag']}"
-    say(
-        "",
-        f"{basis}, the choice is {advice if chosen['flag'] else 'the default. It needs no flag'}.",
-    )
+    advice = f"{chosen['backend']}. Serve with {' '.join(tuned.flags)}"
+    advice = advice if tuned.flags else "the default. It needs no flag"
+    say("", f"{tuned.basis.capitalize()}, the choice is {advice}.")

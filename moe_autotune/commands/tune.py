@@ -10,12 +10,12 @@ from typing import Any
 
 from moe_autotune import log
 from moe_autotune.backends import ahead
+from moe_autotune.backends.advice import flags_of
 from moe_autotune.backends.forecast import choice_for
 from moe_autotune.backends.rule import Choice, Standing
 from moe_autotune.backends.trial import NoRace
 from moe_autotune.backends.trials import Raced, race_backends
 from moe_autotune.deadline import Deadline
-from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
@@ -25,7 +25,7 @@ from moe_autotune.offline.server_command import ServerCommand, layout_note, serv
 from moe_autotune.policy.buckets import MOST_TOKENS
 from moe_autotune.records import DEFAULT_BACKEND, LayerShape
 from moe_autotune.server import Progress
-from moe_autotune.settings import MAX_BUDGET_S, BackendPolicy, Settings
+from moe_autotune.settings import MAX_BUDGET_S, Settings
 from moe_autotune.store.file import read_cache, verify_usable
 
 _UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID"
@@ -48,7 +48,11 @@ class Tuned:
     variables: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The variables with which a server finds these results."""
     command: str = ""
-    """If a server's command was given, the line to serve with: that command behind `variables`."""
+    """If a server's command was given, the line to serve with: `variables`, it, and `flags`."""
+    flags: Sequence[str] = field(default=(), hash=False)
+    """The engine's own flags that a server needs, to run on the backend that was tuned."""
+    basis: str = ""
+    """After a backend race, the token counts by which the backend was chosen, in words."""
 
 
 def tune(
@@ -67,7 +71,7 @@ def tune(
     verify_usable(settings.cache)
     if min(target.tp, target.ep) > 1 and not target.arguments:
         log.warn_once(layout_note(target.tp, target.ep))
-    is_best = target.moe_backend.lower() == BackendPolicy.BEST
+    is_best = target.moe_backend.lower() == "best"
     if is_best and _UNDER_TORCHRUN in os.environ:
         raise InputError("backends are raced on one GPU; run --moe-backend best without torchrun")
     if target.arguments:
@@ -75,8 +79,10 @@ def tune(
     elif is_best and isinstance(raced := race_backends(job, progress), Raced):
         tuned = [_of_race(job, raced, sum(raced.unfinished.values()))]
     else:
-        tuned = _tune_one_backend(job, progress)
-    variables = serving_variables(settings, best=is_best or bool(target.arguments))
+        is_named = target.moe_backend.lower() != DEFAULT_BACKEND
+        flags = [job.engine.backend_flag, target.moe_backend] if is_named else []
+        tuned = [dataclasses.replace(t, flags=flags) for t in _tune_one_backend(job, progress)]
+    variables = serving_variables(settings)
     return [dataclasses.replace(each, variables=variables) for each in tuned]
 
 
@@ -93,7 +99,9 @@ def tune_server(
         log.info(note)
     os.environ.update(server.variables)
     tuned = tune(server.engine.name, server.target, settings, tokens, max_tokens, progress)
-    return [dataclasses.replace(each, command=server.line(each.variables)) for each in tuned]
+    return [
+        dataclasses.replace(each, command=server.line(each.variables, each.flags)) for each in tuned
+    ]
 
 
 def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
@@ -102,6 +110,8 @@ def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
     raced: Raced | NoRace
     if job.target.moe_backend != DEFAULT_BACKEND:
         raced = NoRace(f"the command names {job.target.moe_backend}")
+    elif why := job.target.deployment.why_fixed:
+        raced = NoRace(why)
     elif _UNDER_TORCHRUN in os.environ:
         raced = NoRace("a race runs without torchrun")
     else:
@@ -137,20 +147,23 @@ def _tune_one_backend(job: ahead.Job, progress: Progress) -> list[Tuned]:
 
 
 def _choice(job: ahead.Job, raced: Raced) -> Choice:
-    return choice_for(NextStart(read_cache(job.settings.cache), job.settings), raced.curves)
+    start = NextStart(read_cache(job.settings.cache), job.settings)
+    return choice_for(start, raced.curves, deployment=job.target.deployment)
 
 
 def _of_race(job: ahead.Job, raced: Raced, unfinished: int) -> Tuned:
     choice, default = _choice(job, raced), raced.curves[0]
-    rows = [_row(job.engine, choice, standing) for standing in choice.standings]
-    return Tuned(default.shape, default.environment.device, unfinished + len(raced.unjudged), rows)
+    rows = [_row(job, choice, standing) for standing in choice.standings]
+    left, flags = unfinished + len(raced.unjudged), flags_of(choice, job.target.deployment)
+    device = default.environment.device
+    return Tuned(default.shape, device, left, rows, flags=flags, basis=choice.basis)
 
 
-def _row(engine: EngineDescription, choice: Choice, standing: Standing) -> dict[str, Any]:
+def _row(job: ahead.Job, choice: Choice, standing: Standing) -> dict[str, Any]:
     curve = standing.curve
     return {
         "backend": curve.backend,
-        "flag": "" if standing is choice.default else f"{engine.backend_flag} {curve.backend}",
+        "flag": "" if standing is choice.default else f"{job.engine.backend_flag} {curve.backend}",
         "kernel": curve.kernel,
         "latency_ms": {t: ns / 1e6 for t, ns in zip(curve.tokens, curve.nanoseconds, strict=True)},
         "memory_mib": curve.memory_mib or None,

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from moe_autotune import log
 from moe_autotune.errors import DeviceLostError, describe
 
-KEEPING = "keeping the engine's backend"
 NOT_RESTORING = "not restoring FlashInfer's tactics"
 
 
@@ -22,11 +21,6 @@ def falling_back_to_stock() -> Iterator[None]:
     except Exception as error:  # noqa: BLE001 - nothing may cross the boundary
         log.warn_once(f"not tuned, serving on stock: {describe(error)}")
         log.debug("the failure in full:", exc_info=True)
-
-
-def keeping_the_backend() -> contextlib.AbstractContextManager[None]:
-    """Log an error in the choice of a backend, and let the start go on with the engine's."""
-    return logging_errors(KEEPING)
 
 
 @contextlib.contextmanager

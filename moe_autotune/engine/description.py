@@ -61,7 +61,9 @@ class EngineDescription:
     tunable_backends: Mapping[str, str]
     """By kind of weights, a backend that we tune and that the engine accepts for them."""
     why_never: Callable[[BackendCurve, BackendCurve], str]
-    """A function that says why a default must not be swapped for a rival in this engine, or ""."""
+    """A function that says why a default must not give way to a rival in this engine, or ""."""
+    flags_beside: Callable[[BackendCurve, bool], list[str]] = lambda default, has_draft: []
+    """A function that returns what a server needs beside `backend_flag` to run a rival as raced."""
     as_launched: Callable[[LayerShape], LayerShape] = dataclasses.replace
     """A function that turns a cached shape into the one that limits the kernel's configs."""
     is_default: bool = False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError, describe
+from moe_autotune.server import Deployment
 
 _IS_FLAG = re.compile(r"--?[A-Za-z]")
 _DTYPES = {"auto": "", "half": "float16", "float": "float32"}
@@ -34,7 +35,7 @@ class ServerFlags:
     """It is -1 for a server without graphs."""
     dtype: str = ""
     quantization: str = ""
-    backend: str = "auto"
+    deployment: Deployment = field(default_factory=Deployment)
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """The server's changes to the model's config."""
     left_alone: str = ""
@@ -46,6 +47,10 @@ class ServerFlags:
     tokenizer: str = ""
     api_key: str = ""
     passed_over: Sequence[str] = ()
+
+    @property
+    def backend(self) -> str:
+        return self.deployment.backend
 
 
 class Flags:
@@ -82,6 +87,13 @@ class Flags:
                 self._read.add(given)
                 found = None
         return found
+
+    def option(self, name: str) -> Any:
+        """Implements `Option`. A flag without a value, or with fields of its own, is True."""
+        values = self.values(flag := f"--{name}".replace("_", "-"))
+        if values is None:
+            return any(given.startswith(f"{flag}.") for given, _ in self._given) or None
+        return _json_or_text(str(values[0])) if values and values[0] else not values
 
     def is_on(self, *names: str) -> bool:
         values = self.values(*names)

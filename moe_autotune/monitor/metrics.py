@@ -28,7 +28,7 @@ HELP = {
     "layer_gain_ratio": "Stock's MoE time over ours, as raced, weighted by the steps served.",
     "tuning_seconds": "Time that this start spent on tuning.",
     "layer_info": "A layer group's verdict and its reason, its backend, and the server's mode.",
-    "set_aside": "Candidates, backends or tactics that the crash journal kept from this start.",
+    "set_aside": "Candidates or tactics that the crash journal kept from this start.",
     "restored_tactics": "1 if FlashInfer's tactics were restored from the cache.",
     "steps_total": "Steps, by whether a winner or stock has served them.",
     "failed_saves_total": "Saves to the cache that have failed.",

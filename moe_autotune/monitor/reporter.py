@@ -18,7 +18,7 @@ from moe_autotune.policy.observed import MIN_STEPS
 from moe_autotune.policy.served import Source
 from moe_autotune.policy.traffic import weighted_gain
 from moe_autotune.records import DAY_S, LayerShape, Routing
-from moe_autotune.store.deaths import BACKEND, TACTICS, Change
+from moe_autotune.store.deaths import TACTICS, Tactics
 from moe_autotune.store.writer import CacheWriter
 
 _COUNTS_PER_S = 100
@@ -135,8 +135,8 @@ class Reporter:
             yield "table_info", {**labels, "digest": summary.digest}, 1
         yield "buckets_tuned", labels, summary.buckets_tuned
         yield "ranks_differing", labels, summary.ranks_differing
-        kinds = [s.kind if isinstance(s, Change) else "config" for s in summary.set_aside]
-        for kind in ("config", BACKEND, TACTICS):
+        kinds = [TACTICS if isinstance(s, Tactics) else "config" for s in summary.set_aside]
+        for kind in ("config", TACTICS):
             yield "set_aside", {**labels, "kind": kind}, kinds.count(kind)
 
 

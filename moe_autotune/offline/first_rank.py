@@ -28,9 +28,8 @@ WholeLayer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 class Contestant(NamedTuple):
     """What a backend race needs to know about a model that an engine has built on one backend."""
 
-    checkpoint: tuple[str, str] | None
     implementation: str
-    """This and `checkpoint` are as in `BackendCurve`."""
+    """It is as in `BackendCurve`."""
     layer_count: int
     """The number of the model's MoE layers, of which only a few have weights here."""
     modules: Sequence[torch.nn.Module]
@@ -49,8 +48,6 @@ class Built(NamedTuple):
     capture_sizes: Sequence[int]
     inference_mode: bool
     contestant: Callable[[], Contestant]
-    why_fixed: str = ""
-    """Why such a server would keep the engine's backend, whatever a race finds."""
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import ID_LENGTH, id_of
-from moe_autotune.store.deaths import Deaths, of_changes
+from moe_autotune.store.deaths import Deaths, of_tactics
 
 _MARLIN_PADDING, _OWN_PADDING = 256, 2048
 
@@ -80,7 +80,7 @@ class NextStart:
     def set_aside(self) -> list[tuple[Environment | None, LayerShape | None, SetAside]]:
         """Returns all that is set aside. The cache may not know a group whose first start died."""
         known = self.cache.shared(Environment)
-        environments = {id_of(key): e for e in known for key in (of_changes(e), e)}
+        environments = {id_of(key): e for e in known for key in (of_tactics(e), e)}
         shapes = {id_of(shape): shape for shape in self.cache.shared(LayerShape)}
         return [
             (environments.get(scope[:ID_LENGTH]), shapes.get(scope[-ID_LENGTH:]), each)

@@ -11,6 +11,7 @@ from moe_autotune.engine.defaults import Defaults
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.engine.hookpoints import HookPoints
+from moe_autotune.server import Deployment
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +42,7 @@ class Target(NamedTuple):
     than `moe_backend` and `fuse_shared`."""
     flags: str = ""
     """The digest by which the crash journal knows the server's command line."""
+    deployment: Deployment = Deployment()
 
     @property
     def ranks(self) -> int:

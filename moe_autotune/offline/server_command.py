@@ -13,7 +13,7 @@ from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
 from moe_autotune.offline.plugin import Target, plugin_of
-from moe_autotune.settings import SWITCH, Settings, settings_for_command
+from moe_autotune.settings import SWITCH, Settings, refuse_best, settings_for_command
 from moe_autotune.store.launcher import flags_digest
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -48,6 +48,7 @@ class ServerCommand:
             *options,
             arguments=tuple(self.arguments),
             flags=self.digest,
+            deployment=flags.deployment,
         )
 
     @property
@@ -59,6 +60,7 @@ class ServerCommand:
 
     def settings(self, cache: Path | None, workload: str) -> Settings:
         """`cache` and `workload` are our own options, which may be empty."""
+        refuse_best(self.environment)
         own = settings_for_command(None, environ=self.environment)
         wanted = settings_for_command(cache, workload, environ=self.environment)
         for name in {"cache", "workload"} & {*self.flags.settings}:
@@ -66,9 +68,9 @@ class ServerCommand:
                 raise InputError(f"the server's flags name another {name}; leave out --{name}")
         return wanted
 
-    def line(self, variables: Mapping[str, str] | None = None) -> str:
-        """Returns the command as a shell takes it, behind these variables and without secrets."""
-        words = [*_assignments({**self.variables, **(variables or {})}), *self.words]
+    def line(self, variables: Mapping[str, str] | None = None, flags: Sequence[str] = ()) -> str:
+        """Returns the command as a shell takes it, with these additions and without secrets."""
+        words = [*_assignments({**self.variables, **(variables or {})}), *self.words, *flags]
         return " ".join(masking.shell_word(word, self.secrets) for word in words)
 
 
@@ -105,12 +107,14 @@ def read_command(given: Sequence[str]) -> ServerCommand:
     )
 
 
-def serving_variables(settings: Settings, *, best: bool = True) -> dict[str, str]:
+def serving_variables(settings: Settings) -> dict[str, str]:
     """Returns the variables with which a server finds what `tune` has left for it."""
     variables = {SWITCH: "1", f"{SWITCH}_CACHE": str(settings.cache.absolute())}
     if settings.workload != Settings.workload:
         variables[f"{SWITCH}_WORKLOAD"] = settings.workload
-    return variables | {f"{SWITCH}_BACKEND": "best"} if best else variables
+    if settings.kernels is not Settings.kernels:
+        variables[f"{SWITCH}_KERNELS"] = settings.kernels.value
+    return variables
 
 
 def shell_line(variables: Mapping[str, str]) -> str:

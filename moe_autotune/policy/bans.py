@@ -22,7 +22,7 @@ def banned(cache: Cache, shape: LayerShape) -> set[Candidate]:
 
 def ruled_out(cache: Cache, environment: Environment, shape: LayerShape) -> set[Candidate]:
     """Returns the candidates that were rejected in this environment, or banned in any."""
-    rejections = (r for key in environment.with_former for r in cache.read(Rejection, key, shape))
+    rejections = cache.read(Rejection, environment, shape)
     return {rejection.candidate for rejection in rejections} | banned(cache, shape)
 
 

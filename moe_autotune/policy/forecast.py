@@ -1,7 +1,6 @@
 """The one answer to "what will the next start do with this layer group?".
 
-A server's leading rank carries the forecast out, and every command only renders it. The backend is
-chosen before there is a layer group, so it has a forecast of its own in `backends/forecast.py`.
+A server's leading rank carries the forecast out, and every command only renders it.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -80,8 +79,6 @@ class Forecast:
     """The candidates that were rejected or banned, or that the crash journal has set aside."""
     decisions: Mapping[int, Decision] = field(default_factory=dict)
     """The decisions that hold, by bucket."""
-    taken_over: Sequence[Decision] = ()
-    """The decisions from the environment's former key, which the start saves under its own."""
     paused: frozenset[int] = frozenset()
     """The buckets whose proven winner is set aside for a while. They wait for it, on stock."""
     has_invalid_winner: bool = False
@@ -130,9 +127,7 @@ def forecast(
         except CacheError as error:
             return replace(on_stock, pin_problem=error)
 
-    own = cache.read(Decision, *scope)
-    taken_over = [] if own else _under_former_key(cache, *scope)
-    known = [d for d in own or taken_over if d.low <= group.max_tokens]
+    known = [d for d in cache.read(Decision, *scope) if d.low <= group.max_tokens]
     safe = _safe_for(known, cache, settings.workload, now)
     rules = Rules(group.stock, group.family, barred, group.fits)
     usable = what_is_served(safe, rules, settings.workload)
@@ -144,7 +139,6 @@ def forecast(
         on_stock,
         decisions=usable.decisions,
         paused=paused,
-        taken_over=taken_over,
         has_invalid_winner=invalid,
         halted_by=next((each for _, each in crashes), None),
     )
@@ -187,15 +181,6 @@ def _safe_for(known: list[Decision], cache: Cache, workload: str, now: float) ->
         for d in known
         if not d.spread or observed.is_spread(d.real_tokens, _AS_SPREAD * d.active_experts)
     ]
-
-
-def _under_former_key(cache: Cache, environment: Environment, shape: LayerShape) -> list[Decision]:
-    """These may come from a host with other kernels around the same GEMMs.
-
-    So they are not final: they are served, and a start that tunes races them again.
-    """
-    found = (d for key in environment.with_former[1:] for d in cache.read(Decision, key, shape))
-    return [replace(decision, environment=environment, final=False) for decision in found]
 
 
 def _buckets(

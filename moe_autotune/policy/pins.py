@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_autotune.errors import CacheError
-from moe_autotune.policy.tables import TableRange, ranges_of, table_with
+from moe_autotune.policy.tables import TableRange, ranges_of
 from moe_autotune.records import Table
 from moe_autotune.store.cache import Cache, Scope
 
@@ -13,9 +13,6 @@ class Pin(NamedTuple):
     """A table that was served before, which takes the place of a layer group's decisions."""
 
     table: Table
-    """The table under the group's own key, which has another digest than under its former one."""
-    asked: str
-    """The digest by which the operator has named it."""
     ranges: Sequence[TableRange]
 
 
@@ -29,15 +26,9 @@ def tables_named(cache: Cache, scope: Scope, digests: Sequence[str]) -> list[Tab
 def pin_of(cache: Cache, scope: Scope, digests: Sequence[str]) -> Pin:
     """Raises CacheError unless exactly one of the digests names a table of this layer group."""
     environment, of_shape = scope[0], tables_named(cache, scope, digests)
-    # A pin of both kinds of host names a table under each key, and this host's own comes first.
-    by_key = ([t for t in of_shape if t.environment == key] for key in environment.with_former)
-    match next(filter(None, by_key), []):
-        case [table] if table.environment == environment:
-            return Pin(table, table.digest, ranges_of(table, cache))
+    match [table for table in of_shape if table.environment == environment]:
         case [table]:
-            return Pin(
-                table_with(scope, table.text, table.at), table.digest, ranges_of(table, cache)
-            )
+            return Pin(table, ranges_of(table, cache))
         case [_, *_] as several:
             both = " and ".join(table.digest for table in several)
             raise CacheError(f"tables {both} are both of this layer group", fix="pin only one")

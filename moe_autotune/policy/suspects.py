@@ -1,6 +1,6 @@
 """What the deaths in the crash journal mean for the next start.
 
-A subject is a candidate, a backend or a set of tactics. It is proven once it has come through a
+A subject is a candidate or a set of tactics. It is proven once it has come through a
 start. A death is then most likely the fault of something else, and counts for far less.
 """
 

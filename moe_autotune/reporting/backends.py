@@ -1,6 +1,5 @@
 """A backend race as the report shows it: each backend's curve and standing, and the choice."""
 
-from dataclasses import replace
 from typing import Any
 
 from moe_autotune.backends.forecast import BackendRace, choice_for
@@ -9,11 +8,6 @@ from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment
 from moe_autotune.reporting.labels import date_text, distinct_labels, kernel_text
 from moe_autotune.reporting.traffic import DIGITS
-
-
-def on_same_server(one: Environment, other: Environment) -> bool:
-    """Whether two environments differ at most in their kernel, as those of two backends do."""
-    return replace(one, kernel_hash="") == replace(other, kernel_hash="")
 
 
 def races_data(

@@ -138,9 +138,7 @@ class _Reader:
                 (where, shape)
                 for shape in {default.shape, *(c.backend_shape or c.shape for c in race)}
                 for where in by_shape[shape]
-                if where
-                and not where.is_ours
-                and backends.on_same_server(where, default.environment)
+                if where and not where.is_ours and where.differs_only_in_kernel(default.environment)
             ]
             if not scopes:
                 scopes = [(default.environment, default.shape)]

@@ -13,7 +13,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -26,7 +26,7 @@ from moe_autotune.store.lock import try_lock
 
 T = TypeVar("T")
 
-BACKEND, TACTICS = "backend", "tactics"
+TACTICS = "tactics"
 PROVEN, STOPPED = ".proven", ".stopped"
 """The endings of a layer group's list of proven subjects, and of a stopped launch's mark."""
 BEAT_S = 60.0
@@ -35,18 +35,14 @@ _IO_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
-class Change:
-    """A backend or a set of tactics that a server takes in place of the engine's own."""
+class Tactics:
+    """FlashInfer's tactics, which a server takes from the cache in place of tuning its own."""
 
-    kind: str
-    """It is `BACKEND` or `TACTICS`."""
-    name: str
-    """The backend's name, or FlashInfer's description of the libraries that the tactics are for."""
-    raced_at: str = ""
-    """The time of the backend's race. What happened after one race says nothing about the next."""
+    libraries: str
+    """FlashInfer's description of the libraries that they are for."""
 
 
-Subject = Candidate | Change
+Subject = Candidate | Tactics
 
 
 class Ending(StrEnum):
@@ -80,19 +76,16 @@ class Deaths:
         in_time(cache, lambda: self._read(cache))
 
     def of(self, environment: Environment, shape: LayerShape) -> list[Death]:
-        keys = *environment.with_former, of_changes(environment)
+        keys = environment, of_tactics(environment)
         names = dict.fromkeys(scope_name(key, shape) for key in keys if self.by_scope)
         return [death for name in names for death in self.by_scope.get(name, ())]
 
     def _read(self, cache: Path) -> None:
-        # An earlier release kept the journal beside a link to the cache.
-        folders = (f"{os.path.realpath(cache)}.journal", f"{cache}.journal")
-        for folder in set(map(os.path.realpath, folders)):
-            for path in filter(Path.is_file, Path(folder).glob("*.json")):
-                scope = path.name.rpartition("-")[0]
-                with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                    if death := _death_in(path, proven_in(path.with_name(scope + PROVEN))):
-                        self.by_scope[scope].append(death)
+        for path in filter(Path.is_file, Path(f"{os.path.realpath(cache)}.journal").glob("*.json")):
+            scope = path.name.rpartition("-")[0]
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                if death := _death_in(path, proven_in(path.with_name(scope + PROVEN))):
+                    self.by_scope[scope].append(death)
 
 
 def scope_name(environment: Environment, shape: LayerShape) -> str:
@@ -100,8 +93,8 @@ def scope_name(environment: Environment, shape: LayerShape) -> str:
     return f"{id_of(environment)}-{id_of(shape)}"
 
 
-def of_changes(environment: Environment) -> Environment:
-    """A change may replace the kernel, so its entries name none."""
+def of_tactics(environment: Environment) -> Environment:
+    """Tactics hold whatever the kernel of the layer group is, so their entries name none."""
     return replace(environment, kernel_hash="", triton_version="")
 
 
@@ -116,10 +109,10 @@ def subject_id(subject: Subject) -> str:
 
 
 def encoded(subject: Subject) -> Plain:
-    """A change is written as a candidate without configs, which is what earlier releases read."""
+    """Tactics are written as a candidate without configs, which is what earlier releases read."""
     if isinstance(subject, Candidate):
         return encode(subject)
-    return {"family": " ".join(filter(None, astuple(subject))), "up": {}, "down": {}}
+    return {"family": f"{TACTICS} {subject.libraries}", "up": {}, "down": {}}
 
 
 def in_time(cache: Path, function: Callable[[], T]) -> T:
@@ -150,6 +143,6 @@ def _death_in(path: Path, proven: list[str]) -> Death | None:
 def _decoded(plain: Plain) -> Subject:
     candidate = decode(Candidate, plain, lambda kind, key: None)
     kind, _, rest = candidate.family.partition(" ")
-    if kind == BACKEND:
-        return Change(kind, *rest.split(" ", 1))
-    return Change(kind, rest) if kind == TACTICS else candidate
+    if kind == "backend":
+        raise ValueError("a backend's entry is for the servers of earlier releases alone")
+    return Tactics(rest) if kind == TACTICS else candidate

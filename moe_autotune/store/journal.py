@@ -23,7 +23,7 @@ from moe_autotune.store.deaths import (
     Subject,
     encoded,
     in_time,
-    of_changes,
+    of_tactics,
     proven_in,
     scope_name,
     subject_id,
@@ -56,7 +56,7 @@ class Journal:
     ) -> None:
         self._flags = flags or this_launch().flags
         self._cache, self._scope = cache, scope_name(environment, shape)
-        self._scope_of_changes = scope_name(of_changes(environment), shape)
+        self._scope_of_tactics = scope_name(of_tactics(environment), shape)
         self._resolved: Path | None = None
 
     @property
@@ -138,7 +138,7 @@ class Journal:
             yield has_turn
 
     def _scope_of(self, subject: Subject) -> str:
-        return self._scope if isinstance(subject, Candidate) else self._scope_of_changes
+        return self._scope if isinstance(subject, Candidate) else self._scope_of_tactics
 
     def _write(self, name: str, text: str) -> TextIO:
         """Returns the entry open and locked, which tells other replicas that we are alive."""

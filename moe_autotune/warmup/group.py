@@ -20,7 +20,6 @@ from moe_autotune.policy.served import Served
 from moe_autotune.policy.suspects import Suspects, suspects_of
 from moe_autotune.records import (
     UNTUNED,
-    BackendCurve,
     Bucket,
     Candidate,
     Decision,
@@ -31,7 +30,7 @@ from moe_autotune.records import (
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.deaths import BACKEND, TACTICS, Change, Deaths, Subject, in_time
+from moe_autotune.store.deaths import Deaths, Subject, Tactics, in_time
 from moe_autotune.store.file import verify_folder, verify_writable
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.launcher import this_launch
@@ -167,11 +166,7 @@ class GroupState:
     def _in_use(self, cache: Cache) -> set[Subject]:
         """Returns what a start would run but for the journal, which also has what is long gone."""
         in_use: set[Subject] = {d.winner for d in cache.read(Decision, *self.scope)}
-        if self.context.settings.takes_best:
-            curves = cache.read(BackendCurve, shape=self.adapter.shape)
-            in_use |= {Change(BACKEND, curve.backend, str(curve.at)) for curve in curves}
-            in_use |= {Change(TACTICS, t.libraries) for t in cache.read(TunedTactic, *self.scope)}
-        return in_use
+        return in_use | {Tactics(t.libraries) for t in cache.read(TunedTactic, *self.scope)}
 
     def _can_keep_journal(self) -> bool:
         """Nothing is raced without a journal, because a crash could then repeat at every start.

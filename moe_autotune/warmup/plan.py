@@ -66,8 +66,6 @@ def _look_up(group: GroupState, context: Context) -> None:
     server, suspects = context.server, group.suspects()
     made = forecast(group.cache, suspects, settings, adapter, server, time.time(), group.is_covered)
     group.adopt(made)
-    group.cache.add(made.taken_over)
-    context.writer.add(made.taken_over)
     if made.halted_by:
         crashed = f"a start with one of them {made.halted_by.outcome}"
         log.warn_once(f"racing no candidates for [{group.name}], because {crashed}")
@@ -75,8 +73,6 @@ def _look_up(group: GroupState, context: Context) -> None:
         log.warn_once("ignoring a winner in the cache that is not a valid config")
     if problem := made.pin_problem:
         log.warn_once(f"refusing the pin, and serving stock for [{group.name}]: {problem}")
-    if (pin := made.pin) and pin.asked != pin.table.digest:
-        log.info(f"the pinned table {pin.asked} has the digest {pin.table.digest} on this host")
 
 
 def _count_start(group: GroupState, context: Context) -> None:

@@ -4,7 +4,7 @@
 """
 
 from moe_autotune.backends.swaps import weights_of, why_unlisted
-from moe_autotune.records import BackendCurve
+from moe_autotune.records import DEFAULT_BACKEND, BackendCurve
 
 _HOPPER = 90
 _TRTLLM, _CUTLASS = ("flashinfer_trtllm", "flashinfer_trtllm_routed"), "flashinfer_cutlass"
@@ -29,6 +29,13 @@ _ALIKE_ON_HOPPER = _ALIKE | {
     "fp8_block": (*_ALIKE["fp8_block"], "deep_gemm"),
     "w4a16_mxfp4": ("marlin", "flashinfer_mxfp4"),
 }
+
+
+def flags_beside(default: BackendCurve, has_draft: bool) -> list[str]:
+    """A rival treats shared experts as the default does, and a draft's layers were not raced."""
+    shared = [] if default.shape.fused_shared else ["--disable-shared-experts-fusion"]
+    draft = ["--speculative-moe-runner-backend", default.implementation or DEFAULT_BACKEND]
+    return shared + draft if has_draft else shared
 
 
 def why_never(default: BackendCurve, rival: BackendCurve) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from moe_autotune.backends.checkpoint import Checkpoint
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline.first_rank import Contestant
@@ -51,9 +50,7 @@ def layout_of(model_config: Any, module: Any) -> Layout:
     return Layout(shape.hidden_size, shape.up_columns, halves, by_method != by_backend)
 
 
-def contestant(
-    checkpoint: Checkpoint | None, model: Any, blocks: Any, group: LayerGroup
-) -> Contestant:
+def contestant(model: Any, blocks: Any, group: LayerGroup) -> Contestant:
     pairs = [
         (module, router)
         for block in blocks
@@ -69,7 +66,6 @@ def contestant(
             router.topk_config.correction_bias.data.zero_()
     _limit_deep_gemm(group)
     return Contestant(
-        checkpoint=checkpoint,
         implementation=symbols.option(None, "moe_runner_backend"),
         layer_count=sum(isinstance(m, symbols.FusedMoE) for m in model.modules()),
         modules=[module for module, _ in pairs],

@@ -10,7 +10,7 @@ from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.families import Features
 from moe_autotune.formats.engine_config import ConfigFile
 from moe_autotune.records import Candidate, LayerShape
-from moe_autotune_sglang.alike import why_never
+from moe_autotune_sglang.alike import flags_beside, why_never
 
 _FP8_BLOCK = 128
 
@@ -58,5 +58,6 @@ DESCRIPTION = EngineDescription(
     # For fp4 weights, `triton` fails or unpacks them to bf16, and `marlin` fails on some GPUs.
     tunable_backends={**dict.fromkeys(("", "fp8", "fp8_block"), "triton"), "int4_wo": "marlin"},
     why_never=why_never,
+    flags_beside=flags_beside,
     as_launched=_as_launched,
 )

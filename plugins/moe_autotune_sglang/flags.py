@@ -6,6 +6,7 @@ from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
 from moe_autotune.settings import NAMES
 from moe_autotune_sglang import FLAG
+from moe_autotune_sglang.deployment import deployment_of
 
 
 def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
@@ -61,20 +62,27 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     unchunked = flags.number("--max-prefill-tokens", default=16384) * dp
     largest = flags.number("--cuda-graph-max-bs-decode", default=0)
     settings = {name: flags.values(f"{FLAG}-{name}") for name in NAMES}
-    model = flags.text("--model-path")
+    model, batch = flags.text("--model-path"), unchunked if chunk < 0 else chunk
+    known = {
+        "model_path": next(iter(flags.positional), model),
+        "moe_runner_backend": flags.text("--moe-runner-backend"),
+        "max_running_requests": flags.number("--max-running-requests", default=0),
+        **{"attn_dp_size": dp, "attn_cp_size": cp, "moe_dp_size": copies},
+    }
+    deployment = deployment_of(lambda n: known[n] if n in known else flags.option(n), batch)
     return ServerFlags(
         tp=ranks // ep // copies,
         ep=ep,
         attention_ranks=ranks // dp // cp,
         gathered=dp,
-        batch=(unchunked if chunk < 0 else chunk) // dp,
+        batch=batch // dp,
         graph_sizes=sorted(flags.numbers("--cuda-graph-bs-decode")),
         largest_graph=-1
         if flags.is_on("--disable-decode-cuda-graph", "--disable-cuda-graph")
         else largest,
         dtype=flags.dtype(),
         quantization=flags.text("--quantization"),
-        backend=flags.text("--moe-runner-backend") or "auto",
+        deployment=deployment,
         overrides=flags.json("--json-model-override-args"),
         left_alone=next((reason for reason, holds in reasons.items() if holds), ""),
         notes=notes,

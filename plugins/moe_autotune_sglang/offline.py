@@ -10,7 +10,7 @@ import torch
 
 from moe_autotune.engine.group import group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline.first_rank import Built, Contestant, as_first_rank, without_weights
+from moe_autotune.offline.first_rank import Built, as_first_rank, without_weights
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import load_some
 from moe_autotune.records import DEFAULT_BACKEND
@@ -19,7 +19,6 @@ from moe_autotune_sglang.contestant import contestant, layout_of
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
 from moe_autotune_sglang.plugin import add_our_flags
-from moe_autotune_sglang.resolution import Resolution
 from moe_autotune_sglang.scheduler import capture_sizes, largest_batch
 
 
@@ -31,7 +30,6 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
             "upgrade it, or start the server once with --moe-autotune"
         )
     symbols.verify(symbols.SERVER | symbols.OFFLINE)
-    resolution = Resolution()
     options: dict[str, object] = {
         "skip_tokenizer_init": True,
         "nnodes": 1,
@@ -63,13 +61,8 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
     with torch.no_grad():
         layers = list(find_layers(blocks, device))
     groups = group_layers("sglang", symbols.version, layers, max_tokens or largest_batch(None))
-
-    def described() -> Contestant:
-        symbols.verify(symbols.CHOICE)
-        return contestant(resolution.checkpoint, model, blocks, groups[0])
-
     sizes = () if device.type == "cpu" else capture_sizes(None, is_draft=False)
-    yield Built(groups, sizes, False, described, resolution.why_fixed)
+    yield Built(groups, sizes, False, lambda: contestant(model, blocks, groups[0]))
 
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:

@@ -11,11 +11,10 @@ from moe_autotune.engine.after_import import after_import
 from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import SettingError
 from moe_autotune_sglang import FLAG, NAME, symbols
-from moe_autotune_sglang.resolution import hook_resolution, launchers_swap
 
 
 def enable(*, listed: bool) -> None:
-    """Hook the launcher's choice of backend, and the schedulers' graph capture."""
+    """Hook the schedulers' graph capture."""
     try:
         chosen = settings.load_settings(listed=listed)
     except SettingError as error:
@@ -33,7 +32,6 @@ def enable(*, listed: bool) -> None:
             record_stops(chosen.cache)
             hook = functools.partial(_hook_graph_capture, chosen)
             after_import(symbols.MODEL_RUNNER_MODULE, hook)
-            after_import(symbols.ARGUMENTS_MODULE, functools.partial(hook_resolution, chosen))
 
 
 def add_flags() -> None:
@@ -98,15 +96,4 @@ def _hook_graph_capture(chosen: settings.Settings) -> None:
         with scheduler.around_capture(runner):
             return capture(runner, *args, **kwargs)
 
-    load = symbols.load_model
-
-    @functools.wraps(load)
-    def watched(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        from moe_autotune.backends.probation import blaming
-
-        # A draft model stays on the engine's backend.
-        swap = None if runner.is_draft_worker else launchers_swap()
-        with blaming(lambda: [swap.probation] if swap else []):
-            return load(runner, *args, **kwargs)
-
-    owner.init_cuda_graphs, owner.load_model = hooked, watched
+    owner.init_cuda_graphs = hooked

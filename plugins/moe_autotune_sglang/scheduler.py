@@ -13,17 +13,16 @@ from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.measure.device import require_accelerator
-from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.tuner import LoadedModel, Tuner
 from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.counting import count_steps, masks_padding
+from moe_autotune_sglang.deployment import deployment_of
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
 from moe_autotune_sglang.launch import hook_triton
-from moe_autotune_sglang.resolution import check_backend, launchers_swap
 
 _WARMED = "_moe_autotune_warmed"
 _SHARE_BEFORE_DRAFT = 0.75
@@ -54,7 +53,7 @@ class Scheduler:
     """The plugin's state in one scheduler, which has a model's runner and perhaps a draft's."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._tuner = settings, Tuner(settings, launchers_swap())
+        self._tuner = Tuner(settings)
         self._counted_runner: Any = None
 
     @contextlib.contextmanager
@@ -65,9 +64,6 @@ class Scheduler:
                 model = _loaded_model(runner)
                 self._tuner.before_capture(model)
             yield
-        with falling_back_to_stock():
-            if model and not model.is_draft and not dist.get_rank():
-                check_backend(self._settings, self._tuner.swap, model.find)
         with falling_back_to_stock():
             # A draft model's graphs bypass its runner, so its layers take the model's counts.
             self._counted_runner = self._counted_runner or runner
@@ -82,6 +78,10 @@ def _loaded_model(runner: Any) -> LoadedModel:
         capture_sizes=() if runner.device == "cpu" else capture_sizes(runner, is_draft=is_draft),
         config_folders=DESCRIPTION.config_folders(),
         inference_mode=False,
+        # These are the options as the operator gave them, before SGLang resolved any.
+        deployment=deployment_of(
+            lambda n: getattr(runner.server_args, n, None), largest_batch(runner)
+        ),
     )
     # Not every pipeline stage has the draft model.
     members = symbols.get_parallel().tp_group.ranks if is_draft else None
@@ -93,7 +93,6 @@ def _loaded_model(runner: Any) -> LoadedModel:
         runner.model_context if symbols.model_context else contextlib.nullcontext,
         is_draft,
         _SHARE_BEFORE_DRAFT if option("speculative_algorithm") and not is_draft else 1,
-        getattr(runner.server_args, "moe_runner_backend", DEFAULT_BACKEND) != DEFAULT_BACKEND,
         tunes_flashinfer=not option("disable_flashinfer_autotune"),
     )
 

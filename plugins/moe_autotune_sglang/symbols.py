@@ -28,7 +28,6 @@ SERVER = {
     "ServerArgs": Name("sglang.srt.server_args:ServerArgs"),
     "ModelRunner": Name(_RUNNER),
     "init_cuda_graphs": Name(f"{_RUNNER}.init_cuda_graphs"),
-    "load_model": Name(f"{_RUNNER}.load_model"),
     "forward": Name(f"{_RUNNER}.forward", {"forward_batch": 1}),
     "model_context": Name(f"{_RUNNER}.model_context", since=_NEW),
     "context": Name(_CONTEXT),
@@ -90,18 +89,6 @@ FILES = {
 }
 """These names are needed only to export winners."""
 
-_ARGUMENTS = "sglang.srt.arg_groups"
-CHOICE = {
-    "register_resolution_hook": Name(f"{_ARGUMENTS}.resolution_hooks:register_resolution_hook"),
-    "declare_resolution": Name(f"{_ARGUMENTS}.overrides:declare_resolution"),
-    "resolving_view": Name(f"{_ARGUMENTS}.model_override_base:resolving_view"),
-    "model_config_of": Name(f"{_ARGUMENTS}.model_override_base:model_config_of"),
-    "load_format_of_path": Name(
-        f"{_ARGUMENTS}.model_path_hook:load_format_forced_by_path", since=_NEW
-    ),
-}
-"""These names are needed only to race backends, or to choose one."""
-
 OFFLINE = {
     "ModelConfig": Name("sglang.srt.configs.model_config:ModelConfig"),
     "LoadConfig": Name("sglang.srt.configs.load_config:LoadConfig"),
@@ -121,7 +108,6 @@ OFFLINE = {
 _OLD = {"global_arguments": Name("sglang.srt.server_args:get_global_server_args")}
 """This name is needed only in releases that have no `resolved_options`."""
 
-ARGUMENTS_MODULE = "sglang.srt.server_args"
 MODEL_RUNNER_MODULE = _RUNNER.partition(":")[0]
 DEEP_GEMM_COMPILER = "sglang.srt.layers.deep_gemm_wrapper.compile_utils"
 DEEP_GEMM_RUNNER = f"{_MOE}.moe_runner.deep_gemm"
@@ -150,7 +136,7 @@ _OPTIONS = {
 
 _OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
 _OPTIONAL[WITHOUT_OWN_KERNELS] = FRONT
-POINTS = HookPoints("SGLang", (0, 5, 14), SERVER, _OPTIONAL, unchecked=CHOICE | _OLD)
+POINTS = HookPoints("SGLang", (0, 5, 14), SERVER, _OPTIONAL, unchecked=_OLD)
 verify = POINTS.verify
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
 from moe_autotune_vllm import NAME
+from moe_autotune_vllm.deployment import deployment_of
 
 _GATHERING = ("", "auto", "allgather_reducescatter", "naive")
 
@@ -46,26 +47,31 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     settings = ours if isinstance(ours, dict) else {}
     sizes = flags.numbers("--cudagraph-capture-sizes") or graphs.get("cudagraph_capture_sizes")
     largest = flags.number("--max-cudagraph-capture-size", default=0)
-    model = flags.text("--model")
+    model, kernels = flags.text("--model"), flags.json("--kernel-config")
+    backend = flags.text("--moe-backend") or kernels.get("moe_backend", "auto")
+    batch = flags.number("--max-num-batched-tokens", default=0)
+    known = kernels | {
+        "moe_backend": backend.lower().replace("-", "_"),
+        "data_parallel_size": dp,
+        "max_num_batched_tokens": batch,
+        "max_num_seqs": flags.number("--max-num-seqs", default=0),
+    }
+    deployment = deployment_of(lambda n: known[n] if n in known else flags.option(n), variables)
     return ServerFlags(
         tp=1 if over_experts else tp * dp,
         ep=tp * dp if over_experts else 1,
         attention_ranks=tp,
         gathered=dp,
-        batch=flags.number("--max-num-batched-tokens", default=0),
+        batch=batch,
         graph_sizes=sorted(sizes or ()),
         largest_graph=-1 if flags.is_on("--enforce-eager") else largest,
         dtype=flags.dtype(),
         quantization=flags.text("--quantization", "-q"),
-        backend=(
-            flags.text("--moe-backend") or flags.json("--kernel-config").get("moe_backend", "auto")
-        )
-        .lower()
-        .replace("-", "_"),
+        deployment=deployment,
         overrides=flags.json("--hf-overrides"),
         left_alone=next((reason for reason, holds in reasons.items() if holds), ""),
         notes=notes,
-        settings={k.lower().removeprefix(f"{NAME}_"): value for k, value in settings.items()},
+        settings={key.lower(): value for key, value in settings.items()},
         trust_remote_code=flags.is_on("--trust-remote-code"),
         tokenizer=flags.text("--tokenizer"),
         api_key=flags.text("--api-key") or variables.get("VLLM_API_KEY", ""),

@@ -12,7 +12,7 @@ from moe_autotune.engine.layer import Backend, Slot, switched_on
 from moe_autotune.families import Features, as_held, marlin, triton
 from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
-from moe_autotune.records import WITHOUT_DEEP_GEMM, Candidate, LayerShape
+from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_vllm import down_tma, symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.front import front_of
@@ -151,7 +151,7 @@ class ExpertsLayer:
             {
                 f"VLLM_TRITON_USE_TD={bool(descriptors):d}": has_changed,
                 "VLLM_USE_DEEP_GEMM_E8M0=0": in_blocks and not is_asked,
-                WITHOUT_DEEP_GEMM: in_blocks and is_asked and _lacks_deep_gemm(),
+                "no usable DeepGEMM": in_blocks and is_asked and _lacks_deep_gemm(),
             }
         )
 

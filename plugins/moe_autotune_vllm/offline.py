@@ -19,7 +19,6 @@ from moe_autotune_vllm.contestant import contestant, layout_of
 from moe_autotune_vllm.counting import gathered
 from moe_autotune_vllm.discovery import describe_groups
 from moe_autotune_vllm.launch import hook_triton
-from moe_autotune_vllm.swapping import checkpoint, why_fixed
 
 _LEAST_BATCH = 2048
 """vLLM refuses a batch that is smaller than its number of sequences."""
@@ -49,8 +48,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
     config = arguments.create_engine_config(symbols.UsageContext.OPENAI_API_SERVER)
     tp, dp = config.parallel_config.tensor_parallel_size, config.parallel_config.data_parallel_size
     max_tokens = max_tokens or config.scheduler_config.max_num_batched_tokens * dp
-    # A server takes the digest at this point too, as some models later change their config.
-    digest, state = checkpoint(config), symbols.parallel_state
+    state = symbols.parallel_state
     hook_triton()
     with symbols.set_current_config(config):
         with (
@@ -72,8 +70,7 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
             groups = describe_groups(layers, device, max_tokens)
             captured = config.compilation_config.cudagraph_capture_sizes or ()
             sizes = [gathered([size] * dp, config.parallel_config) for size in captured]
-            described = functools.partial(contestant, digest, model, layers)
-            yield Built(groups, sizes, True, described, why_fixed(config))
+            yield Built(groups, sizes, True, functools.partial(contestant, model, layers))
 
 
 def _parsed(target: Target) -> Any:

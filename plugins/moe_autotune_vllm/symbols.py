@@ -25,7 +25,6 @@ SERVER = {
     "gpu_worker": Name("vllm.v1.worker.gpu_worker"),
     "kernel_warmup": Name("vllm.v1.worker.gpu_worker:kernel_warmup", {"worker": 0}),
     "warm_up_model": Name("vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"),
-    "load_model": Name("vllm.v1.worker.gpu_worker:Worker.load_model"),
     "profile": Name("vllm.v1.worker.gpu_worker:Worker.determine_available_memory"),
     "shutdown": Name("vllm.v1.worker.gpu_worker:Worker.shutdown"),
     "get_draft_model": Name("vllm.v1.worker.gpu_worker:Worker.get_draft_model"),
@@ -98,7 +97,7 @@ CHOICE = {
         f"{_MOE}.routed_experts:RoutedExperts._get_quant_method", {"prefix": 1, "moe_config": 3}
     )
 }
-"""This name is needed only to race backends, or to choose one."""
+"""This name is needed only to race backends."""
 
 LAUNCHER_MODULE = "vllm.v1.engine.utils"
 LAUNCHER = {"EngineProcesses": Name(f"{LAUNCHER_MODULE}:CoreEngineProcManager")}

@@ -2,27 +2,24 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.engine.boundary import (
-    falling_back_to_stock,
-    keeping_the_backend,
-)
+from moe_autotune.engine.boundary import falling_back_to_stock
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.measure.device import require_accelerator
-from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.tuner import LoadedModel, Tuner
 from moe_autotune.warmup.ranks import server_ranks
 from moe_autotune_vllm import symbols
 from moe_autotune_vllm.counting import count_steps, gathered
+from moe_autotune_vllm.deployment import deployment_of
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.discovery import find_groups
 from moe_autotune_vllm.launch import hook_triton
-from moe_autotune_vllm.swapping import Swapping, deployment_of
 
 _STATE = "_moe_autotune"
 
@@ -32,7 +29,6 @@ class _State:
     """The plugin's state in one worker."""
 
     tuner: Tuner
-    swapping: Swapping | None = None
     model: LoadedModel | None = None
     """It is set from the first warmup on. Captured graphs have then frozen the configs."""
 
@@ -50,12 +46,14 @@ def attach(worker: Any, settings: Settings) -> None:
         raise UnsupportedError("elastic EP and prefill context parallelism are not supported")
     hook_triton()
     _hook_worker_class()
-    state = _State(Tuner(settings))
-    setattr(worker, _STATE, state)
-    with keeping_the_backend():
-        ranks = server_ranks(1, step="backend")
-        if swap := state.tuner.before_loading(deployment_of(worker), ranks):
-            state.swapping = Swapping(swap, worker.vllm_config)
+    setattr(worker, _STATE, _State(Tuner(settings)))
+
+
+def option_of(config: Any, name: str) -> Any:
+    """Implements `Option`. vLLM keeps each option in one of the sections of its config."""
+    sections = ("parallel", "load", "model", "kernel", "scheduler")
+    owners = [config, *(getattr(config, f"{section}_config", None) for section in sections)]
+    return next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None)
 
 
 def _loaded_model(worker: Any) -> LoadedModel:
@@ -65,6 +63,7 @@ def _loaded_model(worker: Any) -> LoadedModel:
         model=worker.model_config.model,
         capture_sizes=[gathered([size] * layout.data_parallel_size, layout) for size in captured],
         config_folders=DESCRIPTION.config_folders(),
+        deployment=deployment_of(functools.partial(option_of, worker.vllm_config), os.environ),
     )
 
     @contextlib.contextmanager
@@ -78,9 +77,8 @@ def _loaded_model(worker: Any) -> LoadedModel:
 
     on_host = layout.local_world_size * max(1, layout.data_parallel_size_local)
     ranks = functools.partial(server_ranks, on_host, None)
-    is_named = worker.vllm_config.kernel_config.moe_backend != DEFAULT_BACKEND
     find = functools.partial(find_groups, worker)
-    return LoadedModel(find, server, ranks, context, is_backend_named=is_named)
+    return LoadedModel(find, server, ranks, context)
 
 
 def _around_kernel_warmup(state: _State, worker: Any, original: Callable[[], None]) -> None:
@@ -97,9 +95,6 @@ def _around_warmup(state: _State, worker: Any, original: Callable[[], object]) -
     """Counting starts last, as the engine's warmup steps pass through the model runner too."""
     result = _watched(state, worker, original)
     with falling_back_to_stock():
-        if state.swapping:
-            state.swapping.end()
-            state.swapping = None
         if state.model and (counter := state.tuner.after_capture(state.model)):
             count_steps(worker, counter)
     return result
@@ -120,7 +115,6 @@ def _around_shutdown(state: _State, worker: Any, original: Callable[[], None]) -
 def _hook_worker_class() -> None:
     module, worker = symbols.gpu_worker, symbols.gpu_worker.Worker
     _hook(module, "kernel_warmup", _around_kernel_warmup)
-    _hook(worker, "load_model", _watched)
     _hook(worker, "determine_available_memory", _watched)
     _hook(worker, "compile_or_warm_up_model", _around_warmup)
     _hook(worker, "shutdown", _around_shutdown)

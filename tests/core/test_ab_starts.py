@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.backends.checkpoint import installed_libraries
+from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.commands import serving
 from moe_autotune.engine.flags import Flags
 from moe_autotune.families import own_families

@@ -8,17 +8,17 @@ import pytest
 from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import choose, latency_ms
 from moe_autotune.engine.description import known_engines
-from moe_autotune.records import ImportedTraffic, StepCount, Traffic, TunedTactic
+from moe_autotune.records import ImportedTraffic, StepCount, Traffic
 from moe_autotune.store.cache import Cache
 from tests.forecasts import choice_for
-from tests.samples import ENVIRONMENT, MIXTRAL, NOW, curve, decision
+from tests.samples import MIXTRAL, NOW, curve
 
 DECODE, PREFILL = {16: 1000}, {16: 10, 4096: 10}
 
 
-def choice(*rivals, steps=DECODE, default=None, engine="vllm", largest=0):
+def choice(*rivals, steps=DECODE, default=None, engine="vllm", largest=0, requests=0):
     why_never = known_engines()[engine].why_never
-    return choose([default or curve(), *rivals], steps, why_never, largest)
+    return choose([default or curve(), *rivals], steps, why_never, largest, requests)
 
 
 def chosen(*rivals, **options):
@@ -65,6 +65,18 @@ def test_without_traffic_a_rival_must_lose_neither_decode_nor_prefill():
     assert chosen(curve("a", ms=1.05, prefill_ms=0.2), steps={}) == "auto"
     assert chosen(curve("a", ms=0.2, prefill_ms=1.05), steps={}) == "auto"
     assert chosen(curve("a", ms=0.9, prefill_ms=1.0), steps={}) == "a"
+
+
+def test_a_chat_pools_choice_is_not_vetoed_by_prefill_until_its_traffic_is_known():
+    rival = curve("a", ms=0.8, prefill_ms=2)
+    assert [chosen(rival, steps={}, requests=n) for n in (0, 16, 64, 256)] == [
+        "auto",
+        "a",
+        "a",
+        "auto",
+    ]
+    assert chosen(rival, steps=PREFILL, requests=16) == "auto"
+    assert chosen(curve("a", ms=1.05, prefill_ms=0.2), steps={}, requests=16) == "auto"
 
 
 def test_curves_that_miss_the_traffic_choose_nothing():
@@ -124,41 +136,18 @@ def test_padded_weights_rule_a_rival_out_where_its_smaller_workspace_does_not_ma
     assert [chosen(rival, default=default, largest=each) for each in (4096, 16384)] == ["auto", "a"]
 
 
-def test_an_earlier_releases_one_figure_for_memory_holds_only_up_to_its_largest_count():
-    def growth_mib(memory_mib, largest):
-        return (
-            choice(curve("a", 0.5, memory_mib=memory_mib), largest=largest).standings[1].growth_mib
-        )
-
-    assert [growth_mib(1300, largest) for largest in (0, 512, 8192, 16384)] == [300, 300, 300, 600]
-    assert growth_mib(900, 16384) == -100
-
-
-@pytest.mark.parametrize("damage", [{"memory_kib": (1,)}, {"memory_tokens": (16384, 16384)}])
-def test_malformed_figures_for_memory_are_passed_over(damage):
-    default, rival = with_memory("auto", 1, 1100, 1400), with_memory("a", 0.5, 1216, 1900)
-    made = choice(replace(rival, **damage), default=default, largest=4096)
-    assert made.keeps_default and made.standings[1].growth_mib == 500
-
-
-def test_an_earlier_releases_race_is_not_trusted_while_its_default_is_not_fully_tuned():
-    def backend(race, *records):
-        return choice_for(Cache(records), race, "default").chosen.curve.backend
-
-    earlier, cut_short = [curve(), curve("a", 0.5)], decision(16, final=False)
-    assert backend(earlier, decision(16)) == "a"
-    assert backend(earlier, cut_short) == "auto"
-    assert backend(earlier, decision(24, final=False)) == "a", "no time of the curve depends on it"
-    assert backend([with_memory("auto", 1, 1, 1), with_memory("a", 0.5, 1, 1)], cut_short) == "a"
-
-
 @pytest.mark.parametrize(
-    ("tuned", "backend"), [((512, 8192), "auto"), ((1, 16, 256, 512, 8192), "a")]
+    "damage",
+    [
+        {"memory_kib": (1,)},
+        {"memory_tokens": (16384, 16384)},
+        {"memory_tokens": (), "memory_kib": ()},
+    ],
 )
-def test_an_earlier_releases_race_is_not_trusted_if_its_default_lacks_tactics(tuned, backend):
-    keys = (str(("a::moe", "Runner", ((tokens, 4096), (8,)), ())) for tokens in tuned)
-    cache = Cache(TunedTactic(ENVIRONMENT, MIXTRAL, "{}", key, "1", NOW) for key in keys)
-    assert choice_for(cache, [curve(), curve("a", 0.5)], "default").chosen.curve.backend == backend
+def test_a_rival_whose_memory_is_not_known_is_never_chosen(damage):
+    default, rival = with_memory("auto", 1, 1100, 1400), with_memory("a", 0.5, 1100, 1400)
+    made = choice(replace(rival, **damage), default=default, largest=4096)
+    assert made.keeps_default and "is not known; race again" in made.standings[1].objection
 
 
 def test_a_curve_is_interpolated_between_its_token_counts():

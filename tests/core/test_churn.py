@@ -1,5 +1,6 @@
-"""A kill is not a crash: what a fleet's stops and deaths do to proven backends and winners."""
+"""A kill is not a crash: what a fleet's stops and deaths do to proven tactics and winners."""
 
+import importlib.util
 import json
 import logging
 import os
@@ -13,25 +14,22 @@ import torch.distributed as dist
 from torch.distributed import HashStore
 
 import moe_autotune
-from moe_autotune.backends import probation
-from moe_autotune.backends.loading import decide
+from moe_autotune.backends import flashinfer, probation, tactics
 from moe_autotune.errors import CandidateFaultError, DeviceLostError
 from moe_autotune.offline.server_command import read_command
 from moe_autotune.policy.bans import measurements
-from moe_autotune.records import Decision, Rejection, Table, Traffic
+from moe_autotune.records import Decision, Rejection, Table, Traffic, TunedTactic
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store import launcher, writer
+from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
-from moe_autotune.store.file import read_cache
+from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.launcher import flags_digest
 from moe_autotune.tuner import Tuner
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.launches import HOUR_S, Calendar, kill, launch, stop
 from tests.core.simulated import Simulated, use_clock
-from tests.core.test_backend_start import SERVER, best  # noqa: F401
 from tests.forecasts import die_during
-
-# ruff: noqa: F811
 
 USUAL, OTHER = ("--tp", "2"), ("--tp", "2", "--max-num-seqs", "4096")
 
@@ -41,18 +39,37 @@ def calendar(monkeypatch):
     return Calendar(monkeypatch)
 
 
-def takes_the_backend(settings, while_loading=lambda: None, flags=USUAL):
-    """Makes a start, which calls `while_loading` if it is on the chosen backend."""
+class OnFlashInfer(Simulated):
+    kernel_source = "flashinfer"
+
+
+@pytest.fixture
+def new(cache, monkeypatch):
+    """The settings for a cache with a tactic. `tests/dry/test_tactics.py` has the real tuner."""
+    tactic = TunedTactic(Simulated.environment, Simulated.shape, "{}", "moe", "1", time.time())
+    update_cache(cache, Cache([tactic]))
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: n == "flashinfer" or find_spec(n))
+    monkeypatch.setattr(tactics, "usable", lambda *where: [tactic])
+    monkeypatch.setattr(flashinfer, "buckets_up_to", lambda tokens: ())
+    monkeypatch.setattr(flashinfer, "load", lambda file: not cache.with_name("taken").touch())
+    return Settings(cache, mode=Mode.USE)
+
+
+def restore(settings):
+    return tactics.restore(settings, Ranks(), lambda: [OnFlashInfer()])
+
+
+def restores(settings, while_loading=lambda: None, flags=USUAL):
+    """Makes a start, which calls `while_loading` if it has restored the tactics."""
     noted = settings.cache.with_name("taken")
     noted.unlink(missing_ok=True)
 
     def start():
-        tuner = Tuner(settings)
+        tuner, model = Tuner(settings), OnFlashInfer(1).as_model()
         with tuner.watching():
-            if tuner.before_loading(SERVER, Ranks()):
-                noted.touch()
-                while_loading()
-        tuner.after_capture(Simulated().as_model())
+            tuner.before_capture(model, lambda: noted.exists() and while_loading())
+        tuner.after_capture(model)
 
     launch(settings.cache, start, flags)
     return noted.exists()
@@ -66,16 +83,16 @@ def raising(error):
 
 
 @pytest.fixture
-def proven(best):
-    assert takes_the_backend(best) and [*best.cache.parent.glob("*.journal/*.proven")]
-    return best
+def proven(new):
+    assert restores(new) and [*new.cache.parent.glob("*.journal/*.proven")]
+    return new
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_while_loading_is_no_failure_of_a_proven_backend(proven, number):
+def test_a_stop_while_loading_is_no_failure_of_proven_tactics(proven, number):
     for _ in range(3):
-        assert takes_the_backend(proven, lambda: stop(number))
-    assert takes_the_backend(proven) and not [*proven.cache.parent.glob("*.journal/*.json")]
+        assert restores(proven, lambda: stop(number))
+    assert restores(proven) and not [*proven.cache.parent.glob("*.journal/*.json")]
 
 
 def test_the_signal_still_ends_the_launcher(proven):
@@ -83,65 +100,63 @@ def test_the_signal_still_ends_the_launcher(proven):
 
 
 def test_a_sigterm_that_only_a_worker_gets_is_no_stop(proven):
-    takes_the_backend(proven, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    assert not takes_the_backend(proven)
+    restores(proven, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    assert not restores(proven)
 
 
 @pytest.mark.parametrize("end", [stop, kill, raising(RuntimeError())])
-def test_what_has_never_run_is_set_aside_for_a_week_and_then_for_good(best, calendar, end):
-    assert takes_the_backend(best, end)
+def test_what_has_never_run_is_set_aside_for_a_week_and_then_for_good(new, calendar, end):
+    assert restores(new, end)
     calendar.wait(7 * 24 - 1)
-    assert not takes_the_backend(best, flags=OTHER)
+    assert not restores(new, flags=OTHER)
     calendar.wait(2)
-    assert takes_the_backend(best, end)
+    assert restores(new, end)
     calendar.wait(10_000)
-    assert not takes_the_backend(best)
+    assert not restores(new)
 
 
 def test_an_unexplained_death_costs_an_hour_which_doubles_until_a_success(proven, calendar):
     for hours in (1, 2, 4):
-        assert takes_the_backend(proven, kill)
+        assert restores(proven, kill)
         calendar.wait(hours - 0.1)
-        assert not takes_the_backend(proven)
-        assert takes_the_backend(proven, flags=OTHER), "nor does this success clear the count"
+        assert not restores(proven)
+        assert restores(proven, flags=OTHER), "nor does this success clear the count"
         calendar.wait(0.2)
-    assert takes_the_backend(proven) and takes_the_backend(proven, kill)
+    assert restores(proven) and restores(proven, kill)
     calendar.wait(1.1)
-    assert takes_the_backend(proven)
+    assert restores(proven)
 
 
 def test_deaths_that_overlap_count_once(proven, calendar):
-    for swap in [decide(proven, SERVER) for _ in range(5)]:
-        die_during(swap.probation)
-    assert not takes_the_backend(proven)
+    for restored in [restore(proven) for _ in range(5)]:
+        die_during(restored.probation)
+    assert not restores(proven)
     calendar.wait(1.1)
-    assert takes_the_backend(proven)
+    assert restores(proven)
 
 
 def test_a_success_that_began_before_a_death_does_not_clear_it(proven):
-    living, dying = decide(proven, SERVER), decide(proven, SERVER)
+    living, dying = restore(proven), restore(proven)
     die_during(dying.probation)
     living.probation.succeed()
-    assert decide(proven, SERVER) is None
+    assert restore(proven) is None
 
 
 def test_the_hour_begins_at_the_death_and_not_at_the_start(proven, calendar, monkeypatch):
     monkeypatch.setattr(probation, "BEAT_S", 0.001)
-    loading = decide(proven, SERVER).probation
+    loading = restore(proven).probation
     while Path(loading.entry).read_text().count("\n") < 2 * HOUR_S / 60:
         time.sleep(0.01)
     die_during(loading)
     calendar.wait(2.5)
-    assert decide(proven, SERVER) is None
+    assert restore(proven) is None
 
 
 @pytest.mark.parametrize("error", [RuntimeError("no kernel image"), DeviceLostError()])
-def test_a_proven_backend_that_crashes_one_configuration_costs_it_one_start(
-    proven, calendar, error
-):
-    assert takes_the_backend(proven, raising(error), OTHER)
+def test_proven_tactics_that_crash_one_configuration_cost_it_one_start(proven, calendar, error):
+    assert restores(proven, raising(error), OTHER)
     for _ in range(3):
-        assert takes_the_backend(proven) and not takes_the_backend(proven, flags=OTHER)
+        assert restores(proven) and not restores(proven, flags=OTHER)
         calendar.wait(1000)
 
 
@@ -153,38 +168,45 @@ def test_a_failed_read_or_collective_costs_only_an_hour(proven, calendar, cause)
         except (OSError, ValueError):
             raise RuntimeError("other ranks have not finished loading") from None
 
-    assert takes_the_backend(proven, load) and not takes_the_backend(proven)
+    assert restores(proven, load) and not restores(proven)
     calendar.wait(1.1)
-    assert takes_the_backend(proven)
+    assert restores(proven)
 
 
 def test_a_rank_without_a_launcher_blames_only_its_own_configuration(proven, monkeypatch):
     with monkeypatch.context() as launched:
         launched.setenv(launcher.VARIABLE, f"0 id {flags_digest(OTHER)}")
-        leaders = decide(proven, SERVER).probation
+        leaders = restore(proven).probation
     leaders.on_another_rank(proven.cache).fail()
     leaders.withdraw()
-    assert takes_the_backend(proven) and not takes_the_backend(proven, flags=OTHER)
+    assert restores(proven) and not restores(proven, flags=OTHER)
     assert read_command(["vllm", "serve", "M", "--port", "1"]).digest == flags_digest(
         ["serve", "M"]
     )
 
 
-def test_a_candidates_fault_is_not_held_against_the_backend(proven):
-    assert takes_the_backend(proven, raising(CandidateFaultError())) and takes_the_backend(proven)
+def test_a_candidates_fault_is_not_held_against_the_tactics(proven):
+    assert restores(proven, raising(CandidateFaultError())) and restores(proven)
 
 
 def test_show_and_doctor_list_what_is_set_aside_and_retry_clears_it(proven, run):
-    takes_the_backend(proven, raising(RuntimeError()))
+    restores(proven, raising(RuntimeError()))
     shown = json.loads(run("show", "--json").out)
     (aside,) = shown["set_aside"]
-    assert (aside["name"], aside["ending"], aside["until"]) == ("triton", "raised", None)
-    assert (aside["flags"], shown["backend_races"][0]["chosen"]) == (flags_digest(USUAL), "auto")
+    assert (aside["name"], aside["ending"], aside["until"]) == ("tactics", "raised", None)
+    assert aside["flags"] == flags_digest(USUAL)
     (finding,) = [f for f in moe_autotune.doctor().findings if f.topic == "journal"]
     assert "failed with an exception" in finding.text and finding.text in run("show").out
     assert "nothing is set aside under 'marlin'" in run("cache", "retry", "marlin").error
-    assert run("cache", "retry", "Triton").out == "cleared triton\n"
-    assert takes_the_backend(proven) and run("cache", "retry").out == "nothing is set aside\n"
+    assert run("cache", "retry", "Tactics").out == "cleared tactics\n"
+    assert restores(proven) and run("cache", "retry").out == "nothing is set aside\n"
+
+
+def test_a_backends_entry_from_an_earlier_release_sets_nothing_aside(proven):
+    entry = Path(restore(proven).probation.entry)
+    older = entry.with_name(entry.name.replace(".json", "0.json"))
+    older.write_text(entry.read_text().replace("tactics {}", "backend triton 1790000000.0"))
+    assert moe_autotune.show()["set_aside"] == [] and restores(proven) and older.exists()
 
 
 def test_replicas_of_one_configuration_have_the_same_flags():

@@ -168,9 +168,9 @@ def test_verify_fails_in_one_line_and_changes_nothing(run, cache, contents, caus
 
 def test_reject_takes_the_id_that_show_gives(run, cache):
     (shown,) = json.loads(run("show", "--json", records=[decision()]).out)["decisions"]
-    assert "no winner has the id" in run("cache", "reject", "00000000").error
-    assert "too short" in run("cache", "reject", "").error
-    assert not run("cache", "reject", shown["winner_id"].upper()).error
+    assert "no winner has the id" in run("cache", "ban", "00000000").error
+    assert "too short" in run("cache", "ban", "").error
+    assert not run("cache", "ban", shown["winner_id"].upper()).error
     assert [r.candidate for r in read_cache(cache).read(Ban)] == [decision().winner]
 
 
@@ -179,8 +179,8 @@ def test_reject_finds_a_replaced_winner_by_its_table_and_the_ban_outlasts_a_reje
     text = f"1-8: {short_id(stock)} a (stock)\n9-16: {short_id(old)} b"
     replaced = [decision(), decision(winner=candidate(n=32), at=NOW + 1)]
     records = [*replaced, Table(ENVIRONMENT, MIXTRAL, "0123456789ab", text, NOW)]
-    assert "no winner has" in run("cache", "reject", short_id(stock), records=records).error
-    assert not run("cache", "reject", short_id(old)).error
+    assert "no winner has" in run("cache", "ban", short_id(stock), records=records).error
+    assert not run("cache", "ban", short_id(old)).error
     later = Rejection(ENVIRONMENT, MIXTRAL, old, "it spills", time.time() + 60)
     assert [ban.candidate for ban in update_cache(cache, Cache([later])).read(Ban)] == [old]
 
@@ -188,7 +188,7 @@ def test_reject_finds_a_replaced_winner_by_its_table_and_the_ban_outlasts_a_reje
 def test_lifting_a_ban_leaves_the_rejection_of_a_wrong_output(run, cache):
     winner = decision().winner
     wrong = Rejection(ENVIRONMENT, MIXTRAL, winner, "its output differs from stock's", NOW)
-    assert not run("cache", "reject", short_id(winner), records=[decision(), wrong]).error
+    assert not run("cache", "ban", short_id(winner), records=[decision(), wrong]).error
     assert not run("cache", "unban", short_id(winner)).error
     assert (read_cache(cache).read(Rejection), read_cache(cache).read(Ban)) == ([wrong], [])
     (shown,) = json.loads(run("show", "--json").out)["decisions"]

@@ -137,7 +137,7 @@ def test_compare_gives_the_same_fields_and_keys(command):
     assert compared.worst() == compared.worst(1) == compared.worst(count=1) == compared.rows[:1]
     assert compared.rows[0][:6] == (LAYER, 1, "power_law_1.2", 1.0, 4.0, 4.0)
     assert compared.only_a[0][:3] == (LAYER, 4, "power_law_1.2")
-    printed = json.loads(command("compare a.csv b.csv --json --cache unused"))
+    printed = json.loads(command("compare a.csv b.csv --json"))
     assert_has(printed, COMPARISON | {"matched": 2, "worst": PAIRS[:1]})
     assert "2.0000" in command("compare a.csv b.csv")
 
@@ -154,7 +154,7 @@ def test_convert_writes_the_same_files(command):
     assert moe_autotune.convert("a.csv", "a.parquet") is None
     assert {*COLUMNS.split(",")} <= {*pq.read_schema("a.parquet").names}
     moe_autotune.convert(source=Path("a.parquet"), target=Path("again.csv"))
-    command("convert a.csv clean.csv --cache unused")
+    command("convert a.csv clean.csv")
     assert lines("again.csv") == lines("clean.csv") == lines("a.csv")
     assert command("convert a.csv -").splitlines() == lines("a.csv")
 
@@ -243,7 +243,7 @@ def test_the_cache_commands_do_the_same(command):
     assert "55 records" in command("cache verify new")
     assert "dropped 0 " in command("cache prune")
     assert "dropped 1 " in command("cache prune --keep-versions 1 --cache new")
-    command("cache reject ae851b1b --cache new")
+    command("cache ban ae851b1b --cache new")
     bans = [r for r in tables("new")["rejections"].values() if r["candidate"][:8] == "ae851b1b"]
     assert_has(bans, [{"reason": "an operator banned it"}])
 
@@ -264,7 +264,7 @@ def test_the_cache_commands_do_the_same(command):
         (1, "export --format vllm"),
         (1, "report shapes.txt"),
         (1, "cache verify bad.txt"),
-        (1, "cache reject ffff"),
+        (1, "cache ban ffff"),
         (2, "no-such-command"),
         (2, "show --no-such-flag"),
         (2, "plan"),

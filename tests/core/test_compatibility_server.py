@@ -189,10 +189,8 @@ def load_in_vllm(value):
     exec("register()", frame | {"register": entry_point("vllm.general_plugins")})
 
 
-@pytest.mark.parametrize("prefix", ["", "moe_autotune_"])
-def test_vllms_additional_config_takes_the_same_keys(chosen, prefix):
-    values = GIVEN | {"budget": 5, "routing": True}
-    load_in_vllm({prefix + name: value for name, value in values.items()})
+def test_vllms_additional_config_takes_the_same_keys(chosen):
+    load_in_vllm(GIVEN | {"budget": 5, "routing": True})
     assert_has(chosen[-1], CHOSEN)
 
 

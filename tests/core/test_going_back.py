@@ -93,7 +93,7 @@ def test_the_other_ranks_follow_the_leaders_pin_and_do_not_save_it(cache, old, t
 
 
 def test_ranks_with_a_cache_of_their_own_obey_the_ban_of_a_pinned_leader(run, cache, old, tmp_path):
-    assert not run("cache", "reject", short_id(OLD)).error
+    assert not run("cache", "ban", short_id(OLD)).error
     leader, other, store = Simulated(), Simulated(), HashStore()
     with ThreadPoolExecutor() as pool:
         leading = pool.submit(leader.start, cache, Ranks(store, 0, 2), pin=(old,))
@@ -102,7 +102,7 @@ def test_ranks_with_a_cache_of_their_own_obey_the_ban_of_a_pinned_leader(run, ca
 
 
 def test_a_pin_obeys_a_ban_until_it_is_lifted(run, cache, old, caplog):
-    assert not run("cache", "reject", short_id(OLD)).error
+    assert not run("cache", "ban", short_id(OLD)).error
     assert f"would replace the banned {short_id(OLD)}" in run("cache", "tables").out
     assert Simulated().start(cache, pin=(old,)).winners == dict.fromkeys((3, 4, 5), ALSO_OLD)
     assert f"all of the pinned table {old}: stock is served at 1-2 tokens" in caplog.text
@@ -181,14 +181,14 @@ def test_a_ban_and_its_lift_each_win_over_a_clock_that_was_ahead(run, cache):
     assert short_id(WINNER) in run("show", records=[ban]).out
     assert not run("cache", "unban", short_id(WINNER), records=[decision(), ban]).error
     assert "no banned winner has the id" in run("cache", "unban", short_id(WINNER)).error
-    assert not run("cache", "reject", short_id(WINNER)).error
+    assert not run("cache", "ban", short_id(WINNER)).error
     assert banned(read_cache(cache), MIXTRAL) == {WINNER}
 
 
 def test_a_winner_whose_ban_is_lifted_is_raced_again_once(run, cache, monkeypatch):
     use_clock(monkeypatch)
     best = Simulated(1).start(cache).winners[1]
-    run("cache", "reject", short_id(best))
+    run("cache", "ban", short_id(best))
     assert Simulated(1).start(cache).winners.get(1) != best
     run("cache", "unban", short_id(best))
     assert Simulated(1).start(cache).winners[1] == best
@@ -204,7 +204,7 @@ def test_a_banned_winners_latency_is_hidden_except_where_it_is_stock(run):
         assert f"{len(tokens)} latency rows" in run("show").out
         return tokens
 
-    assert not run("cache", "reject", short_id(WINNER), records=records).error
+    assert not run("cache", "ban", short_id(WINNER), records=records).error
     assert shown() == ["64", "128"]
     run("cache", "unban", short_id(WINNER))
     assert shown() == ["16", "64", "128"]

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.backends.forecast import backend_races
-from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.families import marlin
 from moe_autotune.policy.bans import banned
 from moe_autotune.policy.tables import ranges_of
@@ -52,12 +51,11 @@ def test_a_start_serves_the_same_table_without_a_race(cache, monkeypatch, settin
     assert (layer.led[0].digest, layer.timed) == (DIGEST, [])
 
 
-def test_its_backend_race_still_leads_to_its_choice():
-    cache = read_cache(GOLDEN)
-    (race,) = backend_races(cache)
-    assert choice_for(Cache(race), race, "no traffic").chosen.curve.backend == "triton"
-    # The file also shows that the default's own search was cut short.
-    assert choice_for(cache, race, "no traffic").standings[-1].objection == DEFAULT_UNTUNED
+def test_its_backend_race_is_still_shown_but_gives_no_advice():
+    (race,) = backend_races(cache := read_cache(GOLDEN))
+    choice = choice_for(cache, race, "no traffic")
+    assert choice.keeps_default and choice.standings[-1].gain > 1
+    assert choice.standings[-1].objection.endswith("race again")
 
 
 def test_the_cache_that_cbd8170_wrote_on_an_h100_opens_whole_and_survives_a_save(cache, caplog):

@@ -91,7 +91,7 @@ class Fleet:
 
     def step_ban(self):
         if won := [d["winner_id"] for d in moe_autotune.show()["decisions"] if not d["stock_won"]]:
-            assert not self.run("cache", "reject", self.rng.choice(won)).error
+            assert not self.run("cache", "ban", self.rng.choice(won)).error
 
     def step_lift(self):
         if bans := read_cache(self.cache).read(Ban):

@@ -98,13 +98,13 @@ def test_a_pin_of_theirs_obeys_a_ban_and_an_upgrade(cache, run):
     assert Ours().start(cache, pin=pin).winners == first.winners
     upgraded = Ours(source="2").start(cache, pin=pin)
     assert upgraded.winners == {} and upgraded.backend.winners == first.backend.winners
-    assert not run("cache", "reject", short_id(first.winners[8])).error
+    assert not run("cache", "ban", short_id(first.winners[8])).error
     assert Ours().start(cache, pin=pin).served() == {1: DECODE, 2: DECODE}
 
 
 def test_a_banned_winner_never_runs_again_and_another_takes_its_place(cache, run):
     banned = Ours().start(cache).winners[1]
-    assert not run("cache", "reject", short_id(banned)).error
+    assert not run("cache", "ban", short_id(banned)).error
     after = Ours().start(cache)
     assert after.served() == SAFE and banned not in after.launched
 

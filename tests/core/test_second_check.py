@@ -121,7 +121,7 @@ def test_a_pinned_table_comes_back_after_one_difference_and_a_ban_still_holds(ru
     pin = (Compiled().start(cache).led[0].digest,)
     assert Watched().start(cache, pin=pin).winners == {}
     assert Compiled().start(cache, pin=pin).winners == BOTH
-    assert not run("cache", "reject", short_id(FASTEST)).error
+    assert not run("cache", "ban", short_id(FASTEST)).error
     assert Watched().start(cache, pin=pin).checks == []
 
 

@@ -7,15 +7,9 @@ import subprocess
 import pytest
 
 import moe_autotune
-from moe_autotune.backends.checkpoint import installed_libraries
-from moe_autotune.commands.doctor import Diagnosis
-from moe_autotune.commands.doctor.winners import Versions, race_finding
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.server_command import read_command, serving_variables
 from moe_autotune.settings import Settings
-from moe_autotune.store.cache import Cache
 from tests import ROOT
-from tests.samples import ENVIRONMENT, MIXTRAL, curve
 
 MODEL = ROOT / "benchmarks/models/mixtral-8x7b"
 VLLM, SGLANG = f"vllm serve {MODEL}", f"python3 -m sglang.launch_server --model-path {MODEL}"
@@ -147,14 +141,4 @@ def test_the_line_to_serve_with_is_the_users_text_to_a_shell(tmp_path):
     words = ["printf", "%s\\n", "vllm", "serve", "a model", "--x", '{"a": "$(b); \'c\'"}']
     line = read_command(words).line(serving_variables(Settings(tmp_path / "a b", workload="$w")))
     assert subprocess.check_output(["sh", "-c", line], text=True).splitlines() == words[2:]
-    assert "MOE_AUTOTUNE_BACKEND=best" in line and "MOE_AUTOTUNE_WORKLOAD='$w'" in line
-
-
-@pytest.mark.parametrize(("version", "fits"), [("0.35.0", True), ("0.36.0", False)])
-def test_best_without_a_race_for_this_version_fails_a_strict_check(cache, version, fits):
-    libraries = installed_libraries()
-    race = Cache([curve(libraries=libraries), curve("triton", 0.5, libraries=libraries)])
-    here = Versions.of(ENVIRONMENT)._replace(engine_version=version)
-    finding, _ = race_finding(NextStart(race, Settings(cache)), here, [MIXTRAL])
-    assert Diagnosis([finding]).ok and Diagnosis([finding], strict=True).ok == fits
-    assert fits or str(cache) in finding.fix
+    assert "MOE_AUTOTUNE_WORKLOAD='$w'" in line

@@ -36,7 +36,7 @@ def test_defaults(monkeypatch, tmp_path):
 
 def test_the_engines_flag_beats_the_environment_one_setting_at_a_time():
     environ = {"MOE_AUTOTUNE_BUDGET": "5", "MOE_AUTOTUNE_MODE": "USE", "MOE_AUTOTUNE_CACHE": "c"}
-    flag = {"budget": 90, "moe_autotune_workload": "decode"}
+    flag = {"budget": 90, "workload": "decode"}
     assert load_settings(flag, environ=environ) == Settings(
         Path.cwd() / "c", 90, Mode.USE, "decode"
     )

@@ -48,7 +48,7 @@ def test_traffic_has_headings_and_its_models_name(run):
 
 def test_backend_races_are_listed_with_their_choice(run):
     out = words(run, race())
-    assert "auto 1.00x 0 not chosen: triton is faster triton 2.00x 0 chosen with" in out
+    assert "auto 1.00x 0 not chosen: triton is faster triton 2.00x 0 chosen; pass" in out
     assert "x n/a 0 not chosen: it crashed" in out
     (shown,) = json.loads(run("show", "--json").out)["backend_races"]
     assert shown["chosen"] == "triton" and shown["backends"][1]["gain"] == pytest.approx(2)

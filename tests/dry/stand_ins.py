@@ -152,6 +152,9 @@ def _in_sglang() -> None:
     from moe_autotune_sglang import symbols
 
     _time_triton(symbols.kernel)
+    _time_triton(symbols.grouped_kernel)
+    # Marlin's GEMM would take nvcc many minutes to build, and the device would not run it.
+    symbols.marlin_moe.moe_wna16_marlin_gemm = _time_marlin(lambda _, out, *a, **k: out.zero_())
     # FlashInfer's norms are CuTe DSL kernels, whose loader needs more of a driver than this one is.
     elementwise._has_flashinfer = False
     sample = symbols.ModelRunner.sample

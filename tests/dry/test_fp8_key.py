@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_autotune.records import WITHOUT_DEEP_GEMM, LayerShape
+from moe_autotune.records import LayerShape
 
 pytestmark = pytest.mark.only("vllm")
 SHAPE = LayerShape(8, 2, 256, 256, "bfloat16", quantization="fp8_block", quant_block=128)
@@ -25,5 +25,5 @@ def test_a_host_without_nvcc_has_a_key_of_its_own_and_knows_its_former_one(monke
         cached.cache_clear()
     without = environment()
     monkeypatch.setattr(symbols, "scales_are_powers_of_two", lambda: True)
-    assert (without.switches, environment().switches) == ([WITHOUT_DEEP_GEMM], [])
+    assert (without.switches, environment().switches) == (["no usable DeepGEMM"], [])
     assert without.with_former == [without, environment()]

@@ -19,7 +19,7 @@ from moe_autotune.backends.tactic_tuning import tune_tactics
 from moe_autotune.families import untuned
 from moe_autotune.records import TunedTactic
 from moe_autotune.server import unwatched
-from moe_autotune.settings import BackendPolicy, Mode, Settings
+from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.store.writer import CacheWriter
@@ -69,10 +69,10 @@ def restart():
 
 
 @pytest.fixture
-def best(tmp_path, caplog):
+def settings(tmp_path, caplog):
     restart()
     caplog.set_level(logging.INFO, "moe_autotune")
-    return Settings(tmp_path / "cache", backend=BackendPolicy.BEST)
+    return Settings(tmp_path / "cache")
 
 
 def record(settings):
@@ -122,26 +122,26 @@ class OnFlashInfer(Simulated):
 
 
 @pytest.mark.parametrize("managed", [False, True])
-def test_what_one_start_has_tuned_spares_the_next_host_its_tuning(best, tmp_path, managed):
+def test_what_one_start_has_tuned_spares_the_next_host_its_tuning(settings, tmp_path, managed):
     def tuning(host):
         return autotune_v2(mode="tune", cache_root=tmp_path / host) if managed else autotune(True)
 
     with tuning("first"):
         tactic_at(64)
-    assert len(record(best)) == 7 and record(best) == []
-    restore(best).probation.withdraw()
+    assert len(record(settings)) == 7 and record(settings) == []
+    restore(settings).probation.withdraw()
     with tuning("second"):
         tactic_at(64)
     assert SmallRunner.launches == 0
     assert [tactic_at(tokens) for tokens in (3, 50, 300)] == [1, 2, UNTUNED]
-    assert record(best) == []
+    assert record(settings) == []
 
 
 BUCKETS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
 
 
-def test_each_restored_tactic_has_run_before_the_first_request(best):
-    tune_as_the_engine(best, LARGEST)
+def test_each_restored_tactic_has_run_before_the_first_request(settings):
+    tune_as_the_engine(settings, LARGEST)
     restart()
 
     def engines_tuning():
@@ -149,15 +149,18 @@ def test_each_restored_tactic_has_run_before_the_first_request(best):
             tactic_at(LARGEST)
         assert not SmallRunner.compiled, "the engine's own tuning launches nothing"
 
-    assert OnFlashInfer(300).serve(best, engines_tuning=engines_tuning).ran == [*BUCKETS[:-1], 300]
+    assert OnFlashInfer(300).serve(settings, engines_tuning=engines_tuning).ran == [
+        *BUCKETS[:-1],
+        300,
+    ]
     assert SmallRunner.compiled == {tactic_at(tokens) for tokens in range(1, 301)} == {1, 2}
     assert device.take_broken_rules() == []
 
 
-def test_every_rank_runs_the_restored_tactics_even_one_without_a_cache(best, tmp_path):
-    tune_as_the_engine(best, LARGEST)
+def test_every_rank_runs_the_restored_tactics_even_one_without_a_cache(settings, tmp_path):
+    tune_as_the_engine(settings, LARGEST)
     hosts, layers = (
-        [best, replace(best, cache=tmp_path / "other")],
+        [settings, replace(settings, cache=tmp_path / "other")],
         [OnFlashInfer(), OnFlashInfer()],
     )
     stores = {"tactics": HashStore(), "": HashStore()}
@@ -171,84 +174,90 @@ def test_every_rank_runs_the_restored_tactics_even_one_without_a_cache(best, tmp
     assert [layer.ran for layer in layers] == [BUCKETS, BUCKETS]
 
 
-def test_nothing_is_run_on_another_backend_or_without_restored_tactics(best):
-    tune_as_the_engine(best)
+def test_nothing_is_run_on_another_backend_or_without_restored_tactics(settings):
+    tune_as_the_engine(settings)
     restart()
     other = OnFlashInfer()
     other.kernel_source = "vllm_deep_gemm_experts"
-    assert other.serve(best).ran == []
-    assert OnFlashInfer().serve(replace(best, backend=BackendPolicy.KEEP)).ran == []
+    assert other.serve(settings).ran == [] and tactic_at(3) == UNTUNED
+    assert (
+        OnFlashInfer().serve(replace(settings, cache=settings.cache.with_name("empty"))).ran == []
+    )
 
 
-def test_layers_that_cannot_run_alone_are_left_to_the_engines_own_tuning(best, caplog):
-    tune_as_the_engine(best)
+def test_layers_that_cannot_run_alone_are_left_to_the_engines_own_tuning(settings, caplog):
+    tune_as_the_engine(settings)
     layer = OnFlashInfer()
     layer.runs_alone = False
-    assert restore(best, groups=[layer]) is None and tactic_at(3) == UNTUNED
-    assert layer.serve(best).ran == [] and "cannot be run before the first request" in caplog.text
+    assert restore(settings, groups=[layer]) is None and tactic_at(3) == UNTUNED
+    assert (
+        layer.serve(settings).ran == [] and "cannot be run before the first request" in caplog.text
+    )
 
 
 def test_a_restored_tactic_that_does_not_compile_reaches_no_request_and_no_later_start(
-    best, caplog
+    settings, caplog
 ):
-    tune_as_the_engine(best, LARGEST)
+    tune_as_the_engine(settings, LARGEST)
     restart()
     SmallRunner.broken = {2}
-    OnFlashInfer().serve(best)
+    OnFlashInfer().serve(settings)
     assert tactic_at(300) == UNTUNED in SmallRunner.compiled and "ninja failed" in caplog.text
-    assert restore(best) is None and tactic_at(3) == UNTUNED
+    assert restore(settings) is None and tactic_at(3) == UNTUNED
 
 
-def test_the_tactics_stay_if_the_layer_does_not_run_without_them_either(best, caplog):
-    tune_as_the_engine(best, LARGEST)
+def test_the_tactics_stay_if_the_layer_does_not_run_without_them_either(settings, caplog):
+    tune_as_the_engine(settings, LARGEST)
     restart()
     SmallRunner.broken = {UNTUNED, 1, 2}
-    OnFlashInfer().serve(best)
+    OnFlashInfer().serve(settings)
     assert tactic_at(300) == 2 and "a request may have to compile" in caplog.text
-    assert restore(best) is None, "the next start leaves them to the engine"
+    assert restore(settings) is None, "the next start leaves them to the engine"
 
 
-def test_keep_restores_nothing(best):
-    tune_as_the_engine(best)
-    assert restore(replace(best, backend=BackendPolicy.KEEP)) is None
+def test_mode_observe_restores_nothing(settings):
+    tune_as_the_engine(settings)
+    assert restore(replace(settings, mode=Mode.OBSERVE)) is None
     assert tactic_at(3) == UNTUNED
 
 
-def test_only_the_tactics_of_moe_ops_are_restored(best):
+def test_only_the_tactics_of_moe_ops_are_restored(settings):
     with autotune(True):
         tactic_at(4), tactic_at(4, "test::gemm")
-    assert len(record(best)) == 6
-    restore(best)
+    assert len(record(settings)) == 6
+    restore(settings)
     assert (tactic_at(4), tactic_at(4, "test::gemm")) == (1, UNTUNED)
 
 
-def test_tactics_of_other_library_versions_are_not_restored(best, tmp_path, caplog):
-    tune_as_the_engine(best)
-    stored = read_cache(best.cache).read(TunedTactic)
+def test_tactics_of_other_library_versions_are_not_restored(settings, tmp_path, caplog):
+    tune_as_the_engine(settings)
+    stored = read_cache(settings.cache).read(TunedTactic)
     older = json.dumps(json.loads(stored[0].libraries) | {"flashinfer_version": "0.0.1"})
-    other = replace(best, cache=tmp_path / "other")
+    other = replace(settings, cache=tmp_path / "other")
     update_cache(other.cache, Cache(replace(tactic, libraries=older) for tactic in stored))
     assert restore(other) is None and tactic_at(3) == UNTUNED
     assert caplog.text.count("tuned with other library versions") == 1
 
 
-def test_after_a_start_has_failed_with_them_the_tactics_are_left_out(best, caplog):
-    tune_as_the_engine(best)
-    die_during(restore(best).probation)
-    assert restore(best) is None and tactic_at(3) == UNTUNED
+def test_after_a_start_has_failed_with_them_the_tactics_are_left_out(settings, caplog):
+    tune_as_the_engine(settings)
+    die_during(restore(settings).probation)
+    assert restore(settings) is None and tactic_at(3) == UNTUNED
     assert "an earlier start with them did not finish" in caplog.text
 
 
-def test_one_models_failed_start_leaves_another_models_tactics_alone(best):
-    tune_as_the_engine(best)
-    die_during(restore(best).probation)
+def test_one_models_failed_start_leaves_another_models_tactics_alone(settings):
+    tune_as_the_engine(settings)
+    die_during(restore(settings).probation)
     other = OnFlashInfer()
     other.shape = replace(other.shape, num_experts=128)
-    assert restore(best, groups=[other]) and tactic_at(3) == 1
+    assert restore(settings, groups=[other]) and tactic_at(3) == 1
 
 
-def test_tune_adds_the_counts_that_the_engine_left_out_and_export_gives_them_all(best, tmp_path):
-    tune_as_the_engine(best)
+def test_tune_adds_the_counts_that_the_engine_left_out_and_export_gives_them_all(
+    settings, tmp_path
+):
+    tune_as_the_engine(settings)
     restart()
     tuned_at = []
 
@@ -262,13 +271,13 @@ def test_tune_adds_the_counts_that_the_engine_left_out_and_export_gives_them_all
         local_expert_ids=range(8), skips_padding=False, stock=lambda tokens: None, run=run,
         select=lambda hidden, logits: (logits, logits), kernel_source="flashinfer", runs_alone=True,
     )  # fmt: skip
-    writer = CacheWriter(best.cache)
-    assert tune_tactics(group, best, writer, (), unwatched) == 0 and writer.flush(60)
+    writer = CacheWriter(settings.cache)
+    assert tune_tactics(group, settings, writer, (), unwatched) == 0 and writer.flush(60)
     assert tuned_at == [512, 256, 128]
-    restore(best)
+    restore(settings)
     assert tactic_at(300) == 2
 
-    moe_autotune.export(tmp_path / "tactics.json", format="flashinfer", cache=best.cache)
+    moe_autotune.export(tmp_path / "tactics.json", format="flashinfer", cache=settings.cache)
     restart()
     assert AutoTuner.get().load_configs(str(tmp_path / "tactics.json"))
     assert [tactic_at(tokens) for tokens in (3, 50, 300)] == [1, 2, 2]

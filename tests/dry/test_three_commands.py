@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -13,6 +15,9 @@ import yaml
 import start as benchmark
 from moe_autotune.commands.serving import serving
 from moe_autotune.offline.plugin import Launch
+from moe_autotune.records import BackendCurve, StepCount, Traffic
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import read_cache, update_cache
 from tests import ENGINE_NAME, ROOT
 from tests.dry.stand_ins import SLOW_FAMILY
 from tests.dry.starts import MODEL, ONLY_NCCL, quantized
@@ -23,7 +28,7 @@ DRY = [sys.executable, "-m", "tests.dry"]
 SERVER = {
     "vllm": "vllm serve {} --max-num-batched-tokens 2 --max-model-len 64 --max-num-seqs 2",
     "sglang": "python -m sglang.launch_server --model-path {} --chunked-prefill-size 2"
-    " --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 2 --enable-metrics"
+    " --max-running-requests 2 --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 2 --enable-metrics"
     # On an A100, SGLang would build FlashInfer's attention, which the installed nvcc cannot.
     " --attention-backend triton",
 }[ENGINE_NAME] + " --load-format dummy --skip-tokenizer-init"
@@ -39,38 +44,64 @@ def to_its_end(command, variables):
     return ended.stdout
 
 
-def tune_and_serve(folder, model, variables):
-    """Returns the backends that raced, the server's lines of ours, and its metrics."""
-    variables = os.environ | benchmark.compile_caches_in(folder) | variables
-    words = shlex.split(SERVER.format(model))
+def on_an_a100(folder, **variables):
+    compile_caches = benchmark.compile_caches_in(
+        Path(os.environ.get("TEST_COMPILE_CACHES", folder))
+    )
+    return os.environ | compile_caches | {"DRY_GPU": "a100"} | variables
+
+
+def tune(folder, model, variables):
     ours = ["--cache", folder / "cache", "--workload", "chat", "--budget", "150", "--json"]
-    tune = [*DRY, "moe-autotune", "tune", *ours, "--", *words]
-    found = json.loads(to_its_end(tune, variables))
-    launch = Launch([*DRY, "env", *shlex.split(found["command"])], variables)
+    words = shlex.split(SERVER.format(model))
+    return json.loads(to_its_end([*DRY, "moe-autotune", "tune", *ours, "--", *words], variables))
+
+
+def serve(folder, line, variables):
+    """Returns the server's lines of ours, and its metrics."""
+    launch = Launch([*DRY, "env", *shlex.split(line)], variables)
     with serving(launch, folder / "server.log", print) as server:
-        log = "\n".join(server.plugin_log)
-        assert "cached [" in log and " 0 timings " in log and "not installed" not in log
-        assert " and 0 of " not in log, "it serves winners"
         for _ in range(60):
             if metrics := "\n".join(server.metrics()):
                 break
             time.sleep(1)
-    return [row["backend"] for row in found["layers"][0]["backends"]], log, metrics
+    return "\n".join(server.plugin_log), metrics
 
 
-def test_the_printed_line_serves_the_winners_and_races_nothing(tmp_path):
-    backends, _, metrics = tune_and_serve(tmp_path, MODEL, {"DRY_GPU": "a100"})
-    assert backends[0] == "auto" and 'chosen_by="engine"' in metrics
+def assert_races_nothing(log):
+    assert "cached [" in log and set(re.findall(r"(\d+) timings", log)) == {"0"}
+    assert "not installed" not in log and "faster backend" not in log
 
 
-@pytest.mark.only("vllm")
-def test_the_printed_line_serves_the_winner_of_a_backend_race(tmp_path):
-    model = quantized(tmp_path, int4_experts(128))
-    backends, log, metrics = tune_and_serve(
-        tmp_path, model, {"DRY_GPU": "a100", SLOW_FAMILY: "marlin"}
-    )
-    assert "triton" in backends and "taking the backend triton" in log
-    assert 'chosen_by="plugin"' in metrics
+def test_the_printed_line_serves_our_kernels_in_front_of_the_default_as_they_raced(tmp_path):
+    found = tune(tmp_path, MODEL, variables := on_an_a100(tmp_path))
+    log, metrics = serve(tmp_path, found["command"], variables)
+    assert_races_nothing(log)
+    assert found["flags"] == [] and 'chosen_by="engine"' in metrics
+    assert re.search(r"our kernels\]: .* and [1-9]\d* of", log), "it serves winners"
+    # Each of Triton's two GEMMs is made to take at least 0.05 ms, and both of ours far less.
+    assert found["layers"][0]["backends"][0]["latency_ms"]["1"] < 0.1
+
+
+def test_the_printed_line_names_the_winner_and_its_pin_holds_after_other_traffic(tmp_path):
+    """On an A100, both engines' default for int4 is Marlin, and they also accept Triton."""
+    variables = on_an_a100(tmp_path, **{SLOW_FAMILY: "marlin"})
+    found = tune(tmp_path, quantized(tmp_path, int4_experts(128)), variables)
+    assert found["flags"][1] == "triton" and found["command"].endswith(" ".join(found["flags"]))
+    curves = {curve.backend: curve for curve in read_cache(tmp_path / "cache").read(BackendCurve)}
+    for curve in (curves["auto"], curves["triton"]):
+        assert curve.memory_tokens == (1, 2) and 0 < curve.memory_kib[0] <= curve.memory_kib[1]
+    log, metrics = serve(tmp_path, found["command"], variables)
+    assert_races_nothing(log)
+    on_triton = f'backend="{curves["triton"].kernel}"'
+    assert on_triton in metrics and 'chosen_by="operator"' in metrics
+    (digest,) = re.findall(r'digest="(\w+)"', metrics)
+
+    steps, now = (StepCount(2, 2, 10**6), StepCount(4096, 4096, 10**6)), time.time()
+    shapes = {curve.backend_shape for curve in (curves["auto"], curves["triton"])}
+    update_cache(tmp_path / "cache", Cache(Traffic(s, "chat", "w", 1, steps, now) for s in shapes))
+    log, metrics = serve(tmp_path, f"MOE_AUTOTUNE_PIN={digest} {found['command']}", variables)
+    assert "pinned [" in log and f'digest="{digest}"' in metrics and on_triton in metrics
 
 
 @pytest.mark.only("vllm")

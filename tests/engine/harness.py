@@ -41,11 +41,6 @@ class Start:
         return [line for line in lines if line]
 
     @property
-    def log_of_tuning(self):
-        """Without the line on the backend, which comes before the weights are loaded."""
-        return [line for line in self.log if "To find the fastest, run: moe-autotune" not in line]
-
-    @property
     def decisions(self):
         return {d.tokens: d for d in self.cache.read(Decision)}
 

@@ -1,6 +1,5 @@
-"""The servers and the models whose backend is never chosen for them."""
+"""The servers and the models for which no other backend is advised."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -14,47 +13,50 @@ VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 
 @SGLANG_ONLY
 @forked
-def test_sglangs_backend_is_not_chosen_under_these_options():
-    from moe_autotune_sglang import resolution, symbols
+def test_no_other_backend_is_advised_under_these_options_of_sglang():
+    from moe_autotune_sglang import deployment, symbols
 
     for options, reason in (
         ({}, ""),
         ({"load_format": "safetensors"}, ""),
-        ({"model_path": "s3://bucket/model"}, ""),
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_memory_saver": True}, "new weights"),
+        ({"custom_weight_loader": ["a.loader"]}, "new weights"),
         ({"flashinfer_mxfp4_moe_precision": "fp8"}, "arithmetic"),
         ({"enable_eplb": True}, "EPLB"),
         ({"attn_dp_size": 2}, "data-parallel"),
         ({"moe_a2a_backend": "deepep"}, "exchange"),
         ({"weight_cache_mode": "client"}, "weight cache"),
-        ({"enable_deterministic_inference": True}, "deterministic"),
         *(
             ({"load_format": name}, f"the load format {name}")
             for name in ("presharded", "sharded_state", "remote_instance", "tomorrows")
         ),
-        ({"model_path": "redis://127.0.0.1/model"}, "the load format remote"),
+        ({"model_path": "redis://127.0.0.1/model"}, "selects a loader"),
         ({"remote_instance_weight_loader_start_seed_via_transfer_engine": True}, "peers"),
         ({"modelexpress_config": "{}"}, "peers"),
-        ({"checkpoint_engine_wait_weights_before_ready": True}, "after the warmup"),
+        ({"checkpoint_engine_wait_weights_before_ready": True}, "new weights"),
     ):
         arguments = symbols.ServerArgs(**{"model_path": "a model"} | options)
-        why = resolution.why_fixed(symbols.resolving_view(arguments))
+        why = deployment.deployment_of(lambda n, a=arguments: getattr(a, n, None), 0).why_fixed
         assert reason in why and bool(why) == bool(reason), options
 
 
 @VLLM_ONLY
 @forked
-def test_vllms_backend_is_not_chosen_under_these_options():
-    from vllm.config import KernelConfig, LoadConfig, VllmConfig
+def test_no_other_backend_is_advised_under_these_options_of_vllm():
+    from moe_autotune_vllm.deployment import deployment_of
+    from moe_autotune_vllm.worker import option_of
+
+    def why_fixed(config):
+        return deployment_of(lambda name: option_of(config, name), {}).why_fixed
+
+    from vllm.config import KernelConfig, LoadConfig, VllmConfig, WeightTransferConfig
     from vllm.config.model_share import ModelShareConfig
     from vllm.config.quantization import QuantizationConfigArgs
-
-    from moe_autotune_vllm.swapping import why_fixed
 
     for options, reason in (
         ({}, ""),
         ({"load_config": LoadConfig(load_format="SafeTensors")}, ""),
-        ({"kernel_config": KernelConfig(moe_backend="marlin")}, "--moe-backend names marlin"),
+        ({"weight_transfer_config": WeightTransferConfig()}, "new weights"),
         *(
             ({"load_config": LoadConfig(load_format=name)}, f"the load format {name}")
             for name in ("ipc_cache", "sharded_state", "tensorizer", "tomorrows")
@@ -69,6 +71,7 @@ def test_vllms_backend_is_not_chosen_under_these_options():
     for name, value, reason in (
         ("data_parallel_size", 2, "data-parallel"),
         ("enable_eplb", True, "EPLB"),
+        ("worker_extension_cls", "rl.Extension", "new weights"),
     ):
         config = VllmConfig()
         assert hasattr(config.parallel_config, name)
@@ -78,8 +81,6 @@ def test_vllms_backend_is_not_chosen_under_these_options():
     overrides = QuantizationConfigArgs(moe={"activation": "mxfp8"})
     config.model_config = SimpleNamespace(quantization_config=overrides)
     assert "quantization config" in why_fixed(config)
-    os.environ["VLLM_HUMMING_USE_F16_ACCUM"] = "1"
-    assert "VLLM_HUMMING" in why_fixed(VllmConfig())
 
 
 @VLLM_ONLY

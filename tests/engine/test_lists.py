@@ -15,16 +15,15 @@ VLLM_ONLY, SGLANG_ONLY = pytest.mark.only("vllm"), pytest.mark.only("sglang")
 @forked
 def test_every_hook_point_is_there():
     symbols = importlib.import_module(f"moe_autotune_{NAME}.symbols")
-    names = symbols.SERVER | symbols.MARLIN | symbols.FILES | symbols.CHOICE | symbols.OFFLINE
-    symbols.verify(names)
+    names = symbols.SERVER | symbols.MARLIN | symbols.FILES | symbols.OFFLINE
+    symbols.verify(names | (symbols.CHOICE if NAME == "vllm" else {}))
 
 
 @VLLM_ONLY
 @forked
 def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
-    from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
-
     from moe_autotune_vllm.swapping import PLAIN_LOADERS
+    from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
 
     known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
     assert {loaders[name].__name__ for name in PLAIN_LOADERS} == known
@@ -33,12 +32,12 @@ def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
 @SGLANG_ONLY
 @forked
 def test_sglangs_plain_load_formats_have_loaders_that_read_a_checkpoint():
+    from moe_autotune_sglang.resolution import PLAIN_LOADERS
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader.loader import get_model_loader
 
-    from moe_autotune_sglang.resolution import PLAIN_LOADERS
-
-    loaders = {type(get_model_loader(LoadConfig(load_format=name))) for name in PLAIN_LOADERS}
+    formats = {*PLAIN_LOADERS} - {"hf"}  # SGLang refuses that one.
+    loaders = {type(get_model_loader(LoadConfig(load_format=name))) for name in formats}
     known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
     assert {loader.__name__ for loader in loaders} == known
 

@@ -77,17 +77,14 @@ def test_plan_and_tune_find_the_shape_that_the_server_builds(models, tmp_path, c
     assert {each.shape for each in read_cache(tmp_path / "cache.msgpack").read(ModelName)} == {
         built
     }
-    assert json.loads(out)["command"].endswith(f"MOE_AUTOTUNE_BACKEND=best {shlex.join(words)}")
+    assert json.loads(out)["command"].endswith(f"cache.msgpack {shlex.join(words)}")
     # Only an engine's own layer can tell whether shared experts are fused.
     planned = moe_autotune.plan(words, cache=tmp_path / "none").shape
     assert planned == replace(built, fused_shared=0)
 
 
 def test_doctor_takes_a_command_and_under_strict_asks_for_a_race(mixtral, tmp_path):
-    words = LAUNCH.format(model=mixtral).replace("triton", "auto" if NAME == "sglang" else "triton")
-    check = "doctor", "--strict", "--", *words.split()
-    assert command(tmp_path, *check, variables=ON)[0] == 0
-    best = ON | {"MOE_AUTOTUNE_BACKEND": "best"}
-    assert "no backend race fits" in command(tmp_path, "doctor", "--strict", variables=best)[0]
+    check = "doctor", "--strict", "--", *LAUNCH.format(model=mixtral).split()
+    assert "triton has no backend race for" in command(tmp_path, *check, variables=ON)[0]
     code, _, log = command(tmp_path, *check, "--no-such-flag")
     assert "refuses the server's flags" in code and "--no-such-flag" in log

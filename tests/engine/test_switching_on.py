@@ -112,14 +112,14 @@ def test_any_other_problem_is_logged_once_and_serves_stock(
     mixtral, tmp_path, without_plugin, variables, before, cause
 ):
     started = start(mixtral, tmp_path, variables, before=before, **SMALL)
-    (line,) = started.log_of_tuning
+    (line,) = started.log
     assert line.startswith("not tuned") and cause in line
     assert started.launched() == without_plugin.launched() != {}
 
 
 def test_another_backend_is_left_alone_but_counted_and_measured(mixtral, tmp_path, without_plugin):
     started = start(mixtral, tmp_path, before=driver.use_another_backend, linger_s=SAVED_S, **SMALL)
-    (line,) = started.log_of_tuning
+    (line,) = started.log
     assert line.startswith("not tuned") and f"`{driver.TRITON_FLAG}` selects" in line
     assert started.launched() == started.launched(serving=False) == without_plugin.launched()
     assert started.decisions == {}
@@ -140,7 +140,7 @@ def test_these_modes_stay_on_stock_even_with_a_full_cache(
 ):
     winners = {d.winner.up for d in start(mixtral, tmp_path, **SMALL).decisions.values()}
     started = start(mixtral, tmp_path, ON | variables, **options, **SMALL)
-    (line,) = started.log_of_tuning
+    (line,) = started.log
     assert line.startswith("not tuned") and cause in line
     assert winners and started.launched()
     assert not any(winners & configs for configs in started.launched().values())

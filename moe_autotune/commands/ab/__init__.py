@@ -39,20 +39,22 @@ def compare_starts(
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="moe-autotune-"))
         frozen = FrozenCache(settings.cache, Path(scratch))
-        served = sides.what_b_serves(server, settings, frozen.path)
-        asked = {"the load": load, "--starts": starts, "what B serves": (settings, served)}
+        added, served = sides.what_b_serves(server, settings, frozen.path)
+        if added:
+            echo(f"B adds {' '.join(added)}, as the line that `tune` prints does")
+        asked = {"the load": load, "--starts": starts, "what B serves": (settings, added, served)}
         files = stack.enter_context(folder.opened(out, subject_of(server, asked)))
 
         def run(side: str, earlier: Sequence[Run]) -> Run:
             log_file = files.log_file(len(earlier) + 1, side)
             published = Path(tempfile.mkdtemp(dir=scratch))
-            launch = _launch(server, side, settings, frozen, published)
+            launch = _launch(server, side, settings, frozen, published, added)
             with serving(launch, log_file, lambda line: None, server.flags.api_key, echo) as client:
                 if side == "A":
                     made = _load_started(client, log_file, side, load, earlier, echo)
                     sides.verify_a(client, published, log_file)
                     return made
-                serves = sides.verify_b(published, log_file)
+                serves = sides.verify_b(published, log_file, has_other_backend=bool(added))
                 if any(each.side == side and each.tables != serves.tables for each in earlier):
                     raise AutotuneError(f"B serves other configs than before; see {log_file}")
                 made = _load_started(client, log_file, side, load, earlier, echo)
@@ -97,7 +99,12 @@ def _compare(
 
 
 def _launch(
-    server: ServerCommand, side: str, settings: Settings, frozen: FrozenCache, published: Path
+    server: ServerCommand,
+    side: str,
+    settings: Settings,
+    frozen: FrozenCache,
+    published: Path,
+    added: Sequence[str],
 ) -> Launch:
     variables = {**os.environ, **server.variables, metrics.FOLDER: str(published)}
     if side == "A":
@@ -108,7 +115,7 @@ def _launch(
     ours = {"cache": str(cache), "mode": Mode.USE.value}
     ours = {name: value for name, value in ours.items() if name in server.flags.settings}
     flags = plugin_of(server.engine).overriding_flags(Flags(server.arguments), ours) if ours else []
-    return Launch([*server.words, *flags], variables | {f"{SWITCH}_MODE": Mode.USE.value})
+    return Launch([*server.words, *added, *flags], variables | {f"{SWITCH}_MODE": Mode.USE.value})
 
 
 def _load_started(

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moe_autotune.backends.forecast import backend_races, choice_for
+from moe_autotune.backends.advice import advice_for
+from moe_autotune.backends.forecast import backend_races, installed_libraries
 from moe_autotune.commands.ab.load import concurrencies_in
 from moe_autotune.commands.plan import alike_in
 from moe_autotune.commands.plan.for_server import model_of
@@ -73,8 +74,10 @@ def concurrencies_of(server: ServerCommand, settings: Settings) -> list[int]:
     return next(filter(None, found), [])
 
 
-def what_b_serves(server: ServerCommand, settings: Settings, copy: Path) -> list[str]:
-    """Returns the backends, winners and tactics in which B may differ, or raises if there are none.
+def what_b_serves(
+    server: ServerCommand, settings: Settings, copy: Path
+) -> tuple[list[str], list[str]]:
+    """Returns the flags that `tune` adds for a backend, and B's winners. Raises without either.
 
     `copy` is B's copy of the cache. The GPU is not known here, so `verify_b` has the last word.
     """
@@ -91,25 +94,24 @@ def what_b_serves(server: ServerCommand, settings: Settings, copy: Path) -> list
 
     scopes = list(filter(fits, cache.scopes(Decision)))
     races = [race for race in backend_races(cache) if fits((race[0].environment, race[0].shape))]
-    chosen = [choice_for(start, race).chosen.curve.backend for race in races]
-    served = [name for name in chosen if name != DEFAULT_BACKEND == flags.backend]
-    if races and not served and flags.backend == DEFAULT_BACKEND:
-        # The other winners are those of rivals that have lost.
-        defaults = [(race[0].environment, race[0].shape) for race in races]
-        scopes = [
-            *defaults,
-            *(s for s in scopes if s[0].is_ours and (s[0].beneath, s[1]) in defaults),
-        ]
+    race = next((each for each in races if each[0].libraries == installed_libraries()), None)
+    added, served = list[str](), list[str]()
+    if race and flags.backend == DEFAULT_BACKEND:
+        if advice := advice_for(start, race, flags.deployment):
+            added = advice.flags
+        else:
+            # The other winners are those of rivals that have lost.
+            scopes = [scope for scope in scopes if scope[0].beneath == race[0].environment]
     for each in (start.served(*scope) for scope in scopes):
         winners = [d.winner for d in each.decisions.values() if not d.stock_won]
         served += map(short_id, [*winners, *(pinned.winner for pinned in each.pinned)])
     served += ["tactics" for scope in cache.scopes(TunedTactic) if fits(scope)]
-    if not served:
+    if not (added or served):
         raise AutotuneError(
             f"{_SAME}, as {settings.cache} has no winner for this server",
             fix=f"unless stock has won everywhere, run: {tune_line(server, settings)}",
         )
-    return sorted(served)
+    return added, sorted(served)
 
 
 def verify_a(client: Client, published: Path, log_file: Path) -> None:
@@ -122,7 +124,7 @@ def verify_a(client: Client, published: Path, log_file: Path) -> None:
         )
 
 
-def verify_b(published: Path, log_file: Path) -> Serves:
+def verify_b(published: Path, log_file: Path, *, has_other_backend: bool) -> Serves:
     """Raises unless the started B serves what was tuned."""
     deadline = Deadline.after(_METRICS_WAIT_S)
     while not (samples := metrics.published(published)) and not deadline.passed:
@@ -138,7 +140,7 @@ def verify_b(published: Path, log_file: Path) -> Serves:
         raise AutotuneError(f"B does not serve what was tuned, as {causes[0]}; see {log_file}")
     # One layer group may be on stock, as the backend's is if only our own kernels have won.
     has_ours = above_zero & {"buckets_tuned", "restored_tactics"}
-    if not (has_ours or "plugin" in _labels(layers, "chosen_by")):
+    if not (has_ours or has_other_backend):
         raise AutotuneError(f"B serves exactly what A does; {log_file} says why")
     tables = sorted(labels["digest"] for name, labels, _ in samples if name == "table_info")
     return Serves(not any(re.match(_NO_GPU, each["device"]) for each in layers), tables)

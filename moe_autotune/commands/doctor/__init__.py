@@ -24,7 +24,7 @@ from moe_autotune.offline import installed
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.offline.server_command import ServerCommand
-from moe_autotune.records import DEFAULT_BACKEND, UNTUNED, LayerShape, Measurement
+from moe_autotune.records import UNTUNED, Measurement
 from moe_autotune.settings import (
     SWITCH,
     Mode,
@@ -38,6 +38,8 @@ from moe_autotune.store.file import read_cache
 
 if TYPE_CHECKING:
     import torch
+
+    from moe_autotune.engine.group import LayerGroup
 
 _PLUGIN = "moe_autotune"
 
@@ -93,31 +95,30 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
     installed.prepare(engine, device)
     findings += (hooks := list(_hooks(engine)))
     scopes: list[Scope] = []
-    shapes: list[LayerShape] = []
-    is_fixed = target.moe_backend != DEFAULT_BACKEND
+    groups: list[LayerGroup] = []
     has_own = settings is None or settings.has_own_kernels
     if not target.model:
         findings.append(_usual_backend(engine, path))
     elif Diagnosis(hooks).ok:
         try:
-            about_layers, scopes, shapes, is_fixed = _layers(engine, device, target, has_own)
+            about_layers, scopes, groups = _layers(engine, device, target, has_own)
             findings += about_layers
         except AutotuneError as error:
             findings.append(_failure("model", error))
     is_sound = Diagnosis([*hooks, *(f for f in findings if f.topic == "cache")]).ok
-    if not (path and settings and is_sound and (settings.takes_best or settings.mode is Mode.USE)):
+    if not (path and settings and is_sound):
         return Diagnosis(findings)
     # A damaged cache has had its finding.
     with contextlib.suppress(CacheError):
         start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path), target.flags)
         here = _versions(engine, device)
-        if settings.takes_best and not is_fixed:
-            finding, chosen = race_finding(start, here, shapes)
-            if finding.status == "ok" and shapes:
+        server = dataclasses.replace(target.deployment, backend=target.moe_backend)
+        shape, kernel = (groups[0].shape, groups[0].kernel_source) if groups else (None, "")
+        # A race takes a model with one kind of MoE layer.
+        if len(groups) <= 1 and (finding := race_finding(start, here, server, shape, kernel)):
+            if groups and (finding.status == "ok" or finding.is_harmless):
                 # The race has the last word on the backend, even on one that we do not tune.
                 findings = [each for each in findings if each.topic != "backend"]
-            if chosen:
-                scopes = []  # These are the default's, which such a server does not run.
             findings.append(finding)
         if settings.mode is Mode.USE:
             findings.append(winners_finding(start, here, scopes))
@@ -244,20 +245,15 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
 
 def _layers(
     engine: EngineDescription, device: "torch.device", target: Target, has_own: bool
-) -> tuple[list[Finding], list[Scope], list[LayerShape], bool]:
-    """Also returns the tunable groups, all shapes, and whether the backend is never chosen."""
+) -> tuple[list[Finding], list[Scope], list["LayerGroup"]]:
+    """Also returns the scopes that would be raced, and the backends' groups."""
     from moe_autotune.engine.own_group import with_own_groups
     from moe_autotune.measure.device import without_gradients
 
     model = read_model(target.model)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):
         text = f"{engine.name} chooses it by the GPU, and there is none"
-        return (
-            [Finding("backend", "note", text, "`plan --device` tells it without one")],
-            [],
-            [],
-            False,
-        )
+        return [Finding("backend", "note", text, "`plan --device` tells it without one")], [], []
     with installed.building(engine, model, target, device, max_tokens=1) as built:
         groups = built.groups
         with without_gradients(inference_mode=built.inference_mode):
@@ -281,4 +277,4 @@ def _layers(
         Finding("kernels", "note", g.declined, is_harmless=True) for g in raced if g.declined
     ]
     scopes = [(group.environment, group.shape) for group in raced if not group.why_untuned]
-    return findings, scopes, [group.shape for group in groups], bool(built.why_fixed)
+    return findings, scopes, groups

@@ -6,14 +6,22 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_autotune.backends.checkpoint import installed_libraries
-from moe_autotune.backends.forecast import backend_races, choice_for
+from moe_autotune.backends.advice import advice_for, standing_of
+from moe_autotune.backends.forecast import backend_races, choice_for, installed_libraries, shapes_of
 from moe_autotune.commands.doctor.finding import Finding
 from moe_autotune.commands.show import set_aside_lines
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.server_command import cache_options
-from moe_autotune.records import BackendCurve, Decision, Environment, LayerShape, Table
+from moe_autotune.records import (
+    DEFAULT_BACKEND,
+    BackendCurve,
+    Decision,
+    Environment,
+    LayerShape,
+    Table,
+)
+from moe_autotune.server import Deployment
 from moe_autotune.settings import SWITCH, Mode, Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.file import read_cache, verify_usable
@@ -55,7 +63,7 @@ def cache_finding(path: Path, settings: Settings | None) -> Finding:
         return Finding("cache", "note", describe(error), "restore it, or a start sets it aside")
     decisions = len(known)
     start = NextStart(cache, dataclasses.replace(settings or Settings(path), cache=path))
-    if mode is Mode.USE and not (start.settings.pin or _usable(start) or _backend_curves(start)):
+    if mode is Mode.USE and not (start.settings.pin or _usable(start) or cache.read(BackendCurve)):
         why = (
             "holds only winners that are banned, rejected or invalid"
             if known
@@ -84,24 +92,34 @@ def set_aside_findings(path: Path) -> list[Finding]:
 
 
 def race_finding(
-    start: NextStart, here: Versions, shapes: Sequence[LayerShape]
-) -> tuple[Finding, bool]:
-    """Check that `best` has a race to go by. Also returns whether it replaces the default."""
-    races = [race for race in backend_races(start.cache) if not shapes or race[0].shape in shapes]
+    start: NextStart, here: Versions, server: Deployment, shape: LayerShape | None, kernel: str
+) -> Finding | None:
+    """Check the server's backend against its race. The engine's own choice needs none.
+
+    `shape` and `kernel` are those of the model's layers, if it was built.
+    """
+    is_named = server.backend != DEFAULT_BACKEND
+    if server.why_fixed or not (is_named or shape):
+        return None
+    races = [race for race in backend_races(start.cache) if shape in (None, *shapes_of(race))]
+    tune = shlex.join(["moe-autotune", "tune", *cache_options(start.settings)])
+    fix = f"run `{tune} -- COMMAND` here, without the backend's flag"
     for race in races:
         if here.fit(race[0].environment) and race[0].libraries == installed_libraries():
-            choice = choice_for(start, race)
-            if aside := choice.set_aside:
-                return Finding(
-                    "race", "note", aside.objection, "race again to give it a try"
-                ), False
-            text = f"the race for [{race[0].shape}] chooses {choice.chosen.curve.backend}"
-            return Finding("race", "ok", text), bool(shapes) and not choice.keeps_default
+            own = standing_of(choice_for(start, race, deployment=server), server.backend, kernel)
+            if advice := advice_for(start, race, server, kernel):
+                text = "the cache knows a faster backend"
+                return Finding("race", "note", text, str(advice), is_harmless=True)
+            if own and own.curve.problem:
+                text = f"{server.backend} has raced, but {own.curve.problem}"
+                return Finding("race", "note", text, fix)
+            if own:
+                return Finding("race", "ok", f"{server.backend} has raced for [{race[0].shape}]")
+            break
     others = _versions_of([(race[0].environment, race[0].shape) for race in races])
-    text = f"{SWITCH}_BACKEND is best, but no backend race fits {here} and its kernel libraries"
-    text += f"; the cache has one for {others}" if others else ""
-    tune = shlex.join(["moe-autotune", "tune", *cache_options(start.settings)])
-    return Finding("race", "note", text, f"run `{tune} -- COMMAND` here"), False
+    text = f"{server.backend} has no backend race for {here} and its kernel libraries"
+    text += f"; the cache has a race for {others}" if others else ""
+    return Finding("race", "note", text, fix) if is_named else None
 
 
 def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) -> Finding:
@@ -120,7 +138,7 @@ def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) ->
             f"stock won every race for {here}, so stock is served",
             is_harmless=True,
         )
-    if any(here.fit(curve.environment) for curve in _backend_curves(start)):
+    if not built and any(here.fit(curve.environment) for curve in start.cache.read(BackendCurve)):
         return Finding(
             "winners",
             "note",
@@ -157,11 +175,6 @@ def _usable(start: NextStart, built: Sequence[Scope] = ()) -> dict[Scope, list[D
     """Returns the decisions that a server would follow, for each layer group that has any."""
     served = {scope: start.served(*scope) for scope in (*start.cache.scopes(Decision), *built)}
     return {scope: [*each.decisions.values()] for scope, each in served.items() if each.decisions}
-
-
-def _backend_curves(start: NextStart) -> list[BackendCurve]:
-    """Returns the backends' timings that the server would go by."""
-    return start.cache.read(BackendCurve) if start.settings.takes_best else []
 
 
 def _versions_of(scopes: Collection[Scope]) -> str:

@@ -4,10 +4,12 @@ import dataclasses
 import importlib.metadata
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from moe_autotune.backends.advice import advice_for
+from moe_autotune.backends.forecast import backend_races
 from moe_autotune.commands.plan.outlook import (
     Outlook,
     ServerOptions,
@@ -34,7 +36,7 @@ from moe_autotune.records import (
     ModelName,
     Traffic,
 )
-from moe_autotune.server import Server
+from moe_autotune.server import Deployment, Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.file import read_cache
@@ -88,6 +90,8 @@ class Plan:
     """The server's flags that were not read."""
     is_backend_named: bool = False
     next_command: str = ""
+    advice: list[str] = dataclasses.field(default_factory=list)
+    """For each backend race in the cache that knows a faster backend, the flags to pass."""
 
 
 def plan(
@@ -117,7 +121,7 @@ def plan_model(
     settings: Settings,
     options: ServerOptions,
     with_flags: Callable[[Limits], Limits] = lambda usual: usual,
-    backend: str = "",
+    deployment: Deployment | None = None,
 ) -> Plan:
     model, engine = found.name, engine_for(options)
     if engine:
@@ -125,7 +129,9 @@ def plan_model(
     shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
     outlook, limits, stock = None, None, None
     if engine:
-        shape = check_layout(engine, shape, found, options.device, backend)
+        shape = check_layout(
+            engine, shape, found, options.device, (deployment or Deployment()).backend
+        )
         if options.device:
             outlook, limits, stock = outlook_of(engine, found, shape, options)
     elif shape.num_experts % ep:
@@ -156,7 +162,21 @@ def plan_model(
         [dataclasses.replace(other, tp_size=tp, ep_size=ep) for other in found.shapes[1:]],
         outlook,
         notes,
+        advice=list(_advice(start, engine.name if engine else "", is_alike, deployment)),
     )
+
+
+def _advice(
+    start: NextStart,
+    engine: str,
+    is_alike: Callable[[LayerShape], bool],
+    deployment: Deployment | None,
+) -> Iterator[str]:
+    for race in backend_races(start.cache):
+        where, server = race[0].environment, deployment or Deployment(requests=race[0].requests)
+        fits = engine in ("", where.engine) and is_alike(race[0].shape)
+        if fits and (advice := advice_for(start, race, server)):
+            yield f"in {where.engine} {where.engine_version} on {where.device}, {advice}"
 
 
 def alike_in(cache: Cache, model: str, shape: LayerShape) -> Callable[[LayerShape], bool]:

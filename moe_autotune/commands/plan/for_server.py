@@ -40,8 +40,8 @@ def plan_server(
         return Limits(batch * flags.gathered, [size * flags.gathered for size in sizes])
 
     options = ServerOptions(engine.name, version, device or _gpu_here(server), flags.quantization)
-    named = "" if flags.backend == DEFAULT_BACKEND else flags.backend
-    made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits, named)
+    deployment = flags.deployment
+    made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits, deployment)
     tune = tune_line(server, settings)
     why = "it races the backends, tunes the winner, and prints the line to serve with"
     outlook = made.outlook
@@ -54,6 +54,8 @@ def plan_server(
         )
     if flags.backend != DEFAULT_BACKEND:
         why = f"it tunes {flags.backend}; without {engine.backend_flag} it would race the backends"
+    if deployment.why_fixed:
+        why = f"it tunes this backend, and races no other, because {deployment.why_fixed}"
     if flags.left_alone or (outlook and not outlook.next_command):
         tune, why = "", "serve the model without the plugin, which would do nothing for it"
     if outlook:

@@ -225,9 +225,7 @@ def _next_step(
         )
         return f"moe-autotune tune {arguments}", why
     return f"moe-autotune tune {arguments} --moe-backend best", (
-        "it times every backend that the engine accepts, "
-        "and a server with MOE_AUTOTUNE_BACKEND=best then "
-        "takes the fastest"
+        "it times every backend that the engine accepts, and prints the flag for the fastest"
     )
 
 

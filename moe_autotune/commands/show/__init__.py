@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from moe_autotune.backends.advice import flags_of
 from moe_autotune.backends.forecast import BackendRace, backend_races, choice_for
 from moe_autotune.policy.bans import count_latencies
 from moe_autotune.policy.traffic import Load
@@ -22,7 +23,7 @@ from moe_autotune.records import (
     TunedTactic,
 )
 from moe_autotune.store.codec import short_id
-from moe_autotune.store.deaths import BACKEND, Change, Subject
+from moe_autotune.store.deaths import TACTICS, Subject, Tactics
 
 if TYPE_CHECKING:
     from moe_autotune.offline.next_start import NextStart
@@ -80,6 +81,7 @@ def _race_as_json(start: "NextStart", race: BackendRace) -> dict[str, Any]:
         "shape": dataclasses.asdict(first.shape),
         "at": first.at,
         "chosen": choice.chosen.curve.backend,
+        "flags": flags_of(choice),
         "backends": [
             {
                 "backend": each.curve.backend,
@@ -93,10 +95,8 @@ def _race_as_json(start: "NextStart", race: BackendRace) -> dict[str, Any]:
 
 
 def subject_name(subject: Subject) -> str:
-    """Returns a candidate's id, a backend's name or "tactics". `cache retry` takes it."""
-    if isinstance(subject, Change):
-        return subject.name if subject.kind == BACKEND else subject.kind
-    return short_id(subject)
+    """Returns a candidate's id, or "tactics". `cache retry` takes it."""
+    return TACTICS if isinstance(subject, Tactics) else short_id(subject)
 
 
 def set_aside_lines(start: "NextStart") -> Iterator[str]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from moe_autotune.backends.advice import flags_of
 from moe_autotune.backends.forecast import backend_races, choice_for
-from moe_autotune.backends.rule import Standing
+from moe_autotune.backends.rule import Choice, Standing
 from moe_autotune.commands import show
 from moe_autotune.formats.sizes import Sizes
 from moe_autotune.monitor.verdict import gain_text, label_with_id
@@ -98,16 +99,16 @@ def _backend_races(start: "NextStart") -> Iterator[str]:
         for each in choice.standings:
             has_gain = each.gain is not None and not first.environment.interpreted
             gain = f"{each.gain:.2f}x" if has_gain else "n/a"
-            outcome = _outcome(each, choice.chosen)
+            outcome = _outcome(each, choice)
             yield f" {each.curve.backend:<{width}}  {gain:>6}  {each.growth_mib:>9.0f}  {outcome}"
         if first.environment.interpreted:
             yield f"All {INTERPRETER_NOTE}."
 
 
-def _outcome(standing: Standing, chosen: Standing) -> str:
-    if standing is chosen:
-        return "chosen with MOE_AUTOTUNE_BACKEND=best"
-    return f"not chosen: {standing.objection or f'{chosen.curve.backend} is faster'}"
+def _outcome(standing: Standing, choice: Choice) -> str:
+    if standing is choice.chosen:
+        return f"chosen; pass {' '.join(flags_of(choice)) or 'no flag'}"
+    return f"not chosen: {standing.objection or f'{choice.chosen.curve.backend} is faster'}"
 
 
 def _traffic(start: "NextStart") -> Iterator[str]:
