@@ -11,8 +11,8 @@ from moe_autotune.families.triton import TritonFamily
 from moe_autotune.families.triton_knobs import REQUIRED
 from moe_autotune.families.triton_ranker import Ranker
 from moe_autotune.records import LayerShape
+from moe_autotune.search.learned import advice_of
 from moe_autotune.search.prior import Example, Prior
-from moe_autotune.warmup.learned import advice_of
 from sweep import DEFAULT_DEVICE, limits_of, shape_of
 
 FIRST = 8

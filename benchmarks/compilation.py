@@ -21,7 +21,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.policy.buckets import token_range
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import HEATS, State
-from moe_autotune.warmup.examples import read_folder
+from moe_autotune.search.examples import read_folder
 from sweep import ReplayBench, Sweep, prior_of, read_sweep, search
 
 if TYPE_CHECKING:

@@ -28,7 +28,6 @@ from unittest import mock
 import fleet_cache
 from fleet_cache import DEVICES, MONTH_S, MONTHS, SHAPES, environment_of
 from moe_autotune import log
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import DAY_S, Candidate, Decision, LayerShape, Routing, Table, Traffic
 from moe_autotune.settings import Settings
 from moe_autotune.store import deaths, file, launcher
@@ -37,6 +36,7 @@ from moe_autotune.store.codec import short_id
 from moe_autotune.store.journal import Journal
 from moe_autotune.store.saver import Saver
 from moe_autotune.store.spool import Counted, Spool
+from moe_autotune.warmup.next_start import NextStart
 
 REPLICAS, LIFE_S = 200, 6 * 3600
 LOADING_S, CHECKING_S = 570, 30

@@ -17,12 +17,12 @@ from gpu_timing import FreshDraws, RunLayer, open_runner, stopwatch_of, take_tur
 from moe_autotune.backends import flashinfer
 from moe_autotune.deadline import Deadline
 from moe_autotune.devices import GPUS
-from moe_autotune.engine.defaults import Case
 from moe_autotune.engine.description import known_engines
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.formats.model_weights import Weights
 from moe_autotune.measure.runner import Runner
+from moe_autotune.offline.defaults import Case
 from moe_autotune.offline.plugin import plugin_of
 
 _GPUS = {80: "A100", 86: "A100", 89: "L40S", 90: "H100", 100: "B200", 103: "B200"}

@@ -26,9 +26,9 @@ from moe_autotune.families.triton import TritonFamily
 from moe_autotune.families.triton_features import GRID, features
 from moe_autotune.families.triton_model import Tiles
 from moe_autotune.families.triton_ranker import Gpu, Network, Ranker, covers, gpu_of, grid_configs
+from moe_autotune.search.examples import read_folder
+from moe_autotune.search.learned import RANKER
 from moe_autotune.search.prior import Example
-from moe_autotune.warmup.examples import read_folder
-from moe_autotune.warmup.learned import RANKER
 
 SOURCE = (
     "Learned from the brute-force timings of PipeWeave "

@@ -18,7 +18,7 @@ import offline
 from moe_autotune.families.base import DeviceLimits
 from moe_autotune.families.triton import NAME, TritonFamily
 from moe_autotune.records import Candidate, LayerShape
-from moe_autotune.warmup.examples import read_folder
+from moe_autotune.search.examples import read_folder
 
 TOKENS = 512
 _PLAIN = LayerShape(8, 2, 4096, 3584, "bfloat16")

@@ -13,8 +13,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a
 
 from cases import first_configs, hit_rates, read_cases
 from moe_autotune.errors import describe
-from moe_autotune.warmup.examples import read_folder
-from moe_autotune.warmup.learned import shipped_ranker
+from moe_autotune.search.examples import read_folder
+from moe_autotune.search.learned import shipped_ranker
 
 
 def main() -> None:

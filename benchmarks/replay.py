@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a bare checkout
 
 from moe_autotune.errors import describe
-from moe_autotune.warmup.examples import read_folder
+from moe_autotune.search.examples import read_folder
 from sweep import COMPILE_S, Host, ReplayBench, read_sweep, replayer
 
 

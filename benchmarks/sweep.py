@@ -15,10 +15,10 @@ from moe_autotune.families.triton import NAME, TritonFamily
 from moe_autotune.measure.routing import draws_per_timing
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import HEATS, Bench, State
+from moe_autotune.search.learned import advice_of, shipped_ranker
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.search.race import Result
 from moe_autotune.search.schedule import FULL_SEARCH, Effort, Search
-from moe_autotune.warmup.learned import advice_of, shipped_ranker
 
 DEFAULT_DEVICE = "NVIDIA H100 80GB HBM3"
 COMPILE_S = 4.0

@@ -14,13 +14,13 @@
 #   run="$run -e SGLANG_CACHE_DIR=/var/lib/moe-autotune/sglang"
 #   run="$run -e FLASHINFER_WORKSPACE_BASE=/var/lib/moe-autotune/flashinfer moe-server:1"
 #   $run moe-autotune tune -- COMMAND
-#   $run COMMAND    # Stop it once it answers.
+#   $run COMMAND    # Add any flags that `tune` has printed, and stop it once it answers.
 #   docker build -f examples/Dockerfile --target baked -t moe-server:1-baked .
 ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${ENGINE_IMAGE} AS plugin
 COPY dist/moe_autotune-*.whl /tmp/
 RUN pip install /tmp/moe_autotune-*.whl
-ENV MOE_AUTOTUNE=1 MOE_AUTOTUNE_BACKEND=best MOE_AUTOTUNE_CACHE=/var/lib/moe-autotune/cache.msgpack
+ENV MOE_AUTOTUNE=1 MOE_AUTOTUNE_CACHE=/var/lib/moe-autotune/cache.msgpack
 ENTRYPOINT []
 
 FROM plugin AS baked

@@ -5,9 +5,10 @@
 #   kubectl create secret generic moe-hub --from-literal=HF_TOKEN="$HF_TOKEN"
 #   kubectl apply -f kubernetes.yaml -l step=tune
 #   kubectl wait --for=condition=complete --timeout=6h job -l step=tune
+#   kubectl logs job/moe-tune    # If it names a backend, copy those flags to BACKEND_FLAGS.
 #   kubectl apply -f kubernetes.yaml -l step=serve
 #
-# To upgrade, change the image, delete the old Jobs, and take the last three steps again.
+# To upgrade, change the image, delete the old Jobs, and take the last four steps again.
 #
 # For SGLang, build the image on SGLang's, and give this as `args`:
 #
@@ -38,7 +39,7 @@ items:
               command:
                 - sh
                 - -c
-                - moe-autotune tune -- "$@" && moe-autotune doctor --strict -- "$@"
+                - moe-autotune tune -- "$@" && moe-autotune doctor --strict -- "$@" $BACKEND_FLAGS
                 - sh
               args: &server
                 - vllm
@@ -49,7 +50,8 @@ items:
               env: &variables
                 - {name: MOE_AUTOTUNE, value: "1"}
                 - {name: MOE_AUTOTUNE_CACHE, value: /var/lib/moe-autotune/cache.msgpack}
-                - {name: MOE_AUTOTUNE_BACKEND, value: best}
+                # The flags that the last line of the Job's `tune` adds to `args`, if any.
+                - {name: BACKEND_FLAGS, value: ""}
                 - {name: HF_HOME, value: /var/lib/checkpoints}
                 # FlashInfer's build can take an hour, so the servers share the Job's.
                 - {name: FLASHINFER_WORKSPACE_BASE, value: /var/lib/moe-autotune/flashinfer}
@@ -84,7 +86,7 @@ items:
           containers:
             - name: server
               image: *image
-              command: [env]
+              command: [sh, -c, 'exec "$@" $BACKEND_FLAGS', sh]
               args: *server
               env: *variables
               envFrom: *token

@@ -164,8 +164,8 @@ def show(file: AnyPath | None = None) -> dict[str, Any]:
     from moe_autotune.commands.show import files
     from moe_autotune.formats.documents import read_document
     from moe_autotune.formats.text import plain
-    from moe_autotune.offline.next_start import NextStart
     from moe_autotune.store.cache import Cache
+    from moe_autotune.warmup.next_start import NextStart
 
     path, held = (expanded(file), read_document(expanded(file))) if file else existing_cache(None)
     if isinstance(held, Cache):

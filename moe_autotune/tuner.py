@@ -16,7 +16,6 @@ from moe_autotune.engine.own_group import OwnGroup, with_own_groups
 from moe_autotune.measure.device import without_gradients
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
@@ -25,6 +24,7 @@ from moe_autotune.store.codec import storable
 from moe_autotune.store.file import read_in_time
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.budget import Budget
+from moe_autotune.warmup.next_start import NextStart
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
 

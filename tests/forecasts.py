@@ -5,10 +5,10 @@ from pathlib import Path
 
 from moe_autotune.backends import forecast
 from moe_autotune.backends.probation import _held
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.suspects import suspects_of
 from moe_autotune.settings import Settings
 from moe_autotune.store.deaths import Deaths
+from moe_autotune.warmup.next_start import NextStart
 
 
 def served_next(cache, path, environment, shape, workload):

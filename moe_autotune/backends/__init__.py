@@ -1,1 +1,1 @@
-"""Races backends, chooses one for a server, and shares FlashInfer's tactics."""
+"""The race of backends that `tune` runs, the advice that follows, and FlashInfer's tactics."""

@@ -16,7 +16,7 @@ from moe_autotune.records import INTERPRETER_NOTE, Environment, LayerShape
 from moe_autotune.server import Deployment
 
 if TYPE_CHECKING:
-    from moe_autotune.offline.next_start import NextStart
+    from moe_autotune.warmup.next_start import NextStart
 
 
 class Advice(NamedTuple):

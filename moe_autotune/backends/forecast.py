@@ -15,7 +15,7 @@ from moe_autotune.settings import Kernels
 from moe_autotune.store.cache import Cache
 
 if TYPE_CHECKING:
-    from moe_autotune.offline.next_start import NextStart
+    from moe_autotune.warmup.next_start import NextStart
 
 BackendRace = list[BackendCurve]
 """The curves that one run of `tune` measured, with the default's first."""

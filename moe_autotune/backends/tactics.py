@@ -19,13 +19,13 @@ from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment, LayerShape, TunedTactic
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.deaths import Tactics
 from moe_autotune.store.file import read_in_time
 from moe_autotune.store.launcher import this_launch
+from moe_autotune.warmup.next_start import NextStart
 from moe_autotune.warmup.ranks import Ranks
 
 _TOPIC = "tactics"

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from moe_autotune import log
-from moe_autotune.backends import ahead
 from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.errors import AutotuneError, UnsupportedError, describe
+from moe_autotune.offline import ahead
 from moe_autotune.policy.buckets import TOKEN_GRID
 from moe_autotune.policy.observed import Observed
 from moe_autotune.records import BackendCurve, Routing
@@ -90,6 +90,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
     import torch
 
     from moe_autotune.backends import backend_curve
+    from moe_autotune.backends.tactic_tuning import tune_tactics
     from moe_autotune.measure.device import without_gradients
 
     job, group, contestant = task.job, _only_group(built), built.contestant()
@@ -124,7 +125,9 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
 
     with without_gradients(inference_mode=built.inference_mode):
         memory = backend_curve.memory_bytes(group, contestant)
-    left = ahead.tune_groups(job, built, unwatched).get(group, ahead.Left(0, is_tuned=True))
+    left = ahead.tune_groups(job, built, unwatched, tune_tactics).get(
+        group, ahead.Left(0, is_tuned=True)
+    )
     counts = sorted(set(job.tokens)) or [t for t in TOKEN_GRID if t <= group.largest_batch]
     with without_gradients(inference_mode=built.inference_mode):
         outputs, problem = backend_curve.outputs_of(group, contestant), ""

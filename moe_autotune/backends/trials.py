@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from moe_autotune import log
 from moe_autotune.backends import flashinfer
-from moe_autotune.backends.ahead import Job
 from moe_autotune.backends.forecast import BackendRace, backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED, has_times, with_problem
 from moe_autotune.backends.succession import sound_backends, subject_of, would_erase
 from moe_autotune.backends.trial import OUTCOME, TASK, NoRace, Outcome, Task
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import UnsupportedError
+from moe_autotune.offline.ahead import Job
 from moe_autotune.records import DAY_S, DEFAULT_BACKEND, BackendCurve, PendingCurve, after
 from moe_autotune.server import Progress
 from moe_autotune.session import in_own_session, members

@@ -35,7 +35,7 @@ def show(
     if digest:
         _print_table(contents, path, digest, as_json=as_json)
         return
-    from moe_autotune.offline.next_start import NextStart
+    from moe_autotune.warmup.next_start import NextStart
 
     start = NextStart(contents, settings_for_command(path))
     if as_json:

@@ -7,7 +7,6 @@ from pathlib import Path
 from moe_autotune.errors import InputError
 from moe_autotune.formats.documents import KINDS, read_document, write_file
 from moe_autotune.formats.latency import LatencyTable
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy import bans
 from moe_autotune.records import ModelName
 from moe_autotune.reporting.curves import Origin, Source, curves_of, sources_in_cache
@@ -17,6 +16,7 @@ from moe_autotune.reporting.models import ModelNames
 from moe_autotune.reporting.page import render
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache, without_collection
+from moe_autotune.warmup.next_start import NextStart
 
 
 @without_collection()

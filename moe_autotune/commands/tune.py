@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moe_autotune import log
-from moe_autotune.backends import ahead
 from moe_autotune.backends.advice import flags_of
 from moe_autotune.backends.forecast import choice_for
 from moe_autotune.backends.rule import Choice, Standing
@@ -18,8 +17,7 @@ from moe_autotune.backends.trials import Raced, race_backends
 from moe_autotune.deadline import Deadline
 from moe_autotune.errors import InputError, UnsupportedError
 from moe_autotune.formats.model_config import read_model
-from moe_autotune.offline import installed
-from moe_autotune.offline.next_start import NextStart
+from moe_autotune.offline import ahead, installed
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.server_command import ServerCommand, layout_note, serving_variables
 from moe_autotune.policy.buckets import MOST_TOKENS
@@ -27,6 +25,7 @@ from moe_autotune.records import DEFAULT_BACKEND, LayerShape
 from moe_autotune.server import Progress
 from moe_autotune.settings import MAX_BUDGET_S, Settings
 from moe_autotune.store.file import read_cache, verify_usable
+from moe_autotune.warmup.next_start import NextStart
 
 _UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
@@ -136,8 +135,10 @@ def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
 
 
 def _tune_one_backend(job: ahead.Job, progress: Progress) -> list[Tuned]:
+    from moe_autotune.backends.tactic_tuning import tune_tactics
+
     with ahead.building(job) as built:
-        left = ahead.tune_groups(job, built, progress)
+        left = ahead.tune_groups(job, built, progress, tune_tactics)
     skipped = [group for group in built.groups if group.why_untuned and group not in left]
     if len(skipped) == len(built.groups):
         raise UnsupportedError(f"nothing was tuned: {_advice(job, skipped[0].why_untuned)}")

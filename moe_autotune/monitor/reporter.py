@@ -15,8 +15,7 @@ from moe_autotune.monitor.counter import PERIOD_S, StepCounter
 from moe_autotune.monitor.sampler import RoutingSampler
 from moe_autotune.monitor.summary import Reason, Summary, Verdict
 from moe_autotune.policy.observed import MIN_STEPS
-from moe_autotune.policy.served import Source
-from moe_autotune.policy.traffic import weighted_gain
+from moe_autotune.policy.served import Source, weighted_gain
 from moe_autotune.records import DAY_S, LayerShape, Routing
 from moe_autotune.store.deaths import TACTICS, Tactics
 from moe_autotune.store.writer import CacheWriter

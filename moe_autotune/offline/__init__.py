@@ -1,1 +1,1 @@
-"""Builds an engine's MoE layers without a server, for `tune` and `doctor`."""
+"""All that the commands do ahead of a server. A server imports none of it."""

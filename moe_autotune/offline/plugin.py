@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from moe_autotune.engine.defaults import Defaults
 from moe_autotune.engine.description import EngineDescription
-from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.engine.hookpoints import HookPoints
+from moe_autotune.offline.defaults import Defaults
+from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.server import Deployment
 
 if TYPE_CHECKING:

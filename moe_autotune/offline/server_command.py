@@ -10,8 +10,8 @@ from pathlib import Path
 
 from moe_autotune import masking
 from moe_autotune.engine.description import EngineDescription, known_engines
-from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
+from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.settings import SWITCH, Settings, refuse_best, settings_for_command
 from moe_autotune.store.launcher import flags_digest

@@ -13,9 +13,9 @@ from moe_autotune.families import own_names
 from moe_autotune.families.base import KernelFamily
 from moe_autotune.policy.bans import ruled_out
 from moe_autotune.policy.buckets import plan_ahead, plan_buckets
+from moe_autotune.policy.leads import Leads, imports_for, inherited_by
 from moe_autotune.policy.observed import Observed
 from moe_autotune.policy.pins import Pin, pin_of, tables_named
-from moe_autotune.policy.seeds import Imports, Inherited
 from moe_autotune.policy.served import Rules, Served, what_is_served
 from moe_autotune.policy.settling import SETTLED_AFTER_STARTS, buckets_to_race, outdated_counts
 from moe_autotune.policy.suspects import SetAside, Suspects
@@ -53,22 +53,6 @@ class Group(Protocol):
     def stock(self, tokens: int) -> Candidate: ...
 
     def fits(self, candidate: Candidate, tokens: int) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Leads:
-    """What a race begins from, besides the decisions."""
-
-    observed: Observed
-    imports: Imports
-    inherited: Inherited
-    released: Mapping[Candidate, float]
-    """The candidates that were barred and no longer are, with the time at which that ended."""
-
-    @property
-    def untried(self) -> dict[Candidate, float]:
-        """The candidates that a race should try, each with the time since which it may run."""
-        return {**self.released, **self.imports.latest}
 
 
 @dataclass(frozen=True)
@@ -163,7 +147,7 @@ def _leads(cache: Cache, suspects: Suspects, workload: str, group: Group, now: f
         for lift in cache.read(LiftedBan, shape=shape)
         if (lift.candidate.family in own_names.NAMES) == group.environment.is_ours
     }
-    seeds = Imports(cache, *scope), Inherited(cache, *scope)
+    seeds = imports_for(cache, *scope), inherited_by(cache, *scope)
     return Leads(_observed(cache, shape, workload, now), *seeds, suspects.released | lifted)
 
 

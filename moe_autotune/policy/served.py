@@ -1,18 +1,16 @@
 """Which config is launched at each token count, given a layer group's decisions or its pin."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from moe_autotune.policy.buckets import Stock, distance
 from moe_autotune.policy.tables import TableRange
-from moe_autotune.records import (
-    UNTUNED,
-    Candidate,
-    Decision,
-)
+from moe_autotune.policy.traffic import step_cost
+from moe_autotune.records import UNTUNED, Candidate, Decision, LayerShape
 
 if TYPE_CHECKING:
+    from moe_autotune.deadline import Pace
     from moe_autotune.families.base import KernelFamily
 
 Source = Decision | TableRange
@@ -96,3 +94,23 @@ def what_is_served(decisions: Iterable[Decision], rules: Rules, workload: str) -
         if rules.may_run(d.winner, d.tokens)
     }
     return Served(usable, rules)
+
+
+def weighted_gain(
+    shape: LayerShape,
+    steps: Mapping[int, float],
+    winners: Mapping[int, Source],
+    pace: "Pace" = iter,
+) -> float:
+    """Returns stock's MoE time over ours, across these steps.
+
+    A count that is served by stock may never have been timed, so all counts are weighted by
+    `step_cost`.
+    """
+    stock = ours = 0.0
+    for tokens, count in pace(steps.items()):
+        cost = count * step_cost(shape, tokens)
+        stock += cost
+        source = winners.get(tokens)
+        ours += cost / source.gain if isinstance(source, Decision) else cost
+    return stock / ours

@@ -1,22 +1,19 @@
 """Saved step counts, summed over writers and faded by age."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from moe_autotune.records import (
     DAY_S,
     RETENTION_S,
-    Decision,
     ImportedTraffic,
     LayerShape,
     Traffic,
 )
 
 if TYPE_CHECKING:
-    from moe_autotune.deadline import Pace
-    from moe_autotune.policy.served import Source
     from moe_autotune.store.cache import Cache
 
 HALF_LIFE_S = 7 * DAY_S
@@ -69,23 +66,3 @@ def roofline_cost(shape: LayerShape, tokens: int) -> float:
     """Returns `step_cost` for an ideal kernel, whose reading and arithmetic overlap entirely."""
     reading = shape.active_experts(tokens)
     return max(reading, step_cost(shape, tokens) - reading)
-
-
-def weighted_gain(
-    shape: LayerShape,
-    steps: Mapping[int, float],
-    winners: Mapping[int, "Source"],
-    pace: "Pace" = iter,
-) -> float:
-    """Returns stock's MoE time over ours, across these steps.
-
-    A count that is served by stock may never have been timed, so all counts are weighted by
-    `step_cost`.
-    """
-    stock = ours = 0.0
-    for tokens, count in pace(steps.items()):
-        cost = count * step_cost(shape, tokens)
-        stock += cost
-        source = winners.get(tokens)
-        ours += cost / source.gain if isinstance(source, Decision) else cost
-    return stock / ours

@@ -4,10 +4,10 @@ from typing import Any
 
 from moe_autotune.backends.forecast import BackendRace, choice_for
 from moe_autotune.backends.rule import Choice, Standing, has_times
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.records import Environment
 from moe_autotune.reporting.labels import date_text, distinct_labels, kernel_text
 from moe_autotune.reporting.traffic import DIGITS
+from moe_autotune.warmup.next_start import NextStart
 
 
 def races_data(

@@ -9,7 +9,6 @@ from typing import Any
 from moe_autotune.backends.forecast import BackendRace, backend_races
 from moe_autotune.families import label
 from moe_autotune.formats.latency import SIXTEEN_BITS
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import (
     OWN_KERNELS,
@@ -39,6 +38,7 @@ from moe_autotune.reporting.ranges import TokenRange, ranges_of
 from moe_autotune.reporting.traffic import DIGITS, Shares, Workload, workload_of
 from moe_autotune.settings import Settings
 from moe_autotune.store.codec import short_id
+from moe_autotune.warmup.next_start import NextStart
 
 Scope = tuple[Environment | None, LayerShape]
 """A layer group. Its environment is None if it has traffic and was never timed."""

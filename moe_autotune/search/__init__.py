@@ -1,1 +1,1 @@
-"""Chooses what to time and what to promote. It uses no torch, no I/O and no clock."""
+"""Finds candidates, and chooses what to time and what to promote. It uses no torch or clock."""

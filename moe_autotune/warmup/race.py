@@ -14,9 +14,9 @@ from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.measure.own_bench import OwnBench
 from moe_autotune.policy.buckets import own_token_range, token_range
 from moe_autotune.policy.roofline import roofline_of
-from moe_autotune.policy.seeds import origin_of
 from moe_autotune.records import Bucket, Candidate, Decision, Environment, after
 from moe_autotune.search.race import Result
+from moe_autotune.search.seeds import imported_seeds, inherited_seeds, origin_of
 from moe_autotune.search.stats import MIN_GAIN
 from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.install import compile_ahead
@@ -145,8 +145,8 @@ class _GroupRace:
         group, tokens = self.group, bucket.tokens
         if (own := group.decisions.get(tokens)) and own.final:
             return {}
-        rules = group.runner.rules
-        seeds = self._leads.inherited.seeds(rules.family, tokens, self._context.settings.workload)
+        rules, workload = group.runner.rules, self._context.settings.workload
+        seeds = inherited_seeds(self._leads.inherited, rules.family, tokens, workload)
         return {
             seed: origin
             for seed, origin in seeds.items()
@@ -165,7 +165,7 @@ class _GroupRace:
     def _seeds(self, bucket: Bucket) -> list[Candidate]:
         """Returns the candidates that are raced whatever the prior thinks of them."""
         group, earlier = self.group, self.group.decisions.get(bucket.tokens)
-        imported = self._leads.imports.seeds(group.adapter.family, bucket.tokens)
+        imported = imported_seeds(self._leads.imports, group.adapter.family, bucket.tokens)
         wide = wide_tiles(group.adapter)
         winners = [*([earlier.winner] if earlier else []), *self._inherited[bucket]]
         return [*winners, *imported, *self._leads.released, *wide]

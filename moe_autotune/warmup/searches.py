@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from moe_autotune.families.split import OwnFamilies
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import Bench
+from moe_autotune.search.examples import gather_examples
+from moe_autotune.search.learned import advice_of, shipped_ranker
 from moe_autotune.search.prior import Prior
 from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH, QUICK_SEARCH, Search
 from moe_autotune.search.split import SplitSearch
-from moe_autotune.warmup.examples import gather_examples
 from moe_autotune.warmup.group import GroupState
-from moe_autotune.warmup.learned import advice_of, shipped_ranker
 
 _EFFORT_AHEAD = 2
 """`tune`, for which no server is waiting, may compile this many times a start's configs of ours."""

@@ -6,7 +6,9 @@
 import re
 
 from moe_autotune.devices import Generation, Gpu
-from moe_autotune.engine.defaults import (
+from moe_autotune.formats.model_config import Model
+from moe_autotune.formats.model_weights import Weights
+from moe_autotune.offline.defaults import (
     UNPACKED,
     Case,
     DefaultBackend,
@@ -16,8 +18,6 @@ from moe_autotune.engine.defaults import (
     narrowed_block,
     read_default_backends,
 )
-from moe_autotune.formats.model_config import Model
-from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
 _TRTLLM, _BY_MODEL = "flashinfer_trtllm", "triton or flashinfer_trtllm"

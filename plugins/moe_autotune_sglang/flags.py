@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from moe_autotune.engine.flags import Flags, ServerFlags
 from moe_autotune.errors import InputError
+from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.settings import NAMES
 from moe_autotune_sglang import FLAG
 from moe_autotune_sglang.deployment import deployment_of

@@ -9,7 +9,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from moe_autotune.devices import Generation, Gpu
-from moe_autotune.engine.defaults import (
+from moe_autotune.formats.model_config import Model
+from moe_autotune.formats.model_weights import Weights
+from moe_autotune.offline.defaults import (
     UNPACKED,
     Case,
     DefaultBackend,
@@ -19,8 +21,6 @@ from moe_autotune.engine.defaults import (
     narrowed_block,
     read_default_backends,
 )
-from moe_autotune.formats.model_config import Model
-from moe_autotune.formats.model_weights import Weights
 from moe_autotune.records import LayerShape
 
 _BACKENDS = read_default_backends(__package__)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from moe_autotune.engine.flags import Flags
+from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.plugin import (
     NO_PLAIN_HTTP,
     NO_TEXT,

@@ -11,9 +11,9 @@ import pytest
 
 from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.commands import serving
-from moe_autotune.engine.flags import Flags
 from moe_autotune.families import own_families
 from moe_autotune.families.base import H100
+from moe_autotune.offline.flags import Flags
 from moe_autotune.records import OWN_KERNELS, StepCount, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.journal import Journal

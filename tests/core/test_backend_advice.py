@@ -12,7 +12,6 @@ from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.commands.doctor import Diagnosis
 from moe_autotune.commands.doctor.winners import Versions, race_finding
 from moe_autotune.errors import SettingError
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.server_command import read_command
 from moe_autotune.records import StepCount, Traffic
 from moe_autotune.server import Deployment, Server
@@ -20,6 +19,7 @@ from moe_autotune.settings import Kernels, Mode, Settings, load_settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.tuner import Tuner
+from moe_autotune.warmup.next_start import NextStart
 from tests import ROOT
 from tests.core.simulated import SHAPE, Simulated, use_clock
 from tests.samples import ENVIRONMENT, KERNELS, MIXTRAL, NOW, curve

@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_autotune.backends import ahead, trial, trials
-from moe_autotune.backends.ahead import Job
+from moe_autotune.backends import trial, trials
 from moe_autotune.backends.backend_curve import why_wrong
 from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED
@@ -24,7 +23,8 @@ from moe_autotune.cli.options import stop_as_on_ctrl_c
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.offline import installed
+from moe_autotune.offline import ahead, installed
+from moe_autotune.offline.ahead import Job
 from moe_autotune.offline.plugin import Target
 from moe_autotune.offline.random_weights import Layout, fill
 from moe_autotune.policy.traffic import Load

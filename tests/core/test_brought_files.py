@@ -16,8 +16,9 @@ from moe_autotune.families.triton import TritonFamily
 from moe_autotune.formats.documents import read_document
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.latency_csv import csv_bytes
-from moe_autotune.policy.seeds import Imports
+from moe_autotune.policy.leads import imports_for
 from moe_autotune.records import ImportedConfig
+from moe_autotune.search.seeds import imported_seeds
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
 from tests.samples import ENVIRONMENT, MIXTRAL, config, decision, measurement
@@ -161,8 +162,8 @@ def test_a_small_parquet_file_cannot_fill_the_memory(tmp_path, monkeypatch, stor
 
 def raced(cache, device):
     shape = replace(MIXTRAL, tp_size=4)
-    imports = Imports(read_cache(cache), replace(ENVIRONMENT, device=device), shape)
-    return [seed.up for seed in imports.seeds(TritonFamily(shape, H100), 1)]
+    imports = imports_for(read_cache(cache), replace(ENVIRONMENT, device=device), shape)
+    return [seed.up for seed in imported_seeds(imports, TritonFamily(shape, H100), 1)]
 
 
 def test_two_runs_under_one_name_are_both_raced(cache, tmp_path, monkeypatch):

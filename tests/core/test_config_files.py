@@ -12,8 +12,9 @@ import pytest
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily, as_launched
 from moe_autotune.formats.documents import read_document
-from moe_autotune.policy.seeds import Imports
+from moe_autotune.policy.leads import imports_for
 from moe_autotune.records import Ban, Candidate, StockRange
+from moe_autotune.search.seeds import imported_seeds
 from moe_autotune.store.file import read_cache
 from tests.samples import ENVIRONMENT, MIXTRAL, NOW, STOCK, WINNER, candidate, config, decision
 
@@ -73,10 +74,10 @@ def test_sglangs_twins_come_back_as_one_candidate(run, cache, tmp_path):
     run("export", "--format", "sglang", "-o", tmp_path / "out", records=records)
     assert chosen(tmp_path / "out/configs/triton_3_8_0" / NAME)[16] == SPLIT.up
     assert not run("import", tmp_path / "out", records=[]).error
-    imports = Imports(read_cache(cache), ENVIRONMENT, MIXTRAL)
-    assert imports.seeds(TritonFamily(MIXTRAL, H100), 16) == [SPLIT]
+    imports = imports_for(read_cache(cache), ENVIRONMENT, MIXTRAL)
+    assert imported_seeds(imports, TritonFamily(MIXTRAL, H100), 16) == [SPLIT]
     other = dataclasses.replace(MIXTRAL, tp_size=2)
-    assert not Imports(read_cache(cache), ENVIRONMENT, other).entries
+    assert not imports_for(read_cache(cache), ENVIRONMENT, other)
 
 
 def test_the_advice_for_sglang_hides_none_of_its_own_files_and_keeps_the_winners(run, tmp_path):

@@ -19,7 +19,7 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.observed import band_of, step_sums
-from moe_autotune.policy.traffic import weighted_gain
+from moe_autotune.policy.served import weighted_gain
 from moe_autotune.records import Decision, Measurement, Routing, Start, Table, Traffic
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache

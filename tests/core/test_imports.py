@@ -5,6 +5,7 @@ The tests that read syntax trees also see imports in functions and under `TYPE_C
 
 import ast
 import functools
+import graphlib
 import importlib.util
 import os
 import re
@@ -16,10 +17,12 @@ import pytest
 from tests import ROOT
 
 HEAVY = {"torch", "triton", "vllm", "sglang"}
+AHEAD = {"moe_autotune.offline", "moe_autotune.emulation"}
+"""A server needs neither."""
 ENGINE = re.compile(r"vllm|sglang|(?<![a-z])sgl(?![a-z])", re.IGNORECASE)
 ORDER = [
     *("cli", "api", "commands", "reporting", "tuner", "backends"),
-    *("offline", "warmup", "monitor", "engine"),
+    *("offline", "warmup", "monitor", "emulation", "engine"),
     *("measure", "search", "policy", "families", "kernels", "formats", "store"),
 ]
 """A part may import the parts after it, and the top-level modules, which come last."""
@@ -112,7 +115,7 @@ def test_a_disabled_plugin_imports_nothing_of_the_core(plugin):
     [
         ("search.schedule", {*HEAVY, "moe_autotune.store", "moe_autotune.deadline"}),
         ("cli", {*HEAVY, "numpy", "pyarrow", "plotly"}),
-        ("tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer"}),
+        ("tuner", {"vllm", "sglang", "moe_autotune_vllm", "moe_autotune.cli", "typer", *AHEAD}),
     ],
 )
 def test_imports_point_one_way(module, barred):
@@ -132,6 +135,12 @@ def test_every_import_points_down_the_order():
         if name.partition(".")[0] == "moe_autotune" and rank_of(name) < rank_of(module)
     ]
     assert upward == []
+
+
+def test_no_modules_of_the_policy_import_each_other_in_a_circle():
+    policy = [module for module in CORE if module.startswith("moe_autotune.policy.")]
+    needs = {module: {name.rpartition(".")[0] for name in imports_of(module)} for module in policy}
+    assert {*graphlib.TopologicalSorter(needs).static_order()} >= {*policy}
 
 
 def test_the_core_imports_no_engine_and_no_plugin():

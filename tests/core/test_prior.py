@@ -8,9 +8,9 @@ import pytest
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
 from moe_autotune.records import INTERPRETER_DEVICE, Candidate
+from moe_autotune.search.examples import gather_examples, read_folder
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.store.cache import Cache
-from moe_autotune.warmup.examples import gather_examples, read_folder
 from tests.samples import ENVIRONMENT, MIXTRAL, WINNER, candidate, config, decision
 
 FAMILY = TritonFamily(MIXTRAL, H100)
@@ -72,7 +72,7 @@ def test_own_and_shipped_caches_are_sources_but_interpreter_timings_never_are(
 ):
     interpreter = dataclasses.replace(ENVIRONMENT, device=INTERPRETER_DEVICE)
     (tmp_path / "h100.msgpack").write_bytes(Cache([decision(winner=candidate(32))]).to_bytes())
-    monkeypatch.setattr("moe_autotune.warmup.examples.SHIPPED", tmp_path)
+    monkeypatch.setattr("moe_autotune.search.examples.SHIPPED", tmp_path)
     own = Cache([decision(), decision(environment=interpreter, winner=candidate(64))])
     examples = gather_examples(ENVIRONMENT, own, [])
     assert [example.candidate for example in examples] == [WINNER, candidate(32)]

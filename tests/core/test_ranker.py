@@ -14,9 +14,9 @@ from moe_autotune.families.marlin import MarlinFamily
 from moe_autotune.families.triton import TritonFamily
 from moe_autotune.families.triton_ranker import Ranker
 from moe_autotune.records import Candidate, LayerShape
+from moe_autotune.search import learned
+from moe_autotune.search.learned import RANKER, advice_of, shipped_ranker
 from moe_autotune.search.prior import Example, Prior
-from moe_autotune.warmup import learned
-from moe_autotune.warmup.learned import RANKER, advice_of, shipped_ranker
 from tests import ROOT
 from tests.samples import MIXTRAL, candidate, config, decision
 

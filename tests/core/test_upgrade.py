@@ -11,8 +11,9 @@ from torch.distributed import HashStore
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
 from moe_autotune.measure.builder import Priority
-from moe_autotune.policy.seeds import Inherited
+from moe_autotune.policy.leads import inherited_by
 from moe_autotune.records import Ban, Candidate, Decision, StepCount, Table, Traffic
+from moe_autotune.search.seeds import inherited_seeds
 from moe_autotune.settings import Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
@@ -132,8 +133,8 @@ def test_a_rank_on_another_disk_gets_the_old_winners_as_candidates_and_not_as_de
 
 
 def seeds(*decisions, tokens=16):
-    found = Inherited(Cache(decisions), ENVIRONMENT, SHAPE).seeds(FAMILY, tokens, "default")
-    return list(found)
+    inherited = inherited_by(Cache(decisions), ENVIRONMENT, SHAPE)
+    return list(inherited_seeds(inherited, FAMILY, tokens, "default"))
 
 
 A, B = candidate(n=32), candidate(n=256)

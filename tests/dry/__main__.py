@@ -7,7 +7,7 @@ benchmarks choose their own stand-ins.
 import os
 import sys
 
-from moe_autotune.engine.emulation import run_command
+from moe_autotune.emulation.launch import run_command
 from tests import ROOT
 from tests.dry.build import environment
 

@@ -28,7 +28,8 @@ DRY = [sys.executable, "-m", "tests.dry"]
 SERVER = {
     "vllm": "vllm serve {} --max-num-batched-tokens 2 --max-model-len 64 --max-num-seqs 2",
     "sglang": "python -m sglang.launch_server --model-path {} --chunked-prefill-size 2"
-    " --max-running-requests 2 --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 2 --enable-metrics"
+    " --max-running-requests 2 --cuda-graph-max-bs-decode 2 --cuda-graph-max-bs-prefill 2"
+    " --enable-metrics"
     # On an A100, SGLang would build FlashInfer's attention, which the installed nvcc cannot.
     " --attention-backend triton",
 }[ENGINE_NAME] + " --load-format dummy --skip-tokenizer-init"

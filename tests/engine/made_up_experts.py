@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch.nn import functional
 
-from moe_autotune.engine.emulated_ops import align_to_blocks
+from moe_autotune.emulation.ops import align_to_blocks
 from moe_autotune.kernels.experts import Activation, Experts, Layout, Matrices
 
 ACTIVATIONS = {

@@ -217,6 +217,7 @@ def test_a_stop_under_proven_tactics_is_told_from_a_crash(mixtral, tmp_path, how
             ModelRunner.init_cuda_graphs = end
 
     assert start(mixtral, tmp_path, USE, before=prepare, **SMALL).logprobs
+    (tmp_path / "cache.msgpack").write_bytes(Cache().to_bytes())
     start(mixtral, tmp_path, USE, before=end_while_warming_up, dies=True, **SMALL)
     assert [*tmp_path.glob("*.journal/*.json")]
     set_aside = moe_autotune.show(tmp_path / "cache.msgpack")["set_aside"]

@@ -5,6 +5,7 @@ import importlib
 
 import pytest
 
+from moe_autotune.backends.swaps import PLAIN_LOADERS
 from moe_autotune.engine.description import known_engines
 from tests.engine.engine import NAME
 from tests.engine.forks import forked
@@ -22,7 +23,6 @@ def test_every_hook_point_is_there():
 @VLLM_ONLY
 @forked
 def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
-    from moe_autotune_vllm.swapping import PLAIN_LOADERS
     from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as loaders
 
     known = {"DefaultModelLoader", "RunaiModelStreamerLoader", "DummyModelLoader"}
@@ -32,7 +32,6 @@ def test_vllms_plain_load_formats_have_loaders_that_read_a_checkpoint():
 @SGLANG_ONLY
 @forked
 def test_sglangs_plain_load_formats_have_loaders_that_read_a_checkpoint():
-    from moe_autotune_sglang.resolution import PLAIN_LOADERS
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader.loader import get_model_loader
 

@@ -16,8 +16,7 @@ from moe_autotune.families.base import H100
 from moe_autotune.formats.latency import LatencyTable
 from moe_autotune.formats.latency_csv import csv_bytes
 from moe_autotune.measure.routing import draw_routing
-from moe_autotune.policy.served import Rules, what_is_served
-from moe_autotune.policy.traffic import weighted_gain
+from moe_autotune.policy.served import Rules, weighted_gain, what_is_served
 from moe_autotune.records import (
     INTERPRETER_DEVICE,
     BackendCurve,

@@ -18,9 +18,9 @@ from moe_autotune.commands.ab.statistics import order_of
 from moe_autotune.commands.ab.streams import Sender
 from moe_autotune.commands.ab.subject import subject_of
 from moe_autotune.commands.serving import Client, serving
-from moe_autotune.engine.flags import Flags
 from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
+from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.plugin import Launch, plugin_of
 from moe_autotune.offline.server_command import ServerCommand, serving_variables
 from moe_autotune.settings import SWITCH, Mode, Settings

@@ -15,12 +15,11 @@ from moe_autotune.commands.plan import alike_in
 from moe_autotune.commands.plan.for_server import model_of
 from moe_autotune.commands.serving import Client
 from moe_autotune.deadline import Deadline
-from moe_autotune.engine.flags import Flags
 from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
 from moe_autotune.monitor.summary import Reason, Verdict
+from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.installed import choose_engine
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.offline.server_command import ServerCommand, tune_line
 from moe_autotune.records import (
@@ -34,6 +33,7 @@ from moe_autotune.settings import SWITCH, Mode, Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache
+from moe_autotune.warmup.next_start import NextStart
 
 _SAME = "B would serve exactly what A does"
 _NO_GPU = rf"{re.escape(INTERPRETER_DEVICE)}|Dry "

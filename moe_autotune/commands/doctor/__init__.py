@@ -21,7 +21,6 @@ from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError, SettingError, describe
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.offline import installed
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.offline.server_command import ServerCommand
 from moe_autotune.records import UNTUNED, Measurement
@@ -35,6 +34,7 @@ from moe_autotune.settings import (
 )
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.file import read_cache
+from moe_autotune.warmup.next_start import NextStart
 
 if TYPE_CHECKING:
     import torch

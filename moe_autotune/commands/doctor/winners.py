@@ -11,7 +11,6 @@ from moe_autotune.backends.forecast import backend_races, choice_for, installed_
 from moe_autotune.commands.doctor.finding import Finding
 from moe_autotune.commands.show import set_aside_lines
 from moe_autotune.errors import CacheError, describe
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.offline.server_command import cache_options
 from moe_autotune.records import (
     DEFAULT_BACKEND,
@@ -25,6 +24,7 @@ from moe_autotune.server import Deployment
 from moe_autotune.settings import SWITCH, Mode, Settings
 from moe_autotune.store.cache import Scope
 from moe_autotune.store.file import read_cache, verify_usable
+from moe_autotune.warmup.next_start import NextStart
 
 _MOST_NAMED = 3
 _FILL = "fill it with `tune`"

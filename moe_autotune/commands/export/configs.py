@@ -10,10 +10,10 @@ from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.formats.documents import write_output
 from moe_autotune.formats.engine_config import NAME
-from moe_autotune.offline.next_start import NextStart
 from moe_autotune.policy.served import Served, Source
 from moe_autotune.records import INTERPRETER_NOTE, Candidate, Decision, StockRange, Traffic
 from moe_autotune.settings import Settings, settings_for_command
+from moe_autotune.warmup.next_start import NextStart
 
 
 def export_configs(

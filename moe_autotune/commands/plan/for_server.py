@@ -9,10 +9,10 @@ from pathlib import Path
 
 from moe_autotune.commands.plan import Plan, plan_model
 from moe_autotune.commands.plan.outlook import ServerOptions, own_kernels_on
-from moe_autotune.engine.defaults import Limits
-from moe_autotune.engine.flags import ServerFlags
 from moe_autotune.errors import InputError
 from moe_autotune.formats.model_config import Model, read_model
+from moe_autotune.offline.defaults import Limits
+from moe_autotune.offline.flags import ServerFlags
 from moe_autotune.offline.installed import find_device
 from moe_autotune.offline.server_command import ServerCommand, tune_line
 from moe_autotune.records import DEFAULT_BACKEND

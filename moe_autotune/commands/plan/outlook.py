@@ -15,19 +15,19 @@ from moe_autotune.commands.plan.blocks import on_a_rank
 from moe_autotune.commands.plan.bundled import bundled_files as bundled_files
 from moe_autotune.commands.plan.bundled import loaded_file
 from moe_autotune.devices import GPUS, Generation, find_gpu
-from moe_autotune.engine.defaults import (
-    OWN_CODE,
-    Case,
-    DefaultBackend,
-    Defaults,
-    Limits,
-)
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
 from moe_autotune.families import marlin
 from moe_autotune.families.own_names import DECODE, GROUPED
 from moe_autotune.formats.engine_config import read_config_file
 from moe_autotune.formats.model_config import Model
+from moe_autotune.offline.defaults import (
+    OWN_CODE,
+    Case,
+    DefaultBackend,
+    Defaults,
+    Limits,
+)
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.policy.buckets import Stock

@@ -26,7 +26,7 @@ from moe_autotune.store.codec import short_id
 from moe_autotune.store.deaths import TACTICS, Subject, Tactics
 
 if TYPE_CHECKING:
-    from moe_autotune.offline.next_start import NextStart
+    from moe_autotune.warmup.next_start import NextStart
 
 
 def as_json(start: "NextStart") -> dict[str, Any]:

@@ -27,7 +27,7 @@ from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache, without_collection
 
 if TYPE_CHECKING:
-    from moe_autotune.offline.next_start import NextStart
+    from moe_autotune.warmup.next_start import NextStart
 
 _BUSIEST = 12
 

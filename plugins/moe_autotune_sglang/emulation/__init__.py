@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.engine import emulation
+from moe_autotune.emulation import launch
 
 _SITE = Path(__file__).parent / "site"
 _PLUGIN = "moe_autotune_emulation"
@@ -38,7 +38,7 @@ def loopback() -> dict[str, str]:
     listen on every interface, whatever `--host` says.
     """
     store = Path(tempfile.gettempdir(), f"moe-autotune-store-{uuid.uuid4().hex}")
-    return emulation.LOOPBACK | {
+    return launch.LOOPBACK | {
         "SGLANG_HOST_IP": "127.0.0.1",
         "HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": store.as_uri(),
@@ -47,7 +47,7 @@ def loopback() -> dict[str, str]:
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables under which a process runs SGLang in emulation."""
-    variables = emulation.interpreted(base, _SITE) | loopback()
+    variables = launch.interpreted(base, _SITE) | loopback()
     variables |= {"TORCHDYNAMO_DISABLE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
     if allowed := base.get("SGLANG_PLUGINS"):
         variables["SGLANG_PLUGINS"] = f"{allowed},{_PLUGIN}"
@@ -55,7 +55,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def enter(*, interpret: bool = True) -> None:
-    emulation.enter("sglang", environment(os.environ), _SITE, interpret=interpret)
+    launch.enter("sglang", environment(os.environ), _SITE, interpret=interpret)
     install()
 
 

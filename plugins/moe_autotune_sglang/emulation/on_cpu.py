@@ -15,8 +15,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.models.deepseek_common import attention_backend_handler as attention
 
+from moe_autotune.emulation.ops import quantize_groups
 from moe_autotune.engine.after_import import after_import
-from moe_autotune.engine.emulated_ops import quantize_groups
 from moe_autotune.measure.interpreter import adjust_interpreter
 from moe_autotune.records import INTERPRETER_DEVICE
 from moe_autotune_sglang.emulation import marlin, ops

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_autotune.engine.emulated_ops import align_to_blocks, quantize_groups, quantize_with
+from moe_autotune.emulation.ops import align_to_blocks, quantize_groups, quantize_with
 
 
 def quantize_tensor(values: Tensor, output: Tensor, scale: Tensor, is_static: bool) -> None:

@@ -8,11 +8,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.engine import emulation
+from moe_autotune.emulation import launch
 
 _SITE = Path(__file__).parent / "site"
 
-LOOPBACK = emulation.LOOPBACK | {
+LOOPBACK = launch.LOOPBACK | {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -22,11 +22,11 @@ LOOPBACK = emulation.LOOPBACK | {
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables under which a process runs vLLM in emulation."""
-    return emulation.interpreted(base, _SITE) | LOOPBACK | {"VLLM_MLA_DISABLE": "1"}
+    return launch.interpreted(base, _SITE) | LOOPBACK | {"VLLM_MLA_DISABLE": "1"}
 
 
 def enter(*, interpret: bool = True) -> None:
-    emulation.enter("vllm", environment(os.environ), _SITE, interpret=interpret)
+    launch.enter("vllm", environment(os.environ), _SITE, interpret=interpret)
     importlib.import_module(f"{__name__}.cpu_worker")
 
 

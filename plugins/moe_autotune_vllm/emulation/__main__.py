@@ -1,6 +1,6 @@
 """Runs the command in its arguments with vLLM emulated on the CPU."""
 
-from moe_autotune.engine.emulation import run_command
+from moe_autotune.emulation.launch import run_command
 from moe_autotune_vllm import emulation
 
 run_command(emulation.__name__, emulation.environment)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moe_autotune.engine.emulated_ops import align_to_blocks, quantize_groups, quantize_with
+from moe_autotune.emulation.ops import align_to_blocks, quantize_groups, quantize_with
 
 
 def align_block_size(

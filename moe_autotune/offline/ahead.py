@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 _SAVE_TIMEOUT_S = 60
 _EMULATED_TOKENS = 32
 """The largest batch on the interpreter, unless another is given. The demo's server has it too."""
+
+TuneTactics = Callable[["LayerGroup", Settings, CacheWriter, Sequence[int], Progress], int | None]
+"""A function that has a backend tune itself, as `backends/tactic_tuning.py` describes."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ def building(job: Job) -> Iterator["Built"]:
         yield built
 
 
-def tune_groups(job: Job, built: "Built", progress: Progress) -> dict["LayerGroup", Left]:
+def tune_groups(
+    job: Job, built: "Built", progress: Progress, tune_tactics: TuneTactics
+) -> dict["LayerGroup", Left]:
     """Returns how much is left to do, for each group that this process has led.
 
     A backend that we do not tune gets no latency rows. It may tune itself in a server, so those
     from here would be too high.
     """
-    from moe_autotune.backends.tactic_tuning import tune_tactics
     from moe_autotune.engine.own_group import with_own_groups
     from moe_autotune.measure.device import without_gradients
     from moe_autotune.warmup.ranks import torchrun_ranks

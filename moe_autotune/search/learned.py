@@ -8,7 +8,7 @@ from moe_autotune.errors import describe
 from moe_autotune.families.base import Advice, DeviceLimits, KernelFamily
 from moe_autotune.families.triton_ranker import Ranker, RankerAdvice, covers
 from moe_autotune.records import LayerShape
-from moe_autotune.warmup.examples import SHIPPED
+from moe_autotune.search.examples import SHIPPED
 
 RANKER = SHIPPED / "triton-ranker.json"
 

@@ -1,0 +1,1 @@
+"""What the engines' emulations on a CPU share. No server imports it."""
