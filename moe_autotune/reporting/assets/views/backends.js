@@ -1,4 +1,4 @@
-// The backends that were raced for a layer's model, with the one that a server would take.
+// The backends that were raced for a layer's model, with the one that `tune` advises.
 
 const backendName = ({ name }) => (name === data.default_backend ? `${name} (the engine's default)` : name);
 const chosenIn = (race) => race.backends.find((backend) => backend.chosen);
