@@ -17,7 +17,6 @@ from moe_autotune.records import INTERPRETER_DEVICE, Candidate, LayerShape
 
 if TYPE_CHECKING:  # Triton must not be imported before it is known whether it is to interpret
     from moe_autotune.engine.group import LayerGroup
-    from moe_autotune.engine.own_group import OwnGroup
 
 SHAPES = {
     "mixtral-tp1": LayerShape(8, 2, 4096, 14336, "bfloat16"),
@@ -83,7 +82,7 @@ def build(engine: str, shape: LayerShape, max_tokens: int) -> "LayerGroup":
     return group
 
 
-def with_our_kernels(group: "LayerGroup") -> "list[LayerGroup | OwnGroup]":
+def with_our_kernels(group: "LayerGroup") -> "list[LayerGroup]":
     """Returns the group of our kernels, if they can serve the layer, and then the given one."""
     from moe_autotune.engine.own_group import with_own_groups
 

@@ -15,7 +15,6 @@ from gpu_timing import open_runner, time_side_by_side
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.families import triton, triton_knobs
-from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench
 from moe_autotune.measure.resources import compiler_count
@@ -131,7 +130,7 @@ def _add_the_best(runner: Runner, rows: list[Row], path: Path) -> None:
         row["brute_force_ms"], row["ours_beside_brute_force_ms"] = ms[best], ms[pick_of(row)]
 
 
-def _candidate(group: Adapter, tokens: int, config: Config) -> Candidate:
+def _candidate(group: LayerGroup, tokens: int, config: Config) -> Candidate:
     """A config serves both GEMMs, except that stock keeps any down config of its own."""
     stock = group.stock(tokens)
     return stock if config == stock.up else Candidate(triton.NAME, config, config)

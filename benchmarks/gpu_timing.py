@@ -16,7 +16,6 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.families import label
 from moe_autotune.families.base import KernelFamily
-from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.pool import CompilerPool
@@ -50,7 +49,7 @@ class FreshDraws:
     draws again would count that luck as gain.
     """
 
-    def __init__(self, group: Adapter, tokens: int) -> None:
+    def __init__(self, group: LayerGroup, tokens: int) -> None:
         inputs, self._interpreted = Inputs(group, _SEED + tokens), group.environment.interpreted
         self.tokens, self.hidden = tokens, inputs.hidden(tokens)
         count = 1 if self._interpreted else _DRAWS
@@ -112,7 +111,7 @@ def stopwatch_of(runner: Runner, candidate: Candidate, draws: FreshDraws) -> Sto
     return stopwatch
 
 
-def take_turns(group: Adapter, stopwatches: Mapping[K, Stopwatch]) -> dict[K, float]:
+def take_turns(group: LayerGroup, stopwatches: Mapping[K, Stopwatch]) -> dict[K, float]:
     """Returns each stopwatch's median. The order alternates, so that a steady drift cancels."""
     samples: dict[K, list[float]] = {key: [] for key in stopwatches}
     for turn in range(1 if group.environment.interpreted else _ROUNDS):

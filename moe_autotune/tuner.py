@@ -11,9 +11,9 @@ from moe_autotune.backends import tactics
 from moe_autotune.backends.advice import log_advice
 from moe_autotune.backends.probation import blaming
 from moe_autotune.engine.boundary import NOT_RESTORING, falling_back_to_stock, logging_errors
+from moe_autotune.engine.device import without_gradients
 from moe_autotune.engine.group import LayerGroup
 from moe_autotune.engine.own_group import OwnGroup, with_own_groups
-from moe_autotune.measure.device import without_gradients
 from moe_autotune.monitor.counter import StepCounter
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.records import DEFAULT_BACKEND
@@ -27,8 +27,6 @@ from moe_autotune.warmup.budget import Budget
 from moe_autotune.warmup.next_start import NextStart
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
-
-Group = LayerGroup | OwnGroup
 
 _LAST_SAVE_TIMEOUT_S = 2.0
 _LEAST_SHARE = 0.1
@@ -87,7 +85,7 @@ class Tuner:
         if engines_tuning:
             engines_tuning()
 
-        def groups_to_warm_up() -> Sequence[Group]:
+        def groups_to_warm_up() -> Sequence[LayerGroup]:
             found = model.find()
             groups = with_own_groups(found) if self._settings.has_own_kernels else found
             if engines_tuning:
@@ -144,13 +142,13 @@ class Tuner:
 
     @falling_back_to_stock()
     def _warm_up(
-        self, model: LoadedModel, find: Callable[[], Sequence[Group]], share: float
+        self, model: LoadedModel, find: Callable[[], Sequence[LayerGroup]], share: float
     ) -> None:
-        whole_s, groups = self._settings.budget_s, dict[Scope, Group]()
+        whole_s, groups = self._settings.budget_s, dict[Scope, LayerGroup]()
         budget = Budget(max(share * (whole_s - self._spent_s), _LEAST_SHARE * whole_s))
         settings = dataclasses.replace(self._settings, budget_s=budget.seconds)
 
-        def prepared() -> Sequence[Group]:
+        def prepared() -> Sequence[LayerGroup]:
             found = find()
             groups.update({(group.environment, group.shape): group for group in found})
             if self._restored:

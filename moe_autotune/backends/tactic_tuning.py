@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from moe_autotune import log
 from moe_autotune.backends import flashinfer, tactics
 from moe_autotune.deadline import Deadline
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.formats.tuned_tactics import as_file
-from moe_autotune.measure.adapter import Adapter
 from moe_autotune.policy.traffic import Load, step_cost, traffic_of
 from moe_autotune.records import LayerShape
 from moe_autotune.server import Progress
@@ -20,7 +20,7 @@ from moe_autotune.store.writer import CacheWriter
 
 
 def tune_tactics(
-    group: Adapter,
+    group: LayerGroup,
     settings: Settings,
     writer: CacheWriter,
     tokens: Sequence[int],

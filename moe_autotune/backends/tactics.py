@@ -13,9 +13,9 @@ from moe_autotune.backends import flashinfer
 from moe_autotune.backends.probation import Probation
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.boundary import NOT_RESTORING
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.formats.tuned_tactics import as_file, as_records, is_moe, libraries_in
-from moe_autotune.measure.adapter import Adapter
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
@@ -41,7 +41,7 @@ class Restored(NamedTuple):
 
 
 def restore(
-    settings: Settings, ranks: Ranks, find: Callable[[], Sequence[Adapter]]
+    settings: Settings, ranks: Ranks, find: Callable[[], Sequence[LayerGroup]]
 ) -> Restored | None:
     """Give every rank's tuner the first rank's tactics, before the engine tunes."""
     if settings.mode is Mode.OBSERVE or not importlib.util.find_spec("flashinfer"):
@@ -66,7 +66,7 @@ def restore(
     return found
 
 
-def run_restored(restored: Restored, groups: Sequence[Adapter]) -> None:
+def run_restored(restored: Restored, groups: Sequence[LayerGroup]) -> None:
     """Run each restored tactic once, or else the first request to need it would compile it.
 
     The engine's own tuning would have compiled them, but it skips what the tuner already has.
@@ -86,7 +86,7 @@ def run_restored(restored: Restored, groups: Sequence[Adapter]) -> None:
         restored.probation.fail()
 
 
-def run_layer(group: Adapter, tokens: int) -> None:
+def run_layer(group: LayerGroup, tokens: int) -> None:
     """Run the group's first layer as the engine would, on made-up inputs."""
     inputs = Inputs(group, tokens)
     hidden = inputs.hidden(tokens)
@@ -94,7 +94,7 @@ def run_layer(group: Adapter, tokens: int) -> None:
     group.run(group.stock(tokens), 0, hidden, routing.weights, routing.ids)
 
 
-def tune_rival(group: Adapter, capture_sizes: Sequence[int]) -> None:
+def tune_rival(group: LayerGroup, capture_sizes: Sequence[int]) -> None:
     """Have FlashInfer tune a backend for the graphs' sizes now, which the engine would do later.
 
     Otherwise our own kernels would beat a rival that no server runs.
@@ -143,7 +143,7 @@ def tuned_by_engine(
     return new_tactics(known, environment, shape)
 
 
-def _to_restore(settings: Settings, find: Callable[[], Sequence[Adapter]]) -> Restored | None:
+def _to_restore(settings: Settings, find: Callable[[], Sequence[LayerGroup]]) -> Restored | None:
     """The probation is that of this model's first layer group, and so bars no other model's."""
     try:
         cache = read_in_time(settings.cache)
@@ -172,7 +172,7 @@ def _to_restore(settings: Settings, find: Callable[[], Sequence[Adapter]]) -> Re
     return Restored(as_file(tactics), probation)
 
 
-def _run_each_bucket(groups: Sequence[Adapter]) -> str:
+def _run_each_bucket(groups: Sequence[LayerGroup]) -> str:
     """Returns what went wrong, or "". A fault of the device is raised, and ends the start."""
     for group in groups:
         timer = make_timer(group.device, interpreted=group.environment.interpreted)

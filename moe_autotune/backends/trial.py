@@ -91,7 +91,7 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
 
     from moe_autotune.backends import backend_curve
     from moe_autotune.backends.tactic_tuning import tune_tactics
-    from moe_autotune.measure.device import without_gradients
+    from moe_autotune.engine.device import without_gradients
 
     job, group, contestant = task.job, _only_group(built), built.contestant()
     own = BackendCurve(

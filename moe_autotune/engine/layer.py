@@ -80,6 +80,7 @@ class Layer(Protocol):
     front: Front
     local_expert_ids: Sequence[int]
     skips_padding: bool
+    """Whether the kernel accepts expert -1 for a padded row. If not, that id would fault it."""
     ids_are_local: bool
     """Whether the kernel gets ids that count this rank's experts only, with -1 for the others."""
     signature: Hashable
@@ -88,7 +89,10 @@ class Layer(Protocol):
     def select(
         self, hidden: torch.Tensor, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns top-k weights and ids, as `Adapter.select` describes."""
+        """Returns top-k weights and ids from the engine's kernel, in the types that serving uses.
+
+        A backend that routes by itself gets the logits back, in place of the weights.
+        """
 
     def run(
         self,

@@ -6,6 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -17,6 +18,7 @@ from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.families import as_held, own_families, own_names
 from moe_autotune.families.base import DeviceLimits
 from moe_autotune.families.own_names import DECODE, GROUPED
+from moe_autotune.families.split import OwnFamilies
 from moe_autotune.kernels import decode, grouped
 from moe_autotune.kernels.experts import Experts, Matrices
 from moe_autotune.records import OWN_KERNELS, Candidate
@@ -24,7 +26,7 @@ from moe_autotune.records import OWN_KERNELS, Candidate
 _AMPERE, _ADA, _HOPPER = 80, 89, 90
 
 
-def with_own_groups(groups: Iterable[LayerGroup]) -> list["OwnGroup | LayerGroup"]:
+def with_own_groups(groups: Iterable[LayerGroup]) -> list[LayerGroup]:
     """Returns the groups of our kernels, which have most to give, and then the given ones.
 
     Each given group is told why our kernels leave out any of its layers.
@@ -44,10 +46,14 @@ def with_own_groups(groups: Iterable[LayerGroup]) -> list["OwnGroup | LayerGroup
     return [*own, *groups]
 
 
-class OwnGroup:
-    """An `Adapter` whose stock is the backend, and whose candidates are our kernels."""
+def as_own(group: LayerGroup) -> "OwnGroup | None":
+    return cast(OwnGroup, group) if group.environment.is_ours else None
 
-    why_untuned, runs_alone = "", True
+
+class OwnGroup(LayerGroup):
+    """A layer group whose stock is the backend, and whose candidates are our kernels."""
+
+    family: OwnFamilies
 
     def __init__(
         self, beneath: LayerGroup, kind: str, members: Sequence[tuple[Layer, Probed]]
@@ -58,11 +64,10 @@ class OwnGroup:
             (p.form, p.routing_dtypes) != (probed.form, probed.routing_dtypes) for _, p in members
         ):
             raise UnsupportedError("its layers differ in how they hold or scale their weights")
-        self.beneath, self.layers = beneath, [layer for layer, _ in members]
-        self.num_layers, self.largest_batch = len(members), beneath.largest_batch
-        self.shape, self.device, self.limits = beneath.shape, beneath.device, beneath.limits
-        self.local_expert_ids, self.skips_padding = beneath.local_expert_ids, beneath.skips_padding
-        self.select, self.stock = beneath.select, beneath.stock
+        self.beneath = beneath
+        where, layers = beneath.environment, [layer for layer, _ in members]
+        super().__init__(where.engine, where.engine_version, layers, beneath.largest_batch)
+        self.why_untuned = ""
         switch = f"{OWN_KERNELS} {_source_hash()} before {beneath.kernel_source} ({kind})"
         kernel_hash = f"{beneath.environment.kernel_hash}+{switch.replace('+', '')}"
         self.environment = dataclasses.replace(beneath.environment, kernel_hash=kernel_hash)
@@ -76,14 +81,20 @@ class OwnGroup:
         self.kernel_source = self.source_of(DECODE)
         self.kernels = [*decode.KERNELS, *(() if why else grouped.KERNELS), *beneath.kernels]
         self.backend_bytes = 0
+        """The scratch memory that stock was measured to take at the largest batch."""
         self.before_race: Callable[[], None] = lambda: None
+        """A function that does the backend's own tuning, if the engine would do that only later."""
         for layer in self.layers:
             layer.front.form, layer.front.routing_dtypes = probed.form, probed.routing_dtypes
             layer.front.overlaps = self.limits.capability >= _HOPPER and self.device.type == "cuda"
 
     def source_of(self, family: str) -> str:
+        """Returns the `kernel_source` of one of our kernels."""
         suffix = self.beneath.kernel_source.removeprefix(self.beneath.backend.kernel_source)
         return own_names.kernel_source(family) + suffix
+
+    def stock(self, tokens: int) -> Candidate:
+        return self.beneath.stock(tokens)
 
     def substitute(self, substitutes: Mapping[Candidate, Candidate]) -> None:
         self.beneath.substitute(substitutes)
@@ -100,6 +111,7 @@ class OwnGroup:
         return grouped.bytes_of(buffers) <= allowed
 
     def experts(self, layer: int) -> Experts:
+        """Returns a layer's live weights, as our kernels read them."""
         return _probe(self.beneath, self.layers[layer]).experts
 
     def run(
@@ -112,6 +124,7 @@ class OwnGroup:
         *,
         as_served: bool = False,
     ) -> torch.Tensor:
+        """With `as_served`, an engine that serves in place writes the output into `hidden`."""
         live = self.layers[layer]
         if candidate.family not in own_names.NAMES:
             return self.beneath.run(

@@ -14,8 +14,8 @@ from typing import Any
 
 import triton
 
+from moe_autotune.engine.device import is_interpreted
 from moe_autotune.families.base import DeviceLimits
-from moe_autotune.measure.device import is_interpreted
 from moe_autotune.measure.kernel_source import describe_kernel
 from moe_autotune.measure.pool import CompilerPool
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moe_autotune.measure.adapter import Adapter
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.measure.routing import draw_routing, ids_of
 from moe_autotune.policy.observed import OBSERVED, Ints, Observed
 from moe_autotune.records import Bucket
@@ -29,7 +29,7 @@ class Inputs:
 
     def __init__(
         self,
-        adapter: Adapter,
+        adapter: LayerGroup,
         seed: int = 0,
         observed: Observed | None = None,
         *,
@@ -99,7 +99,7 @@ class RaceInputs:
     """
 
     def __init__(
-        self, adapter: Adapter, observed: Observed, bucket: Bucket, distribution: str, calls: int
+        self, adapter: LayerGroup, observed: Observed, bucket: Bucket, distribution: str, calls: int
     ) -> None:
         self._adapter, self._observed = adapter, observed
         self._bucket, self._distribution, self._calls = bucket, distribution, calls

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.own_group import OwnGroup
 from moe_autotune.families.own_names import GROUPED
 from moe_autotune.kernels.experts import Experts
 from moe_autotune.kernels.reference import in_float32, size_before_activation
-from moe_autotune.measure.adapter import OwnAdapter
 from moe_autotune.measure.check import Match, compare_outputs, match_of_errors
 from moe_autotune.measure.inputs import Inputs, RoutingDraw
 from moe_autotune.measure.routing import RACE_ROUTING
@@ -31,7 +31,7 @@ class OwnCheck:
     """One comparison of a candidate on one layer, on fresh inputs."""
 
     def __init__(
-        self, adapter: OwnAdapter, inputs: Inputs, attempt: Attempt, layer: int, tokens: int
+        self, adapter: OwnGroup, inputs: Inputs, attempt: Attempt, layer: int, tokens: int
     ) -> None:
         self._adapter, self._inputs, self._attempt = adapter, inputs, attempt
         self._layer, self._tokens = layer, tokens

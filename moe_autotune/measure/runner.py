@@ -13,6 +13,8 @@ import torch
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.engine.own_group import as_own
 from moe_autotune.errors import (
     AutotuneError,
     CacheError,
@@ -22,7 +24,6 @@ from moe_autotune.errors import (
     describe,
 )
 from moe_autotune.families import label
-from moe_autotune.measure.adapter import Adapter, as_own
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs
 from moe_autotune.measure.inputs import Inputs
@@ -57,7 +58,7 @@ class Runner:
 
     def __init__(
         self,
-        adapter: Adapter,
+        adapter: LayerGroup,
         pool: CompilerPool,
         journal: Journal | None,
         save: Callable[[list[Record]], None],

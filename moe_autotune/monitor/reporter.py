@@ -47,7 +47,7 @@ class Reporter:
         self._published: list[metrics.Sample] = []
         self._computed_at = self._pause_s = 0.0
 
-    def add(self, summary: Summary, group: LayerGroup | OwnGroup, *, sample_routing: bool) -> None:
+    def add(self, summary: Summary, group: LayerGroup, *, sample_routing: bool) -> None:
         """Report on this group too. Call this before the group's graphs are captured.
 
         Counting may already have begun for other groups.

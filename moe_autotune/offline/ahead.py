@@ -79,8 +79,8 @@ def tune_groups(
     A backend that we do not tune gets no latency rows. It may tune itself in a server, so those
     from here would be too high.
     """
+    from moe_autotune.engine.device import without_gradients
     from moe_autotune.engine.own_group import with_own_groups
-    from moe_autotune.measure.device import without_gradients
     from moe_autotune.warmup.ranks import torchrun_ranks
     from moe_autotune.warmup.start import warm_up
 

@@ -40,7 +40,7 @@ _AS_SPREAD = 0.9
 
 
 class Group(Protocol):
-    """What a forecast needs to know of a layer group. A live one's `Adapter` has it all."""
+    """What a forecast needs to know of a `LayerGroup`, or of a `RecordedGroup`."""
 
     environment: Environment
     shape: LayerShape

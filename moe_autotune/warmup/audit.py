@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 
 from moe_autotune.engine.description import known_engines
-from moe_autotune.measure.adapter import Adapter
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.records import StockRange
 from moe_autotune.server import Server
 
 _LARGE_COUNTS = [1 << power for power in range(17)]
 
 
-def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:
+def stock_ranges(adapter: LayerGroup, at: float) -> list[StockRange]:
     """Returns stock as ranges of token counts, or nothing if the backend has no config file.
 
     The ranges reach past this server's largest batch, because an exported file may be used by a
@@ -27,12 +27,12 @@ def stock_ranges(adapter: Adapter, at: float) -> list[StockRange]:
     return ranges
 
 
-def recorded_counts(adapter: Adapter) -> list[int]:
+def recorded_counts(adapter: LayerGroup) -> list[int]:
     """Returns the token counts at which stock is looked up for its ranges, in rising order."""
     return sorted({*range(1, adapter.max_tokens + 2), *_LARGE_COUNTS})
 
 
-def runs_on_default(adapter: Adapter, server: Server) -> bool:
+def runs_on_default(adapter: LayerGroup, server: Server) -> bool:
     """Whether the engine finds no config file for the group, and so logs that it uses a default."""
     engine, name = known_engines().get(adapter.environment.engine), adapter.config_file()
     if not (engine and name):

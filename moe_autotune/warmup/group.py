@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from moe_autotune import log
 from moe_autotune.engine.boundary import logging_errors
+from moe_autotune.engine.group import LayerGroup
+from moe_autotune.engine.own_group import as_own
 from moe_autotune.errors import CacheError, DeviceLostError, describe
 from moe_autotune.families import label
 from moe_autotune.families.own_names import LEAST_GROUPED_TOKENS
-from moe_autotune.measure.adapter import Adapter, as_own
 from moe_autotune.measure.builder import Variants
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.runner import Runner
@@ -52,7 +53,7 @@ class GroupState:
     """What one start knows about one layer group. Each step reads it and adds to it."""
 
     def __init__(
-        self, adapter: Adapter, context: Context, cache: Cache, pool: CompilerPool
+        self, adapter: LayerGroup, context: Context, cache: Cache, pool: CompilerPool
     ) -> None:
         self.adapter, self.context = adapter, context
         self.scope = adapter.environment, adapter.shape

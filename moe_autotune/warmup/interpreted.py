@@ -3,9 +3,9 @@
 One call of such a layer takes seconds there, and the prior's narrow tiles take longest.
 """
 
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.families import triton_knobs as knobs
 from moe_autotune.families.split import OwnFamilies
-from moe_autotune.measure.adapter import Adapter
 from moe_autotune.records import Candidate, Config, LayerShape
 
 _MOST_BYTES = 16 << 20
@@ -18,7 +18,7 @@ def is_tiny(shape: LayerShape) -> bool:
     return shape.expert_bytes * shape.local_experts <= _MOST_BYTES
 
 
-def wide_tiles(adapter: Adapter) -> list[Candidate]:
+def wide_tiles(adapter: LayerGroup) -> list[Candidate]:
     """Returns nothing on a GPU, or for the engine's kernel on a tiny layer."""
     if adapter.environment.interpreted and isinstance(adapter.family, OwnFamilies):
         return [candidate for member in adapter.family.members for candidate in member.widest()]

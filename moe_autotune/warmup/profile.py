@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 
 from moe_autotune import log
+from moe_autotune.engine.own_group import as_own
 from moe_autotune.errors import CacheError, CaptureError, describe
-from moe_autotune.measure.adapter import as_own
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.latency import profile_latency_ms
 from moe_autotune.measure.routing import POWER_LAWS

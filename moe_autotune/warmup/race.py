@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from moe_autotune import log
 from moe_autotune.deadline import Deadline
-from moe_autotune.measure.adapter import as_own
+from moe_autotune.engine.own_group import as_own
 from moe_autotune.measure.builder import Priority
 from moe_autotune.measure.live import LiveBench, race_routing, race_skew
 from moe_autotune.measure.own_bench import OwnBench

@@ -9,8 +9,8 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 
 from moe_autotune import log
-from moe_autotune.measure.adapter import Adapter
-from moe_autotune.measure.device import without_gradients
+from moe_autotune.engine.device import without_gradients
+from moe_autotune.engine.group import LayerGroup
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.resources import compiler_count
 from moe_autotune.monitor.summary import Summary
@@ -30,7 +30,7 @@ from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.rescue import rescue
 from moe_autotune.warmup.team import Team
 
-FindGroups = Callable[[], Sequence[Adapter]]
+FindGroups = Callable[[], Sequence[LayerGroup]]
 
 
 def warm_up(

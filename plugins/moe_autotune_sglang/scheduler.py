@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from moe_autotune import log
 from moe_autotune.engine.boundary import falling_back_to_stock
+from moe_autotune.engine.device import require_accelerator
 from moe_autotune.engine.group import LayerGroup, group_layers
 from moe_autotune.errors import UnsupportedError
-from moe_autotune.measure.device import require_accelerator
 from moe_autotune.server import Server
 from moe_autotune.settings import Settings
 from moe_autotune.tuner import LoadedModel, Tuner

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.device import current_platform
 from moe_autotune.engine.layer import Backend, Slot, switched_on
 from moe_autotune.families import Features, as_held, marlin, triton
-from moe_autotune.measure.device import current_platform
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
 from moe_autotune_vllm import down_tma, symbols

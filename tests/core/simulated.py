@@ -23,7 +23,7 @@ SHAPE = LayerShape(16, 2, 16, 16, "float16", quantization="int4_wo")
 
 
 class Simulated:
-    """An `Adapter`. It is no engine: the tests of those are in `tests/engine`."""
+    """It stands for a `LayerGroup`. It is no engine: the tests of those are in `tests/engine`."""
 
     environment = dataclasses.replace(ENVIRONMENT, device=INTERPRETER_DEVICE)
     shape, limits, device = SHAPE, H100, torch.device("cpu")

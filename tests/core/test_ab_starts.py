@@ -140,6 +140,19 @@ def test_our_kernels_count_though_the_default_backend_has_won_and_has_no_winner(
     assert "the server did not start" in ab(*engines.vllm).error
 
 
+def test_b_gets_the_flag_that_tune_prints_and_may_differ_in_nothing_else(ab, engines):
+    race = [
+        curve(name, ms, libraries=installed_libraries())
+        for name, ms in (("auto", 1), ("triton", 0.5))
+    ]
+    engines.cache.write_bytes(Cache(race).to_bytes())
+    engines.plan({"all": {"above_zero": []}, 3: {"dies": True}})
+    assert "3-B-server.log" in ab(*engines.vllm).error
+    a, b, _ = (" ".join(start["arguments"]) for start in engines.starts)
+    assert "--moe-backend" not in a and "--moe-backend triton" in b
+    assert "B would serve exactly" in ab(*engines.vllm, "--load-format", "sharded_state").error
+
+
 def test_an_untuned_server_is_refused_with_a_line_that_has_no_secret(ab, engines):
     engines.cache.unlink()
     error = ab(*engines.vllm, "--api-key", "hush").error

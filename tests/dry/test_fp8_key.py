@@ -9,7 +9,7 @@ pytestmark = pytest.mark.only("vllm")
 SHAPE = LayerShape(8, 2, 256, 256, "bfloat16", quantization="fp8_block", quant_block=128)
 
 
-def test_a_host_without_nvcc_has_a_key_of_its_own_and_knows_its_former_one(monkeypatch):
+def test_a_host_without_nvcc_has_a_key_of_its_own(monkeypatch):
     from vllm.utils import deep_gemm
 
     from lone_layers.in_vllm import standalone_adapter
@@ -26,4 +26,3 @@ def test_a_host_without_nvcc_has_a_key_of_its_own_and_knows_its_former_one(monke
     without = environment()
     monkeypatch.setattr(symbols, "scales_are_powers_of_two", lambda: True)
     assert (without.switches, environment().switches) == (["no usable DeepGEMM"], [])
-    assert without.with_former == [without, environment()]

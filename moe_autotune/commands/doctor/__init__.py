@@ -247,8 +247,8 @@ def _layers(
     engine: EngineDescription, device: "torch.device", target: Target, has_own: bool
 ) -> tuple[list[Finding], list[Scope], list["LayerGroup"]]:
     """Also returns the scopes that would be raced, and the backends' groups."""
+    from moe_autotune.engine.device import without_gradients
     from moe_autotune.engine.own_group import with_own_groups
-    from moe_autotune.measure.device import without_gradients
 
     model = read_model(target.model)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):

@@ -92,6 +92,6 @@ def model_of(flags: ServerFlags) -> Model:
 def _gpu_here(server: ServerCommand) -> str:
     if not (server.engine.installed_at() and importlib.util.find_spec("torch")):
         return ""
-    from moe_autotune.measure.device import device_name
+    from moe_autotune.engine.device import device_name
 
     return "" if (device := find_device()).type == "cpu" else device_name(device)
