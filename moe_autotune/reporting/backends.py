@@ -36,6 +36,7 @@ def races_data(
                 "title": titles[race[0]],
                 "libraries": race[0].libraries,
                 "has_traffic": choice.has_traffic,
+                "requests": choice.requests,
                 "chose_this_kernel": _runs_same_kernel(choice, where, backend),
                 "backends": [_backend(each, each is choice.chosen) for each in choice.standings],
             }

@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from moe_autotune.offline import next_start
 from moe_autotune.records import (
     INTERPRETER_DEVICE,
     BackendCurve,
@@ -19,6 +18,7 @@ from moe_autotune.records import (
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store import cache as contents
+from moe_autotune.warmup import next_start
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.start import warm_up
 from tests.core.simulated import SHAPE, Simulated, use_clock

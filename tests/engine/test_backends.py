@@ -16,14 +16,14 @@ from moe_autotune import log
 from moe_autotune.backends import tactics, trials
 from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.backends.probation import Probation
-from moe_autotune.records import BackendCurve, Table, TunedTactic
+from moe_autotune.records import BackendCurve, Decision, TunedTactic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.deaths import Tactics
 from moe_autotune.store.file import read_cache, update_cache
 from moe_autotune.tuner import Tuner
 from tests.engine.checkpoints import write_with_int4_experts
 from tests.engine.engine import NAME
-from tests.engine.harness import ENGINES_KERNELS, ON, SAVED_S, start
+from tests.engine.harness import ON, SAVED_S, start
 from tests.engine.test_workbench import command
 from tests.samples import NOW, curve
 
@@ -46,9 +46,7 @@ def race(model, folder, *options, fastest, wrong="", finishes=True):
         trials.COMMAND = [sys.executable, "-m", "tests.engine.trial", fastest, wrong]
 
     arguments = "--moe-backend", "best", "--tokens", "1,2", "--max-tokens", 2, *options
-    code, out, log = command(
-        folder, "tune", model, *arguments, variables=ENGINES_KERNELS, before=use_the_virtual_clock
-    )
+    code, out, log = command(folder, "tune", model, *arguments, before=use_the_virtual_clock)
     assert code == 0 if finishes else "run the same command to resume" in code, log
     return out
 
@@ -100,7 +98,7 @@ def test_doctor_passes_the_printed_line_and_gives_the_flags_for_another(int4, fo
     def race_finding(flags):
         server = f"sglang serve --model-path {int4} --chunked-prefill-size 2 {flags}"
         check = "doctor", "--strict", "--json", "--", *shlex.split(server)
-        code, out, _ = command(folder, *check, variables=USE | ENGINES_KERNELS)
+        code, out, _ = command(folder, *check, variables=USE)
         assert code == 0, out
         return next(each for each in json.loads(out)["findings"] if each["topic"] == "race")
 
@@ -140,7 +138,7 @@ def test_tune_races_nothing_for_a_server_that_may_be_sent_weights(mixtral, tmp_p
     }[NAME]
     limits = "--tokens", 1, "--max-tokens", 1
     tune = "tune", *limits, "--", *server.split()
-    code, out, log = command(tmp_path, *tune, variables=ENGINES_KERNELS)
+    code, out, log = command(tmp_path, *tune)
     assert code == 0 and out.strip().endswith(server), log
     assert "racing no backends, because the server may be sent new weights" in log
 
@@ -148,9 +146,10 @@ def test_tune_races_nothing_for_a_server_that_may_be_sent_weights(mixtral, tmp_p
 @VLLM_ONLY
 def test_vllm_logs_the_flag_unless_its_weights_may_come_from_elsewhere(mixtral, tmp_path):
     """Under emulation vLLM has only Triton, so the race is made up."""
-    options = SMALL | {"moe_backend": "auto", "linger_s": SAVED_S}
-    (table,) = start(mixtral, tmp_path, USE, **options).cache.read(Table)
-    raced = {"environment": table.environment, "shape": table.shape, "own_kernels": False}
+    ((where, shape),) = start(mixtral, tmp_path, moe_backend="auto", max_tokens=1).cache.scopes(
+        Decision
+    )
+    raced = {"environment": where, "shape": shape, "own_kernels": False}
     default = curve(**raced, libraries=installed_libraries(), kernel="vllm_fused_moe")
     rival = replace(default, backend="flashinfer_cutlass", kernel="vllm_flash_infer_experts")
     halved = tuple(each // 2 for each in rival.nanoseconds)

@@ -77,7 +77,7 @@ def test_plan_and_tune_find_the_shape_that_the_server_builds(models, tmp_path, c
     assert {each.shape for each in read_cache(tmp_path / "cache.msgpack").read(ModelName)} == {
         built
     }
-    assert json.loads(out)["command"].endswith(f"cache.msgpack {shlex.join(words)}")
+    assert json.loads(out)["command"].endswith(f"KERNELS=engine {shlex.join(words)}")
     # Only an engine's own layer can tell whether shared experts are fused.
     planned = moe_autotune.plan(words, cache=tmp_path / "none").shape
     assert planned == replace(built, fused_shared=0)

@@ -19,7 +19,7 @@ from moe_autotune.store.file import read_cache
 from tests.engine import forks, watch
 from tests.engine.checkpoints import write_with_fp8_experts
 from tests.engine.engine import NAME, PLAIN_VARIABLES, driver
-from tests.engine.harness import start
+from tests.engine.harness import ENGINES_KERNELS, start
 from tests.samples import ENVIRONMENT, measurement
 
 BIN = Path(sys.executable).parent
@@ -31,7 +31,9 @@ def command(folder, *arguments, variables=(), before=lambda: None):
     ended["log"].write_text("")
 
     def work():
-        os.environ.update(variables, MOE_AUTOTUNE_CACHE=str(folder / "cache.msgpack"))
+        os.environ.update(
+            ENGINES_KERNELS | dict(variables), MOE_AUTOTUNE_CACHE=str(folder / "cache.msgpack")
+        )
         watch.use_virtual_clock()
         watch.watch_kernels(lambda launch: None)
         before()
@@ -122,6 +124,7 @@ def test_two_torchrun_processes_split_one_tune(mixtral, tmp_path):
 
 
 def test_tune_and_doctor_say_when_the_backend_is_not_tuned(mixtral, tmp_path):
+    both = {"MOE_AUTOTUNE": "1", "MOE_AUTOTUNE_KERNELS": "all"}
     code, out, _ = command(tmp_path, "doctor", mixtral, before=driver.use_another_backend)
     assert "nothing would be tuned" in code and f"fix: `{driver.TRITON_FLAG}`" in out
     tune = "tune", mixtral, "--max-tokens", 1
@@ -140,12 +143,13 @@ def test_a_layout_that_only_the_engine_refuses_gets_one_line(mixtral, tmp_path):
 
 
 def test_doctor_passes_a_sound_setup_and_names_what_hides_the_plugin(mixtral, tmp_path):
-    code, out, _ = command(tmp_path, "doctor", mixtral, "--json", variables={"MOE_AUTOTUNE": "1"})
+    both = {"MOE_AUTOTUNE": "1", "MOE_AUTOTUNE_KERNELS": "all"}
+    code, out, _ = command(tmp_path, "doctor", mixtral, "--json", variables=both)
     topics = {(f["topic"], f["status"]) for f in json.loads(out)["findings"]}
     sound = {
         (topic, "ok") for topic in ("engine", "settings", "cache", "plugin", "hook", "backend")
     }
-    assert code == 0 and topics == {*sound, ("device", "note")}
+    assert code == 0 and topics == {*sound, ("kernels", "ok"), ("device", "note")}
     code, _, _ = command(tmp_path, "doctor", variables={driver.PLUGIN_LIST: "other"})
     assert f"hides it; unset it, or set {driver.PLUGIN_LIST}=other,moe_autotune" in code
 

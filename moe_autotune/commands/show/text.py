@@ -91,7 +91,8 @@ def _backend_races(start: "NextStart") -> Iterator[str]:
     cache, workload = start.cache, start.settings.workload
     for race in backend_races(cache):
         first, choice = race[0], choice_for(start, race)
-        weights = f"the traffic of {workload!r}" if choice.has_traffic else "all token counts alike"
+        counts = f"1 to {choice.requests} tokens" if choice.requests else "all token counts"
+        weights = f"the traffic of {workload!r}" if choice.has_traffic else f"{counts} alike"
         yield from heading(cache, first.environment, first.shape)
         yield f"Backend race of {show.date_of(first.at)}, with gains weighted by {weights}"
         width = max(len("backend"), *(len(curve.backend) for curve in race))

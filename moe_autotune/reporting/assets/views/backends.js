@@ -42,9 +42,10 @@ function showBackends(layer, address) {
 }
 
 function choiceText(race) {
+  const limit = race.requests ? ` up to ${race.requests}` : "";
   const basis = race.has_traffic
     ? "The gains are weighted by this workload's traffic."
-    : "There is no traffic to go by, so every token count has the same weight.";
+    : `There is no traffic to go by, so every token count${limit} has the same weight.`;
   return `${race.title}. The choice is ${backendName(chosenIn(race))}. ${basis}`;
 }
 
