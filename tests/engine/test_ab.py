@@ -71,8 +71,8 @@ def test_ab_refuses_an_untuned_server_and_runs_a_tuned_one_on_a_copy(mixtral, tm
 def test_our_decode_kernel_passes_and_is_wrong_with_gate_and_up_swapped(tmp_path):
     # With these weights a few tokens stand out at each step, as they do in a trained model.
     write_model("mixtral", model := tmp_path / "model", initializer_range=0.3)
-    words = launch_of(model).command
-    assert command(tmp_path, "tune", "--", *words)[0] == 0
+    words, with_ours = launch_of(model).command, {"MOE_AUTOTUNE_KERNELS": "all"}
+    assert command(tmp_path, "tune", "--", *words, variables=with_ours)[0] == 0
     swapping_plugin.install_in(tmp_path / "site")
     for path, code in (((), 3), ((tmp_path / "site", ROOT), 5)):
         load = "--starts", 2, "--requests", 3, "--output-tokens", 6
