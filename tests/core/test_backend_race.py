@@ -10,18 +10,20 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moe_autotune.backends import trial, trials
-from moe_autotune.backends.backend_curve import why_wrong
+from moe_autotune.backends.backend_curve import outputs_of, why_wrong
 from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.rule import DEFAULT_UNTUNED
 from moe_autotune.backends.tactic_tuning import by_urgency
 from moe_autotune.cli.options import stop_as_on_ctrl_c
 from moe_autotune.deadline import Deadline
 from moe_autotune.engine.description import known_engines
+from moe_autotune.engine.front import Front
 from moe_autotune.errors import UnsupportedError
 from moe_autotune.offline import ahead, installed
 from moe_autotune.offline.ahead import Job
@@ -33,7 +35,8 @@ from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache, update_cache
 from tests import ROOT
-from tests.samples import MIXTRAL, curve
+from tests.core.simulated import Simulated
+from tests.samples import MIXTRAL, WINNER, curve
 
 TRIAL = f"""
 import os, pickle, shutil, signal, subprocess, sys, time
@@ -265,6 +268,13 @@ def test_a_backends_output_may_round_differently_but_not_differ():
     assert "differs" in why_wrong([default[0] * 1.1], default, "")
     assert [bool(why_wrong([default[0] * 1.14], default, w)) for w in ("fp8", "nvfp4")] == [1, 0]
     assert "cannot be checked" in why_wrong([default[0] * 0], [default[0] * 0], "")
+
+
+def test_a_backends_output_is_checked_without_our_kernels_in_front_of_it():
+    group, front = Simulated(), Front(winners={1: WINNER})
+    group.layers, group.largest_batch = [SimpleNamespace(front=front)], 1
+    contestant = SimpleNamespace(layers=[lambda *inputs: torch.tensor(len(front.winners))])
+    assert outputs_of(group, contestant) == [0] and front.winners == {1: WINNER}
 
 
 def layer(hidden=64, width=48, *, transposed=False, up_first=False, extra=False):
