@@ -146,7 +146,7 @@ def test_tune_races_nothing_for_a_server_that_may_be_sent_weights(mixtral, tmp_p
 @VLLM_ONLY
 def test_vllm_logs_the_flag_unless_its_weights_may_come_from_elsewhere(mixtral, tmp_path):
     """Under emulation vLLM has only Triton, so the race is made up."""
-    ((where, shape),) = start(mixtral, tmp_path, moe_backend="auto", max_tokens=1).cache.scopes(
+    ((where, shape),) = start(mixtral, tmp_path, moe_backend="auto", max_tokens=2).cache.scopes(
         Decision
     )
     raced = {"environment": where, "shape": shape, "own_kernels": False}
