@@ -33,6 +33,7 @@ def race(environment=ENVIRONMENT):
     def curve(backend, *nanoseconds, **others):
         times = {"tokens": (1, 16384)[: len(nanoseconds)], "nanoseconds": nanoseconds}
         others["kernel"] = KERNELS.get(backend, "")
+        others |= {"memory_tokens": (1, 16384), "memory_kib": (0, 0), "own_kernels": True}
         return BackendCurve(environment, MIXTRAL, "model", "libs", backend, NOW, **times, **others)
 
     return [curve("auto", 200, 400), curve("triton", 100, 200), curve("x", problem="it crashed")]

@@ -54,6 +54,8 @@ def backend(name, *ms, **others):
     nanoseconds = tuple(int(each * 1e6) for each in ms)
     # The default backend has another kernel than the layer group that was tuned.
     curve = BackendCurve(replace(ENVIRONMENT, kernel_hash="ff"), MIXTRAL, "c", "", name, NOW)
+    memory_kib = (1024 * others.get("memory_mib", 0),) * 2
+    others |= {"memory_tokens": (1, 16384), "memory_kib": memory_kib, "own_kernels": True}
     return replace(curve, tokens=(1, 1024) if ms else (), nanoseconds=nanoseconds, **others)
 
 
