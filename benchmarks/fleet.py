@@ -119,6 +119,7 @@ class Year:
 
 
 def play_a_year(path: Path, days: float, seed: int) -> Year:
+    Path(f"{path}.journal").mkdir(exist_ok=True)
     year = Year(path, time.time() - 365 * DAY_S, seed)
     with (
         mock.patch("time.time", lambda: year.now),

@@ -124,7 +124,6 @@ def test_two_torchrun_processes_split_one_tune(mixtral, tmp_path):
 
 
 def test_tune_and_doctor_say_when_the_backend_is_not_tuned(mixtral, tmp_path):
-    both = {"MOE_AUTOTUNE": "1", "MOE_AUTOTUNE_KERNELS": "all"}
     code, out, _ = command(tmp_path, "doctor", mixtral, before=driver.use_another_backend)
     assert "nothing would be tuned" in code and f"fix: `{driver.TRITON_FLAG}`" in out
     tune = "tune", mixtral, "--max-tokens", 1
