@@ -16,6 +16,8 @@ from triton.runtime.jit import JITFunction
 from moe_autotune.errors import UnsupportedError
 
 Description = dict[str, Any]
+Modules = dict[str, dict[str, Any]]
+"""The globals of each module that has been rebuilt so far, by its name."""
 
 
 def describe_kernel(kernel: Any) -> Description:
@@ -35,12 +37,16 @@ def describe_kernel(kernel: Any) -> Description:
     }
 
 
-def load_kernel(description: Description) -> Any:
-    namespace = {name: _load(value) for name, value in description["globals"].items()}
-    namespace["__name__"] = description["module"]
-    module = ast.Module([_definition(description["file"], description["name"])], type_ignores=[])
-    exec(compile(module, description["file"], "exec", dont_inherit=True), namespace)
-    return namespace[description["name"]]
+def load_kernel(description: Description, modules: Modules | None = None) -> Any:
+    """The functions of one module share their globals, as Triton's cache key depends on that."""
+    modules, name = {} if modules is None else modules, description["name"]
+    namespace = modules.setdefault(description["module"], {"__name__": description["module"]})
+    if name not in namespace:
+        for used, value in description["globals"].items():
+            namespace[used] = _load(value, modules)
+        module = ast.Module([_definition(description["file"], name)], type_ignores=[])
+        exec(compile(module, description["file"], "exec", dont_inherit=True), namespace)
+    return namespace[name]
 
 
 def _definition(file: str, name: str) -> ast.FunctionDef:
@@ -60,9 +66,9 @@ def _describe(name: str, value: Any) -> Description:
     raise UnsupportedError(f"the kernel uses {name}, which a compiler process cannot rebuild")
 
 
-def _load(description: Description) -> Any:
+def _load(description: Description, modules: Modules) -> Any:
     if description["kind"] == "module":
         return importlib.import_module(description["name"])
     if description["kind"] == "constant":
         return constexpr(description["value"])
-    return load_kernel(description)
+    return load_kernel(description, modules)

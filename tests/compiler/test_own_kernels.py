@@ -15,6 +15,7 @@ from moe_autotune.families.base import H100
 from moe_autotune.kernels import decode, decode_device, grouped
 from moe_autotune.kernels.experts import Activation, Experts, Layout, Matrices
 from moe_autotune.measure.compile_worker import OfflineDriver, _stack_bytes
+from moe_autotune.measure.kernel_source import describe_kernel, load_kernel
 from moe_autotune.records import LayerShape
 from moe_autotune.search.belief import Belief, Grid, place_of_least
 
@@ -126,3 +127,8 @@ def test_the_grouped_kernel_feeds_the_tensor_cores_by_tma(build, name, tokens):
         assert gemm.metadata.shared <= H100.shared_bytes
     assert [_stack_bytes(kernel) for kernel in (up, down, total)] == [0, 0, 0]
     assert re.search(r"ld\.global\S*\.v[24]\.b32", total.asm["ptx"])
+
+
+@pytest.mark.parametrize("kernel", [*decode.KERNELS, *grouped.KERNELS], ids=lambda k: k.__name__)
+def test_a_compiler_process_rebuilds_the_same_kernel_from_its_source(kernel):
+    assert load_kernel(describe_kernel(kernel)).cache_key == kernel.cache_key
