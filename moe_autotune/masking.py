@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -43,7 +44,20 @@ def shell_word(word: str, variables: Mapping[str, str]) -> str:
     """
     named = _NAMED.fullmatch(word)
     name, value = (f"{named[1]}=", named[2]) if named and word not in variables else ("", word)
-    return name + (f'"${{{variables[value]}:?}}"' if value in variables else shlex.quote(value))
+    return name + (f'"${{{variables[value]}:?}}"' if value in variables else _quoted(value))
+
+
+def _quoted(word: str) -> str:
+    """A control character is written as `$'\\ooo'`, so that a line is safe to print and paste."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (
+        char
+        if char.isprintable() and char not in "\\'"
+        else "".join(f"\\{byte:03o}" for byte in os.fsencode(char))
+        for char in word
+    )
+    return f"$'{''.join(escaped)}'"
 
 
 def secrets_in(words: Sequence[str], environ: Mapping[str, str]) -> set[str]:

@@ -124,6 +124,9 @@ def _outlook_lines(outlook: "Outlook", *, is_named: bool) -> Iterator[str]:
             yield f"          {outlook.note}"
     if outlook.own_kernels is not None:
         yield f"Kernels   {_OWN_KERNELS[len(outlook.own_kernels)]}"
+    if gains := ", ".join(f"{gain:.2f}x at {t}" for t, gain in outlook.expected_gains.items()):
+        yield f"Gain      about {gains} tokens"
+        yield "          an estimate for the layer alone, over Triton; `ab` measures the server"
     if outlook.bundled is None:
         yield f"Bundled   unknown: {outlook.engine} {outlook.engine_version} is not installed here"
     elif outlook.bundled:

@@ -64,7 +64,7 @@ def tune(
 ) -> list[Tuned]:
     """Returns the groups that this process led. Under torchrun on equal GPUs, rank 0 leads all."""
     # A bad model or layout is reported before anything slow begins.
-    read_model(target.model).sharded(target.tp, target.ep)
+    read_model(target.model, target.hub).sharded(target.tp, target.ep)
     job = ahead.Job(installed.choose_engine(asked).name, target, settings, tokens, max_tokens)
     _check_limits(settings.budget_s, tokens, max_tokens)
     verify_usable(settings.cache)
@@ -92,6 +92,7 @@ def tune_server(
     max_tokens: int | None,
     progress: Progress,
 ) -> list[Tuned]:
+    server.verify_runs_here()
     if server.flags.left_alone:
         raise UnsupportedError(f"the plugin leaves this server alone: {server.flags.left_alone}")
     for note in server.flags.notes:

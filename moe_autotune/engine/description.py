@@ -68,6 +68,8 @@ class EngineDescription:
     """A function that turns a cached shape into the one that limits the kernel's configs."""
     is_default: bool = False
     """Whether `demo` starts this engine if none is named."""
+    serving_image: str = ""
+    """A part of the name of its container images whose entry point is the first launcher."""
 
     def advice(self, shape: LayerShape, backend: str) -> str:
         """Returns a sentence on how to move a layer from `backend` to one that can be tuned."""

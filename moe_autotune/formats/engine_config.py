@@ -1,5 +1,6 @@
 """The engines' own config files: `E=8,N=3584,device_name=...json`, token count to config."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -126,6 +127,9 @@ def _refuse_other_kernels(path: Path, content: Mapping[str, Any]) -> None:
             f"{path} has a section for each GEMM ({quoted(', '.join(names))}), so it is for "
             "another kernel; the one that is tuned here reads one config a count"
         )
+    knobs = {knob.upper() for knob in itertools.chain(*configs)}
+    if knobs and not (NAME.fullmatch(path.name) or knobs & {"BLOCK_SIZE_M", "GROUP_SIZE_M"}):
+        raise InputError(f"{path} is another kernel's file, as its configs have no BLOCK_SIZE_M")
 
 
 def _knobs(config: object) -> dict[str, Knob]:

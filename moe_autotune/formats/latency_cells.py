@@ -39,9 +39,16 @@ def check_names(where: str | Path, names: Sequence[str]) -> None:
 
 
 def build_table(
-    columns: Mapping[str, Sequence[Any]], place: Place, number: Callable[[Any], float]
+    columns: Mapping[str, Sequence[Any]],
+    place: Place,
+    number: Callable[[Any], float],
+    fraction: Callable[[Any], float] | None = None,
 ) -> LatencyTable:
-    """Check and convert every cell. `number` reads one, or raises ValueError with the reason."""
+    """Check and convert every cell. `number` reads one, or raises ValueError with the reason.
+
+    If `fraction` is given, it takes the place of `number` in the columns that have decimals.
+    """
+    measured = fraction or number
 
     def whole(cell: Any) -> int:
         if not 0 < (value := number(cell)) < _LARGEST or value != int(value):
@@ -49,7 +56,7 @@ def build_table(
         return int(value)
 
     def latency(cell: Any) -> float:
-        if not 0 < (value := number(cell)) < math.inf:
+        if not 0 < (value := measured(cell)) < math.inf:
             raise ValueError("must be a number of milliseconds above 0")
         return float(value)
 
@@ -63,7 +70,7 @@ def build_table(
         "distribution": _word,
         "latency": latency,
         **dict.fromkeys(WHOLE, whole),
-        **dict.fromkeys(POWER, lambda cell: None if cell in (None, "") else float(number(cell))),
+        **dict.fromkeys(POWER, lambda cell: None if cell in (None, "") else float(measured(cell))),
     }
     read = {
         name: _read_column(name, cells, readers[name], place) if name in readers else list(cells)

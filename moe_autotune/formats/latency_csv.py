@@ -70,6 +70,7 @@ def read_csv(path: Path, text: str, above: int, separator: str) -> LatencyTable:
         columns,
         lambda row, name: f"{path}, line {lines[row]}, column {positions[name] + 1} ({name})",
         lambda cell: parse_number(cell, mark),
+        lambda cell: parse_number(cell, mark, is_fraction=True),
     )
     extra = {n: c if n in cells.POWER else _typed(c, mark) for n, c in table.extra.items()}
     return LatencyTable(table.rows, extra)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,9 +57,33 @@ class Model:
         return dataclasses.replace(shape, tp_size=tp, ep_size=ep)
 
 
-def read_model(model: str) -> Model:
+@dataclass(frozen=True)
+class Hub:
+    """How a server gets a model from Hugging Face, beyond what this process's variables say."""
+
+    revision: str = ""
+    token: str = dataclasses.field(default="", repr=False)
+    cache_dir: str = ""
+    endpoint: str = ""
+    local_files_only: bool = False
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str], revision: str = "", token: str = "") -> "Hub":
+        home = Path(os.path.expanduser(variables.get("HF_HOME", "")))  # noqa: PTH111
+        has_home, saved = "HF_HOME" in variables, home / "token"
+        token = token or variables.get("HF_TOKEN") or variables.get("HUGGING_FACE_HUB_TOKEN", "")
+        return cls(
+            revision,
+            token or (saved.read_text().strip() if has_home and saved.is_file() else ""),
+            variables.get("HF_HUB_CACHE") or (str(home / "hub") if has_home else ""),
+            variables.get("HF_ENDPOINT", ""),
+            variables.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"),
+        )
+
+
+def read_model(model: str, hub: Hub | None = None) -> Model:
     """`model` is a `config.json`, a folder that has one, or a Hugging Face id."""
-    path, quantization_path = _locate(model)
+    path, quantization_path = _locate(model, hub or Hub())
     levels = list(_levels(_read(path)))
     shapes = shapes_of(path, levels)
     if not shapes:
@@ -108,13 +132,13 @@ def _levels(config: Json) -> Iterator[Json]:
         yield from _levels(inner)
 
 
-def _locate(model: str) -> tuple[Path, Path | None]:
+def _locate(model: str, hub: Hub) -> tuple[Path, Path | None]:
     """Returns the paths of the config, and of ModelOpt's quantization file if there is one."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - unlike Path's, it never raises
     if path.is_dir():
         path = _config_in(path)
     elif not path.exists() and _HUB_ID.fullmatch(model) and not model.endswith(".json"):
-        return _download(model)
+        return _download(model, hub)
     if not path.exists():
         raise InputError(f"there is no {path}; give a config.json, its folder or a Hugging Face id")
     beside = path.with_name(path.name.removesuffix("config.json") + _QUANTIZATION_FILE)
@@ -127,17 +151,18 @@ def _config_in(folder: Path) -> Path:
     return mistral if mistral.exists() and not usual.exists() else usual
 
 
-def _download(model: str) -> tuple[Path, Path | None]:
+def _download(model: str, hub: Hub) -> tuple[Path, Path | None]:
     from huggingface_hub import errors, hf_hub_download
 
+    settings = {name: value for name, value in dataclasses.asdict(hub).items() if value}
     try:
-        path = Path(hf_hub_download(model, "config.json"))
+        path = Path(hf_hub_download(model, "config.json", **settings))
     except Exception as error:  # noqa: BLE001 - the errors of its HTTP library pass through
         raise InputError(
             f"{model} is no folder here, and Hugging Face did not give its config.json "
             f"({describe(error)}); set HF_TOKEN if it is gated, or give the file"
         ) from None
     try:
-        return path, Path(hf_hub_download(model, _QUANTIZATION_FILE))
+        return path, Path(hf_hub_download(model, _QUANTIZATION_FILE, **settings))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError):
         return path, None

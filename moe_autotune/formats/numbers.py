@@ -25,10 +25,11 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
-def parse_number(cell: str, mark: str | None) -> float:
-    """Raises ValueError, saying what is wrong with the cell."""
+def parse_number(cell: str, mark: str | None, *, is_fraction: bool = False) -> float:
+    """Raises ValueError, saying what is wrong. `is_fraction` if its column usually has decimals."""
     cell = _SPACES.sub("", cell)
-    if mark is None and _EITHER.fullmatch(cell):
+    # A row that was pasted in from another country must not pass for one with a separator.
+    if _EITHER.fullmatch(cell) and (mark is None or (is_fraction and mark not in cell)):
         raise ValueError(
             "is a fraction or a thousand times that; write it with another number of decimals, "
             "or without a thousands separator"

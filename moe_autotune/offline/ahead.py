@@ -58,7 +58,7 @@ class Left(NamedTuple):
 
 @contextlib.contextmanager
 def building(job: Job) -> Iterator["Built"]:
-    found, device = read_model(job.target.model), installed.find_device()
+    found, device = read_model(job.target.model, job.target.hub), installed.find_device()
     if not installed.can_run(found.sharded(job.target.tp, job.target.ep), device):
         raise UnsupportedError("torch finds no GPU here; tune on the kind that will serve")
     if emulated := device.type == "cpu":

@@ -1,16 +1,15 @@
-"""Reads a server's flags without its engine, whose own parser needs a GPU."""
+"""What a server's flags say about its MoE layers, and how a plugin asks for a flag."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from moe_autotune.errors import InputError, describe
+from moe_autotune.errors import InputError
+from moe_autotune.formats.model_config import Hub
+from moe_autotune.offline.options import Option, json_or_text, name_of, parse
 from moe_autotune.server import Deployment
 
-_IS_FLAG = re.compile(r"--?[A-Za-z]")
 _DTYPES = {"auto": "", "half": "float16", "float": "float32"}
 
 
@@ -44,9 +43,13 @@ class ServerFlags:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Our own settings, where they are given as flags."""
     trust_remote_code: bool = False
-    tokenizer: str = ""
     api_key: str = ""
     passed_over: Sequence[str] = ()
+    hub: Hub = field(default_factory=Hub)
+    backend_by_variables: Mapping[str, str] = field(default_factory=dict)
+    """By kind of weights, the backend that the server's variables choose if its flags name none."""
+    refuses_split_blocks: bool = False
+    """Whether the engine refuses a dense layer whose share on a rank splits an fp8 block."""
 
     @property
     def backend(self) -> str:
@@ -54,112 +57,76 @@ class ServerFlags:
 
 
 class Flags:
-    """A command line's flags, after those of its `--config` file. The last of a name holds."""
+    """A command line's flags. The last of a name holds, whichever spelling a caller asks for."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self.positional: list[str] = []
-        """The words that belong to no flag. Reading a flag may show that there are more."""
-        self._given: list[tuple[str, list[Any]]] = []
-        self._read: set[str] = set()
-        values: list[Any] = self.positional
-        for word in arguments:
-            if _IS_FLAG.match(word):
-                name, *values = word.split("=", 1)
-                flag, dot, key = name.partition(".")
-                self._given.append((flag.replace("_", "-") + dot + key, values))
-            else:
-                values.append(word)
-        if path := self.text("--config"):
-            self._given[:0] = _in_config_file(Path(path))
+    def __init__(self, arguments: Sequence[str], table: Mapping[str, Option]) -> None:
+        self._table, self._read = table, set[str]()
+        self._given, self.positional, self._unknown = parse(arguments, table)
 
     @property
     def passed_over(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._given if name not in self._read))
+        return list(dict.fromkeys(each.word for each in self._given if each.name not in self._read))
 
-    def values(self, *names: str) -> list[Any] | None:
-        """Returns None if the flag is absent. Its name may leave out `-size` or `-path`."""
-        found = None
-        for given, values in self._given:
-            if {given, f"{given}-size", f"{given}-path"} & {*names}:
-                self._read.add(given)
-                found = values
-            elif given in (f"--no-{name[2:]}" for name in names):
-                self._read.add(given)
-                found = None
-        return found
+    def doubts(self, variables: Mapping[str, str], understood: Collection[str]) -> Iterator[str]:
+        """Yields why an answer may not hold. Call this once all that is understood has been read.
+
+        `understood` names the further options and variables whose effect is known, or is none.
+        """
+        options = (self._table.get(word) for word in (*self.passed_over, *sorted(variables)))
+        read = [o.word for o in options if o and o.read_by and o.name not in understood]
+        if read:
+            yield (
+                f"the engine's MoE or quantization code reads {', '.join(read)}, whose effect is "
+                "not known here, so this may not hold"
+            )
+        if unknown := [word for word in self._unknown if word in self.passed_over]:
+            yield (
+                f"our table of the engine's flags lacks {', '.join(unknown)}, so the engine may "
+                "refuse the command, or this may not hold"
+            )
+
+    def values(self, flag: str) -> list[Any] | None:
+        """Returns None if the flag is absent."""
+        self._read.add(name := name_of(flag, self._table))
+        return next((each.values for each in reversed(self._given) if each.name == name), None)
 
     def option(self, name: str) -> Any:
-        """Implements `Option`. A flag without a value, or with fields of its own, is True."""
-        values = self.values(flag := f"--{name}".replace("_", "-"))
-        if values is None:
-            return any(given.startswith(f"{flag}.") for given, _ in self._given) or None
-        return _json_or_text(str(values[0])) if values and values[0] else not values
+        """Implements `server.Option`."""
+        values = self.values(f"--{name}".replace("_", "-"))
+        value = None if values is None else [*values, True][0]
+        return json_or_text(value) if isinstance(value, str) else value
 
-    def is_on(self, *names: str) -> bool:
-        values = self.values(*names)
-        if values and str(values[0]).lower() not in ("true", "false", "1", "0"):
-            self.positional += values
-        return values is not None and str([*values, ""][0]).lower() not in ("false", "0")
+    def is_on(self, *flags: str) -> bool:
+        given = [values for values in map(self.values, flags) if values is not None]
+        return any(str([*values, True][0]).lower() in ("true", "1") for values in given)
 
-    def text(self, *names: str) -> str:
-        values = self.values(*names)
-        if values == []:
-            raise InputError(f"{names[0]} needs a value")
-        self.positional += (values or [])[1:]
-        return str(values[0]) if values else ""
+    def text(self, flag: str) -> str:
+        value = next(iter(self.values(flag) or ()), None)
+        return "" if value in (None, "None") else str(value)
 
     def dtype(self) -> str:
         given = self.text("--dtype")
         return _DTYPES.get(given, given)
 
-    def number(self, *names: str, default: int = 1, least: int = 1) -> int:
-        return _number(names[0], given, least) if (given := self.text(*names)) else default
+    def number(self, flag: str, default: int = 1, least: int = 1) -> int:
+        return _number(flag, given, least) if (given := self.text(flag)) else default
 
-    def numbers(self, name: str) -> list[int]:
-        return [_number(name, str(value), 1) for value in self.values(name) or ()]
+    def numbers(self, flag: str) -> list[int]:
+        return [_number(flag, str(value), 1) for value in self.values(flag) or ()]
 
-    def json(self, *names: str) -> dict[str, Any]:
-        """Returns an object, with any fields that are given as in `--name.field value`."""
-        given: Any = (self.values(*names) or [{}])[0]
+    def json(self, flag: str) -> dict[str, Any]:
         try:
-            whole = dict(json.loads(given) if isinstance(given, str) else given)
+            return dict(json.loads(self.text(flag) or "{}"))
         except (ValueError, TypeError):
-            raise InputError(f"{names[0]} must be a JSON object, in quotes") from None
-        for name, values in self._given:
-            flag, *keys = name.split(".")
-            if keys and flag in names and values:
-                self._read.add(name)
-                inner = whole
-                for key in keys[:-1]:
-                    inner = inner.setdefault(key, {})
-                inner[keys[-1]] = _json_or_text(values[0])
-        return whole
+            raise InputError(f"{flag} must be a JSON object, in quotes") from None
 
 
-def _number(name: str, value: str, least: int) -> int:
-    """`8k` is 8,000 and `8K` is 8,192."""
-    match = re.fullmatch(r"(-?\d{1,9})([kK]?)", value)
-    if not match or int(match[1]) < least:
-        raise InputError(f"{name} {value!r} must be a whole number from {least}")
-    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]]
+def is_true(variables: Mapping[str, str], name: str) -> bool:
+    return variables.get(name, "").strip().lower() in ("1", "true", "yes", "y")
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def _in_config_file(path: Path) -> list[tuple[str, list[Any]]]:
-    import yaml
-
-    try:
-        options = dict(yaml.safe_load(path.read_bytes()) or {})
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is no YAML file of options ({describe(error)})") from None
-    return [
-        (f"--{name}".replace("_", "-"), value if isinstance(value, list) else [value])
-        for name, value in options.items()
-        if value is not None
-    ]
+def _number(flag: str, value: str, least: int) -> int:
+    number = json_or_text(value)
+    if type(number) is not int or not least <= number < 1 << 31:
+        raise InputError(f"{flag} {value!r} must be a whole number from {least}")
+    return number

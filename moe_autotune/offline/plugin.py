@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.engine.hookpoints import HookPoints
+from moe_autotune.formats.model_config import Hub
 from moe_autotune.offline.defaults import Defaults
 from moe_autotune.offline.flags import Flags, ServerFlags
+from moe_autotune.offline.options import Option
 from moe_autotune.server import Deployment
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class Target(NamedTuple):
     flags: str = ""
     """The digest by which the crash journal knows the server's command line."""
     deployment: Deployment = Deployment()
+    hub: Hub = Hub()
 
     @property
     def ranks(self) -> int:
@@ -91,6 +94,8 @@ class Plugin(Protocol):
 
         If that is 0, the largest batch is that of the server.
         """
+
+    OPTIONS: Mapping[str, Option]
 
     def read_flags(self, flags: Flags, variables: Mapping[str, str]) -> ServerFlags: ...
 

@@ -3,21 +3,18 @@
 import itertools
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from moe_autotune import masking
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
 from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.offline.plugin import Target, plugin_of
+from moe_autotune.offline.wrappers import Wrapped, unwrap
 from moe_autotune.settings import SWITCH, Settings, refuse_best, settings_for_command
 from moe_autotune.store.launcher import flags_digest
-
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_WRAPPERS = {"docker", "podman", "nerdctl", "kubectl", "ssh", "sudo"}
 
 
 @dataclass(frozen=True)
@@ -25,17 +22,32 @@ class ServerCommand:
     """A command that starts a server."""
 
     engine: EngineDescription
-    variables: Mapping[str, str]
-    """The assignments before the program."""
-    words: Sequence[str]
-    """The program and its arguments."""
+    wrapped: Wrapped
     arguments: Sequence[str]
     """Those of `words` that the engine's parser reads."""
+    given: Flags
     flags: ServerFlags
     digest: str
     """As `Launch.flags` will be for this server."""
     secrets: Mapping[str, str] = field(repr=False)
     """For each secret in the command, the variable from which a printed line takes it."""
+
+    @property
+    def variables(self) -> Mapping[str, str]:
+        """The assignments before the program, and those of its wrappers."""
+        return self.wrapped.variables
+
+    @property
+    def words(self) -> Sequence[str]:
+        """The program and its arguments."""
+        return self.wrapped.words
+
+    def verify_runs_here(self) -> None:
+        if self.wrapped.outside:
+            raise InputError(
+                f"{self.wrapped.outside[0]} would not pass our variables on to the server",
+                fix="run this where the server runs, with the server's own command",
+            )
 
     @property
     def target(self) -> Target:
@@ -49,6 +61,7 @@ class ServerCommand:
             arguments=tuple(self.arguments),
             flags=self.digest,
             deployment=flags.deployment,
+            hub=flags.hub,
         )
 
     @property
@@ -56,7 +69,8 @@ class ServerCommand:
         """The server's variables, with its flags for our settings, which override those."""
         ours = {f"{SWITCH}_{name}".upper(): v for name, v in self.flags.settings.items()}
         texts = {k: ",".join(v) if isinstance(v, list) else str(v) for k, v in ours.items()}
-        return {**os.environ, **self.variables, **texts}
+        kept = {k: v for k, v in os.environ.items() if k not in self.wrapped.unset}
+        return {**kept, **self.variables, **texts}
 
     def settings(self, cache: Path | None, workload: str) -> Settings:
         """`cache` and `workload` are our own options, which may be empty."""
@@ -75,30 +89,29 @@ class ServerCommand:
 
 
 def read_command(given: Sequence[str]) -> ServerCommand:
-    try:
-        words = shlex.split(given[0]) if len(given) == 1 else list(given)
-    except ValueError:
-        raise InputError("a quotation in the server's command is not closed") from None
-    words = words[1:] if words[:1] == ["env"] else words
-    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
-    words, variables = words[len(assignments) :], dict(a.split("=", 1) for a in assignments)
-    names = [Path(word).name for word in words]
-    for start, engine in itertools.product(range(len(words)), known_engines().values()):
-        for launcher in map(str.split, engine.launchers):
-            if names[start : start + len(launcher)] == launcher:
-                arguments = words[start + len(launcher) :]
-                flags = plugin_of(engine).read_flags(Flags(arguments), {**os.environ, **variables})
-                if not flags.model:
-                    raise InputError("the server's command names no model")
-                if wrappers := _WRAPPERS.intersection(names[:start]):
-                    raise InputError(
-                        f"{min(wrappers)} would not pass our variables on to the server",
-                        fix="run this where the server runs, with the server's own command",
-                    )
-                digest = flags_digest(words[start + 1 :])
-                whole = [*assignments, *words]
-                secrets = masking.variables_for_secrets(whole, os.environ, public=[flags.model])
-                return ServerCommand(engine, variables, words, arguments, flags, digest, secrets)
+    engines = known_engines().values()
+    launchers = [(engine, each.split()) for engine in engines for each in engine.launchers]
+    wrapped = unwrap(given, re.compile("|".join(re.escape(words[0]) for _, words in launchers)))
+    words, variables = wrapped.words, wrapped.variables
+    for engine in engines:
+        has_own = any(PurePosixPath(word).name == engine.name for word in words[:1])
+        if engine.serving_image and engine.serving_image in wrapped.image and not has_own:
+            words[:0] = engine.launchers[0].split()
+    inherited = {k: v for k, v in os.environ.items() if not (wrapped.outside or k in wrapped.unset)}
+    names = [PurePosixPath(word).name for word in words]
+    for start, (engine, launcher) in itertools.product(range(len(words)), launchers):
+        if names[start : start + len(launcher)] == launcher:
+            arguments = words[start + len(launcher) :]
+            given_flags = Flags(arguments, plugin_of(engine).OPTIONS)
+            flags = plugin_of(engine).read_flags(given_flags, inherited | variables)
+            if not flags.model:
+                raise InputError("the server's command names no model")
+            digest = flags_digest(words[start + 1 :])
+            whole = [*_assignments(variables), *wrapped.outside, *words]
+            secrets = masking.variables_for_secrets(whole, os.environ, public=[flags.model])
+            if wrapped.unset:
+                words[:0] = ["env", *(f"-u{name}" for name in sorted(wrapped.unset))]
+            return ServerCommand(engine, wrapped, arguments, given_flags, flags, digest, secrets)
     usual = " or ".join(f"`{engine.launchers[0]} ...`" for engine in known_engines().values())
     shown = masking.masked(" ".join(words[:3]), masking.secrets_in(words, {}))
     raise InputError(
@@ -141,4 +154,5 @@ def layout_note(tp: int, ep: int) -> str:
 
 
 def tune_line(server: ServerCommand, settings: Settings) -> str:
-    return f"{shlex.join(['moe-autotune', 'tune', *cache_options(settings)])} -- {server.line()}"
+    ours = server.wrapped.around(["moe-autotune", "tune", *cache_options(settings)])
+    return f"{' '.join(masking.shell_word(w, server.secrets) for w in ours)} -- {server.line()}"

@@ -3,26 +3,32 @@
 from collections.abc import Mapping
 
 from moe_autotune.errors import InputError
-from moe_autotune.offline.flags import Flags, ServerFlags
+from moe_autotune.formats.model_config import Hub
+from moe_autotune.offline.flags import Flags, ServerFlags, is_true
+from moe_autotune.offline.options import read_options
 from moe_autotune.settings import NAMES
 from moe_autotune_sglang import FLAG
 from moe_autotune_sglang.deployment import deployment_of
 
+OPTIONS = read_options(__package__)
+_UNDERSTOOD = {
+    # These change no layer's shape or backend.
+    *("SGLANG_CACHE_DIR", "context_length", "mem_fraction_static", "max_total_tokens", "page_size"),
+    *("nnodes", "mamba_full_memory_ratio", "max_mamba_cache_size", "weight_loader_disable_mmap"),
+    *("mm_feature_transport", "enable_return_routed_experts", "moe_dense_tp_size"),
+}
+
 
 def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     """SGLang's TP size counts all ranks, and its other sizes divide those."""
-    if flags.positional and not flags.passed_over:
-        raise InputError(
-            "given only a model, SGLang may take its flags from its Cookbook",
-            fix="give the command that it prints, or at least --tp",
-        )
-    ranks = flags.number("--tp-size", "--tensor-parallel-size")
-    ep = flags.number("--ep-size", "--expert-parallel-size")
-    copies = flags.number("--moe-dp-size", "--moe-data-parallel-size")
-    replicas = flags.number("--dp-size", "--data-parallel-size")
-    dp = flags.number("--attn-dp-size", "--attention-data-parallel-size")
+    is_bare = flags.positional and not flags.passed_over
+    ranks = flags.number("--tp-size")
+    ep = flags.number("--ep-size")
+    copies = flags.number("--moe-dp-size")
+    replicas = flags.number("--dp-size")
+    dp = flags.number("--attn-dp-size")
     dp = max(dp, replicas) if flags.is_on("--enable-dp-attention") else dp
-    cp = flags.number("--attn-cp-size", "--attention-context-parallel-size")
+    cp = flags.number("--attn-cp-size")
     if (exchange := flags.text("--moe-a2a-backend")) not in ("", "none"):
         ep = ranks
     for name, size in (("expert", ep * copies), ("data", dp * cp)):
@@ -33,7 +39,7 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
             )
     if min(ep, copies) > 1 and ep * copies != ranks:
         raise InputError("SGLang needs --ep times --moe-dp-size to equal --tp")
-    is_deterministic = variables.get("SGLANG_ENABLE_DETERMINISTIC_INFERENCE") in ("1", "true")
+    is_deterministic = is_true(variables, "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
     reasons = {
         f"ranks exchange tokens inside the layer, by {exchange}": exchange not in ("", "none"),
         "EPLB with redundant experts is not supported": flags.number(
@@ -45,13 +51,14 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         "deterministic inference needs one config for all token counts": (
             flags.is_on("--enable-deterministic-inference") or is_deterministic
         ),
+        "the experts' weights are not all on the GPU": flags.option("cpu_offload_gb"),
         "elastic EP is not supported": flags.text("--elastic-ep-backend") not in ("", "none"),
         "SGLang loads no plugins in the schedulers that it runs on Ray": flags.is_on("--use-ray"),
         "--startup-weight-load-mode overlap loads the weights after tuning": (
             flags.text("--startup-weight-load-mode") == "overlap"
         ),
     }
-    notes = []
+    notes = ["given only a model, SGLang may take its flags from its Cookbook"] if is_bare else []
     if flags.is_on("--enable-dp-attention"):
         notes.append("SGLang 1.0 refuses --enable-dp-attention, and has --attn-dp-size for it")
     if flags.is_on("--enable-eplb"):
@@ -85,12 +92,12 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         deployment=deployment,
         overrides=flags.json("--json-model-override-args"),
         left_alone=next((reason for reason, holds in reasons.items() if holds), ""),
-        notes=notes,
         settings={name: values[0] for name, values in settings.items() if values},
         trust_remote_code=flags.is_on("--trust-remote-code"),
-        tokenizer=flags.text("--tokenizer-path"),
         api_key=flags.text("--api-key"),
         model=next(iter(flags.positional), model),
+        hub=Hub.of(variables, flags.text("--revision")),
+        notes=[*notes, *flags.doubts(variables, _UNDERSTOOD)],
         passed_over=[name for name in flags.passed_over if name != FLAG],
         shares_usual_batch=True,
     )

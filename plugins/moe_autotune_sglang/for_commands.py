@@ -9,6 +9,7 @@ from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup, Target
 from moe_autotune_sglang import FLAG, emulation
 from moe_autotune_sglang.defaults import DEFAULTS as DEFAULTS
+from moe_autotune_sglang.flags import OPTIONS as OPTIONS
 from moe_autotune_sglang.flags import read_flags as read_flags
 from moe_autotune_sglang.symbols import POINTS as POINTS
 

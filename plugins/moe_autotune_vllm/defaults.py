@@ -24,6 +24,7 @@ from moe_autotune.offline.defaults import (
 from moe_autotune.records import LayerShape
 
 _BACKENDS = read_default_backends(__package__)
+_CUTEDSL_ACTIVATIONS = ("silu", "gelu_tanh", "gelu_pytorch_tanh", "relu2", "relu2_no_mul")
 _DTYPES_IN_NAME = {
     # vLLM has no word for int8 weights with int8 activations, so they share the 16-bit files.
     **dict.fromkeys(("", "int8", "int8_block"), ""),
@@ -71,7 +72,10 @@ def _backend(case: Case) -> DefaultBackend | None:
     if not name.startswith("flashinfer"):
         return default_backend(name) if name else None
     # FlashInfer's kernels take few activation functions and types, and the rest fall to others.
-    if shape.dtype != "bfloat16" or (shape.activation != "silu" and kind != "w4a16_mxfp4"):
+    is_usual = shape.dtype == "bfloat16" and (shape.activation == "silu" or kind == "w4a16_mxfp4")
+    if name == "flashinfer_cutedsl":
+        is_usual = shape.dtype != "float32" and shape.activation in _CUTEDSL_ACTIVATIONS
+    if not is_usual or (shape.bias and not kind):
         return None
     return default_backend(
         name, "without nvcc, or for an unusual router, vLLM falls back on another"

@@ -48,6 +48,7 @@ DESCRIPTION = EngineDescription(
         "vllm.entrypoints.cli.main serve",
         "vllm.entrypoints.openai.api_server",
     ),
+    serving_image="vllm-openai",
     entry_point_group="vllm.general_plugins",
     plugins_variable="VLLM_PLUGINS",
     empty_list_hides_plugins=True,

@@ -18,6 +18,7 @@ from moe_autotune.offline.plugin import (
 )
 from moe_autotune_vllm import NAME, emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
+from moe_autotune_vllm.flags import OPTIONS as OPTIONS
 from moe_autotune_vllm.flags import read_flags as read_flags
 from moe_autotune_vllm.symbols import POINTS as POINTS
 
@@ -36,9 +37,9 @@ def build(target: Target, device: "torch.device", tokens: int) -> AbstractContex
 
 
 def flags_against_ab(flags: Flags) -> dict[str, str]:
-    replicas = flags.number("--data-parallel-size", "-dp")
-    local = flags.number("--data-parallel-size-local", "-dpl", default=replicas, least=0)
-    is_on_ray = flags.text("--data-parallel-backend", "-dpb") == "ray"
+    replicas = flags.number("--data-parallel-size")
+    local = flags.number("--data-parallel-size-local", default=replicas, least=0)
+    is_on_ray = flags.text("--data-parallel-backend") == "ray"
     most_logprobs = flags.number("--max-logprobs", default=-1, least=-1)
     found = {
         **{f: NO_PLAIN_HTTP for f in ("--uds", "--ssl-keyfile", "--ssl-certfile") if flags.text(f)},
@@ -46,7 +47,7 @@ def flags_against_ab(flags: Flags) -> dict[str, str]:
         "--skip-tokenizer-init": flags.is_on("--skip-tokenizer-init") and NO_TEXT,
         "--max-logprobs": 0 <= most_logprobs < TOP_TOKENS and NO_TEXT,
         "--headless": flags.is_on("--headless") and NOT_ALONE,
-        "--nnodes": flags.number("--nnodes", "-n") > 1 and NOT_ALONE,
+        "--nnodes": flags.number("--nnodes") > 1 and NOT_ALONE,
         "--data-parallel-size-local": local < replicas and not is_on_ray and NOT_ALONE,
     }
     return {flag: why for flag, why in found.items() if why}

@@ -19,7 +19,7 @@ VLLM, SGLANG = f"vllm serve {MODEL}", f"sglang serve {MODEL} --tp 1"
 COMMANDS = [
     f"HF_TOKEN=hush1 {VLLM} --hf-token hush2 --api-key hush3 hush4",
     f"env VLLM_API_KEY='hush $1' {VLLM} --hf_token=hush2 --api-k hush3==",
-    f"nice env AWS_SECRET_ACCESS_KEY=hush1 https_proxy=http://me:hush2@proxy {VLLM}",
+    f"AWS_SECRET_ACCESS_KEY=hush1 https_proxy=http://me:hush2@proxy nice {VLLM}",
     f"""{VLLM} --model-loader-extra-config '{{"s3_secret_access_key": "hush1"}}'""",
     f"{SGLANG} --api-key=hush1 --admin-api-key hush2 --ssl-keyfile-password hush3",
 ]
@@ -65,7 +65,7 @@ def test_a_variable_that_holds_the_secret_is_used_and_one_that_holds_another_is_
 
 def test_what_is_no_secret_stays_readable(run):
     command = (
-        f"HF_HUB_DISABLE_IMPLICIT_TOKEN=1 vllm serve --api-key hush {MODEL} --tokenizer t "
+        f"HF_HUB_DISABLE_IMPLICIT_TOKEN=1 vllm serve {MODEL} --api-key hush --tokenizer t "
         "--max-num-batched-tokens 64 --ssl-keyfile k.pem --bucket-time-to-first-token 0.5"
     )
     printed = json.loads(run("plan", "--json", "--", *command.split()).out)["next_command"]
@@ -79,7 +79,18 @@ def test_what_is_no_secret_stays_readable(run):
         ["plan", "--", "serve --api-key 'hush"],
         ["plan", "HF_TOKEN=hush"],
         ["plan", "vllm", "serve", MODEL, "--api-key=hush"],
-        ["plan", "--", "vllm", "serve", "--api-key", "one", "hush", "--model", MODEL],
+        [
+            "plan",
+            "--",
+            "vllm",
+            "serve",
+            "--api-key",
+            "one",
+            "--port",
+            "hush1",
+            "--api-key",
+            "hush1",
+        ],
         ["ab", "--starts", "HF_TOKEN=hush"],
     ],
 )

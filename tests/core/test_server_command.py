@@ -91,8 +91,6 @@ def test_a_server_that_would_be_left_alone_is_not_sent_to_tune(plan, run, comman
         (f"{VLLM} -tp two", "must be a whole number"),
         (f"{VLLM} -tp", "needs a value"),
         (f"{VLLM} --hf-overrides {{a}}", "must be a JSON object"),
-        (f"docker run --gpus all image {VLLM}", "docker would not pass our variables on"),
-        (f"sglang serve {MODEL}", "Cookbook"),
         (f"{VLLM} -tp 2 --enable-eplb", "needs --enable-expert-parallel"),
         (f"{SGLANG} --tp 8 --ep 2 --moe-dp-size 2", "to equal --tp"),
         ("vllm serve -tp 2", "names no model"),

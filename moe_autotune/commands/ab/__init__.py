@@ -20,7 +20,6 @@ from moe_autotune.commands.ab.subject import subject_of
 from moe_autotune.commands.serving import Client, serving
 from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
-from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.plugin import Launch, plugin_of
 from moe_autotune.offline.server_command import ServerCommand, serving_variables
 from moe_autotune.settings import SWITCH, Mode, Settings
@@ -114,7 +113,7 @@ def _launch(
     # A flag overrides its variable, so the command's own flags for these need overriding too.
     ours = {"cache": str(cache), "mode": Mode.USE.value}
     ours = {name: value for name, value in ours.items() if name in server.flags.settings}
-    flags = plugin_of(server.engine).overriding_flags(Flags(server.arguments), ours) if ours else []
+    flags = plugin_of(server.engine).overriding_flags(server.given, ours) if ours else []
     return Launch([*server.words, *added, *flags], variables | {f"{SWITCH}_MODE": Mode.USE.value})
 
 

@@ -18,7 +18,6 @@ from moe_autotune.deadline import Deadline
 from moe_autotune.errors import AutotuneError, InputError
 from moe_autotune.monitor import metrics
 from moe_autotune.monitor.summary import Reason, Verdict
-from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.installed import choose_engine
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.offline.server_command import ServerCommand, tune_line
@@ -56,7 +55,8 @@ class Serves:
 
 def verify_command(server: ServerCommand) -> None:
     """Raises if `ab` could not start and load this server, or not tell it which side it is."""
-    for flag, why in plugin_of(server.engine).flags_against_ab(Flags(server.arguments)).items():
+    server.verify_runs_here()
+    for flag, why in plugin_of(server.engine).flags_against_ab(server.given).items():
         raise InputError(f"ab cannot compare a server with {flag}, as {why}")
     for found in filter(None, map(_SET_BY_US.match, server.words)):
         raise InputError(

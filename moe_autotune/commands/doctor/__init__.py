@@ -63,6 +63,7 @@ class Diagnosis:
 
 
 def diagnose_server(server: ServerCommand, cache: Path | None) -> Diagnosis:
+    server.verify_runs_here()
     os.environ.update(server.environment)
     if server.flags.settings:
         os.environ.setdefault(SWITCH, "1")
@@ -250,7 +251,7 @@ def _layers(
     from moe_autotune.engine.device import without_gradients
     from moe_autotune.engine.own_group import with_own_groups
 
-    model = read_model(target.model)
+    model = read_model(target.model, target.hub)
     if not installed.can_run(model.sharded(target.tp, target.ep), device):
         text = f"{engine.name} chooses it by the GPU, and there is none"
         return [Finding("backend", "note", text, "`plan --device` tells it without one")], [], []

@@ -102,6 +102,10 @@ def plan(
         made.notes.append(layout_note(tp, ep))
     if not (made.outlook and made.outlook.next_command):
         return made
+    if is_finished(made, made.outlook):
+        why = "nothing is left to tune; start the server with MOE_AUTOTUNE=1 and this cache"
+        outlook = dataclasses.replace(made.outlook, next_command="", next_why=why)
+        return dataclasses.replace(made, outlook=outlook)
     kept = cache_options(settings)
     if made.outlook.backend is None:
         kept = kept[:2] if "--cache" in kept else []  # The command is `doctor`.
@@ -177,6 +181,16 @@ def _advice(
         fits = engine in ("", where.engine) and is_alike(race[0].shape)
         if fits and (advice := advice_for(start, race, server)):
             yield f"in {where.engine} {where.engine_version} on {where.device}, {advice}"
+
+
+def is_finished(made: Plan, outlook: Outlook) -> bool:
+    """Whether the cache has every layer group of such a server, with nothing left to race."""
+    here = outlook.engine, outlook.engine_version, outlook.device
+    held = [c for c in made.cached if (c.engine, c.engine_version, c.device) == here]
+    is_wanted = {True: bool(outlook.own_kernels), False: outlook.tuned and not outlook.own_kernels}
+    kinds = {coverage.is_ours for coverage in held}
+    is_whole = all(is_ours in kinds for is_ours, wanted in is_wanted.items() if wanted)
+    return bool(held) and is_whole and not any(coverage.missing for coverage in held)
 
 
 def alike_in(cache: Cache, model: str, shape: LayerShape) -> Callable[[LayerShape], bool]:

@@ -7,14 +7,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from moe_autotune.commands.plan import Plan, plan_model
-from moe_autotune.commands.plan.outlook import ServerOptions, own_kernels_on
+from moe_autotune.commands.plan import Plan, is_finished, plan_model
+from moe_autotune.commands.plan.outlook import ServerOptions, with_own_kernels
 from moe_autotune.errors import InputError
 from moe_autotune.formats.model_config import Model, read_model
 from moe_autotune.offline.defaults import Limits
 from moe_autotune.offline.flags import ServerFlags
 from moe_autotune.offline.installed import find_device
-from moe_autotune.offline.server_command import ServerCommand, tune_line
+from moe_autotune.offline.server_command import ServerCommand, serving_variables, tune_line
 from moe_autotune.records import DEFAULT_BACKEND
 from moe_autotune.settings import Settings
 
@@ -29,6 +29,10 @@ def plan_server(
             f"{engine.title} cannot divide the model's {heads} attention heads among "
             f"{flags.attention_ranks} ranks"
         )
+    split = _split_blocks(model, flags.attention_ranks)
+    if split and flags.refuses_split_blocks:
+        raise InputError(f"{split}, which {engine.title} refuses", fix="use a smaller TP size")
+    doubts = [f"{split}, which the engine may refuse"] if split else []
 
     def limits(usual: Limits) -> Limits:
         batch = flags.batch or usual.max_tokens // (
@@ -45,17 +49,23 @@ def plan_server(
     tune = tune_line(server, settings)
     why = "it races the backends, tunes the winner, and prints the line to serve with"
     outlook = made.outlook
-    if outlook and flags.backend != DEFAULT_BACKEND:
-        is_tuned = flags.backend == engine.tunable_backends.get(made.shape.quantization)
-        note = "the command names it, and the engine's own choice or another may be faster"
-        ours = own_kernels_on(engine, made.shape, outlook.device, flags.backend)
-        outlook = dataclasses.replace(
-            outlook, backend=flags.backend, tuned=is_tuned, note=note, own_kernels=ours
-        )
+    named, note = flags.backend, "the command names it"
+    if named == DEFAULT_BACKEND:
+        named = flags.backend_by_variables.get(made.shape.quantization, "")
+        note = "the server's variables choose it"
+    if outlook and named:
+        is_tuned = named == engine.tunable_backends.get(made.shape.quantization)
+        note += ", and the engine's own choice or another may be faster"
+        outlook = dataclasses.replace(outlook, backend=named, tuned=is_tuned, note=note)
+        outlook = with_own_kernels(outlook, engine, made.shape)
     if flags.backend != DEFAULT_BACKEND:
         why = f"it tunes {flags.backend}; without {engine.backend_flag} it would race the backends"
     if deployment.why_fixed:
         why = f"it tunes this backend, and races no other, because {deployment.why_fixed}"
+    if server.wrapped.image:
+        why += "; the image must have the plugin, and the cache a volume"
+    if outlook and outlook.tuned is not None and is_finished(made, outlook):
+        tune, why = server.line(serving_variables(settings)), "nothing is left to tune"
     if flags.left_alone or (outlook and not outlook.next_command):
         tune, why = "", "serve the model without the plugin, which would do nothing for it"
     if outlook:
@@ -64,7 +74,7 @@ def plan_server(
     return dataclasses.replace(
         made,
         outlook=outlook,
-        notes=[*made.notes, *flags.notes],
+        notes=[*made.notes, *flags.notes, *doubts],
         left_alone=flags.left_alone,
         passed_over=list(flags.passed_over),
         is_backend_named=flags.backend != DEFAULT_BACKEND,
@@ -72,9 +82,27 @@ def plan_server(
     )
 
 
+def _split_blocks(model: Model, ranks: int) -> str:
+    """Says which of the model's dense layers has a share on a rank that splits an fp8 block."""
+    config, block = model.text_config, model.weights.block
+    stated = str(config.get("quantization_config", ""))
+    if model.weights.kind != "fp8_block" or model.weights.method != "fp8" or ranks == 1:
+        return ""
+    shared = (config.get("n_shared_experts") or 0) * model.shape.inter_size
+    sizes = {
+        "shared expert": "shared_expert" not in stated.replace("shared_expert_gate", "")
+        and (config.get("shared_expert_intermediate_size") or shared),
+        "dense layer": config.get("first_k_dense_replace") and config.get("intermediate_size"),
+    }
+    for layer, size in sizes.items():
+        if type(size) is int and size // ranks % block:
+            return f"the {layer}'s {size // ranks} rows on a rank split a block of {block}"
+    return ""
+
+
 def model_of(flags: ServerFlags) -> Model:
     """Returns the model as the server's flags change it."""
-    model = read_model(flags.model)
+    model = read_model(flags.model, flags.hub)
     if flags.overrides:
         config = json.loads(model.config_file.read_bytes())
         for name, value in flags.overrides.items():

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from moe_autotune.commands.plan.blocks import on_a_rank
 from moe_autotune.commands.plan.bundled import bundled_files as bundled_files
 from moe_autotune.commands.plan.bundled import loaded_file
+from moe_autotune.commands.plan.gain import expected_gains
 from moe_autotune.devices import GPUS, Generation, find_gpu
 from moe_autotune.engine.description import EngineDescription, known_engines
 from moe_autotune.errors import InputError
@@ -68,6 +69,8 @@ class Outlook:
     next_why: str
     own_kernels: list[str] | None = None
     """Those of our kernels that would be raced in front of the backend."""
+    expected_gains: dict[int, float] = dataclasses.field(default_factory=dict)
+    """By token count, an estimate of their gain over the engine's Triton kernel, for the layer."""
 
 
 def engine_for(options: ServerOptions) -> EngineDescription | None:
@@ -165,12 +168,18 @@ def outlook_of(
     about = engine.name, version, checked, device
     backend, tuned = (chosen.backend, chosen.is_tuned) if chosen else (None, None)
     command, why = _next_step(engine, model, shape, options, chosen)
-    ours = own_kernels_on(engine, shape, device, backend) if backend else None
-    outlook = Outlook(*about, backend, tuned, note, files, least, command, why, ours)
-    return outlook, limits, _stock(defaults, shape, chosen, files)
+    outlook = Outlook(*about, backend, tuned, note, files, least, command, why)
+    return with_own_kernels(outlook, engine, shape), limits, _stock(defaults, shape, chosen, files)
 
 
-def own_kernels_on(
+def with_own_kernels(outlook: Outlook, engine: EngineDescription, shape: LayerShape) -> Outlook:
+    device, backend = outlook.device, outlook.backend
+    ours = _own_kernels_on(engine, shape, device, backend) if backend else None
+    gains = expected_gains(device, shape, ours or ())
+    return dataclasses.replace(outlook, own_kernels=ours, expected_gains=gains)
+
+
+def _own_kernels_on(
     engine: EngineDescription, shape: LayerShape, device: str, backend: str
 ) -> list[str] | None:
     """A start may still decline them, for what only the live layer shows."""
