@@ -46,8 +46,8 @@ class LoadedModel:
     is_draft: bool = False
     share: float = 1.0
     """How much it may take of what earlier models have left of the budget."""
-    tunes_flashinfer: bool = False
-    """Whether the engine runs FlashInfer's tuner only after `before_capture`."""
+    flashinfer_tokens: int = 0
+    """The count up to which the engine will run FlashInfer's tuner after `before_capture`."""
 
     def groups(self) -> Sequence[LayerGroup]:
         with self.context():
@@ -90,9 +90,9 @@ class Tuner:
             groups = with_own_groups(found) if self._settings.has_own_kernels else found
             if engines_tuning:
                 return groups
-            for own in (g for g in groups if isinstance(g, OwnGroup) and model.tunes_flashinfer):
-                sizes = model.server.capture_sizes
-                own.before_race = functools.partial(tactics.tune_rival, own.beneath, sizes)
+            for own in (g for g in groups if isinstance(g, OwnGroup) and model.flashinfer_tokens):
+                rival = own.beneath, model.flashinfer_tokens
+                own.before_race = functools.partial(tactics.tune_rival, *rival)
             self._unmeasured = [group for group in found if group.why_untuned]
             return [group for group in groups if not group.why_untuned]
 

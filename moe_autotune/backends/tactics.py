@@ -94,15 +94,13 @@ def run_layer(group: LayerGroup, tokens: int) -> None:
     group.run(group.stock(tokens), 0, hidden, routing.weights, routing.ids)
 
 
-def tune_rival(group: LayerGroup, capture_sizes: Sequence[int]) -> None:
-    """Have FlashInfer tune a backend for the graphs' sizes now, which the engine would do later.
+def tune_rival(group: LayerGroup, most_tokens: int) -> None:
+    """Have FlashInfer tune a backend up to this token count now, which the engine would do later.
 
     Otherwise our own kernels would beat a rival that no server runs.
     """
     if flashinfer.is_backend(group.kernel_source):
-        for tokens in flashinfer.buckets_up_to(
-            min(max(capture_sizes, default=1), group.max_tokens)
-        ):
+        for tokens in flashinfer.buckets_up_to(min(most_tokens, group.max_tokens)):
             flashinfer.tune_bucket(tokens, functools.partial(run_layer, group, tokens))
 
 

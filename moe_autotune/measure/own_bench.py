@@ -23,16 +23,22 @@ class OwnBench(LiveBench):
     def __init__(self, runner: Runner, deadline: Deadline) -> None:
         super().__init__(runner, deadline)
         self._on_shared = LiveBench(runner, deadline, SHARED)
+        self._on_spread = LiveBench(runner, deadline)
         self._losers: dict[Bucket, set[Candidate]] = {}
 
     def check(self, bucket: Bucket, candidate: Candidate) -> bool:
         if candidate.family == DECODE and bucket.tokens > 1:
-            if (ratio := self._time_over_stock(bucket.tokens, candidate)) is None:
+            if (ratio := self._time_over_stock(self._on_shared, bucket.tokens, candidate)) is None:
                 return False
             if ratio >= _MOST_LOSS:
                 self._losers.setdefault(bucket, set()).add(candidate)
                 if not self._runner.observed.is_spread(bucket.real_tokens):
                     return False
+                # The race may have had padding rows, which cost this kernel nothing.
+                if bucket.real_tokens < bucket.tokens:
+                    when_full = self._time_over_stock(self._on_spread, bucket.tokens, candidate)
+                    if when_full is None or when_full >= _MOST_LOSS:
+                        return False
         return super().check(bucket, candidate)
 
     def spread_of(self, bucket: Bucket, winner: Candidate) -> bool | None:
@@ -42,17 +48,17 @@ class OwnBench(LiveBench):
             return winner in losers or None
         return False if losers else None
 
-    def _time_over_stock(self, tokens: int, candidate: Candidate) -> float | None:
+    def _time_over_stock(self, bench: LiveBench, tokens: int, candidate: Candidate) -> float | None:
         """Every row is real here, as a graph that is usually padded may also be full."""
         adapter, full, ratios = self._runner.adapter, Bucket(tokens, tokens), []
         try:
             for routing in range(1 if adapter.environment.interpreted else _PAIRS):
-                ours = self._on_shared.time(full, candidate, routing)
-                theirs = self._on_shared.time(full, adapter.stock(tokens), routing)
+                ours = bench.time(full, candidate, routing)
+                theirs = bench.time(full, adapter.stock(tokens), routing)
                 self.samples += 2
                 if not (ours and theirs):
                     return None
                 ratios.append(ours / theirs)
         finally:
-            self._on_shared.release()
+            bench.release()
         return statistics.median(ratios)

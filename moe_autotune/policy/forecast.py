@@ -33,7 +33,6 @@ from moe_autotune.records import (
 from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
-from moe_autotune.store.deaths import Ending
 
 _AS_SPREAD = 0.9
 """A winner that needs spread tokens is served down to this share of its race's active experts."""
@@ -97,7 +96,7 @@ def forecast(
     """A token count `is_covered` if our own kernels serve it in front of this group."""
     scope, crashes = (group.environment, group.shape), suspects.of_own_kernels
     barred = ruled_out(cache, *scope) | suspects.candidates
-    if faulty := {family for family, each in crashes if each.ending is Ending.DEVICE_FAULT}:
+    if faulty := suspects.faulty_kernels:
         barred |= {each for each in cache.shared(Candidate) if each.family in faulty}
     leads = _leads(cache, suspects, settings.workload, group, now) if server else None
     on_stock = Forecast(frozenset(barred), leads=leads)

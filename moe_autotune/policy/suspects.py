@@ -73,6 +73,11 @@ class Suspects:
         ]
 
     @property
+    def faulty_kernels(self) -> set[str]:
+        """Those of our kernels in which any candidate has faulted the device."""
+        return {name for name, each in self.of_own_kernels if each.ending is Ending.DEVICE_FAULT}
+
+    @property
     def paused(self) -> set[Subject]:
         """The proven subjects that will be back by themselves, so that none needs replacing."""
         lasting = {each.subject for each in self.set_aside if each.until == math.inf}

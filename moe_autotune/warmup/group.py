@@ -74,6 +74,7 @@ class GroupState:
             if isinstance(each.subject, Candidate):
                 suspect = f"{label(each.subject)}, which was running when a process died"
                 log.warn_once(f"skipping {suspect}; {each.term}")
+        self._has_crashed, self._faulty = bool(suspects.of_own_kernels), suspects.faulty_kernels
         self._has_journal = self._can_keep_journal()
         journal = self.journal if self._has_journal else None
         self.runner = Runner(adapter, pool, journal, self.save, suspects.candidates)
@@ -98,7 +99,8 @@ class GroupState:
 
     @property
     def can_race(self) -> bool:
-        return self.mode is Mode.TUNE and not self.runner.failure
+        """A leader on another host may not know that one of our kernels has crashed here."""
+        return self.mode is Mode.TUNE and not (self.runner.failure or self._has_crashed)
 
     def winner_at(self, tokens: int) -> Decision | None:
         """Returns the decision by which, as things stand, a winner would serve this count."""
@@ -130,7 +132,9 @@ class GroupState:
     def adopt(self, forecast: Forecast) -> None:
         """Go by this forecast. What this start or this rank's own journal has barred stays so."""
         self.forecast, self.to_race = forecast, list(forecast.to_race)
-        self.runner.rules.barred.update(forecast.barred)
+        sources = *forecast.decisions.values(), *(forecast.pin.ranges if forecast.pin else ())
+        faulty = (each.winner for each in sources if each.winner.family in self._faulty)
+        self.runner.rules.barred.update(forecast.barred, faulty)
         if forecast.leads:
             self.runner.observed = forecast.leads.observed
         self.decisions.clear()

@@ -4,6 +4,7 @@ Triton's lies inside SGLang's custom ops, which torch.compile does not trace. Th
 have no such op, so each of their layers is hooked where it calls its backend.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from moe_autotune.kernels.experts import Experts
 from moe_autotune_sglang import layouts, symbols
 from moe_autotune_sglang.slots import slot_for
 
-_FRONT = "_moe_autotune_front"
+_FRONT, _OWED = "_moe_autotune_front", "_moe_autotune_owed"
 
 
 @functools.cache
@@ -76,13 +77,32 @@ def front_on(module: Any, backend: str) -> Front:
     return front
 
 
+def leave_to_backends(model: Any, calls: float) -> None:
+    """Have the backend serve this many of each layer's next eager calls, whatever has won.
+
+    SGLang's own warmup is where FlashInfer is tuned, by all ranks together, and where DeepGEMM
+    spends minutes on compiling. If our kernels took those calls, a request would pay for that.
+    """
+    for module in (module for module in model.modules() if _FRONT in vars(module)):
+        vars(module)[_OWED] = calls
+
+
+def _is_owed_to_backend(module: Any, hidden: torch.Tensor) -> bool:
+    if not vars(module).get(_OWED) or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    vars(module)[_OWED] -= 1
+    return True
+
+
 def _run_moe_core(module: Any, backend: str, dispatch_output: Any) -> Any:
     call, output = dispatch_output, None
     # Some piecewise graphs trace this call, and those keep the backend.
     if not torch.compiler.is_compiling() and isinstance(call.topk_output, symbols.TopKOutput):
         read = functools.partial(layouts.on_other_backend, module, backend, call)
         routing = call.topk_output.topk_weights, call.topk_output.topk_ids
-        output = vars(module)[_FRONT].serve(read, call.hidden_states, *routing, _new_output)
+        front, hidden = vars(module)[_FRONT], call.hidden_states
+        with front.serving({}) if _is_owed_to_backend(module, hidden) else contextlib.nullcontext():
+            output = front.serve(read, hidden, *routing, _new_output)
     if output is None:
         return type(module).run_moe_core(module, call)
     return symbols.CombineInput(hidden_states=output)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from moe_autotune_sglang.counting import count_steps, masks_padding
 from moe_autotune_sglang.deployment import deployment_of
 from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.discovery import find_layers
+from moe_autotune_sglang.front import leave_to_backends
 from moe_autotune_sglang.launch import hook_triton
 
 _WARMED = "_moe_autotune_warmed"
@@ -63,12 +65,15 @@ class Scheduler:
             with falling_back_to_stock():
                 model = _loaded_model(runner)
                 self._tuner.before_capture(model)
+                leave_to_backends(runner.model, math.inf)
             yield
         with falling_back_to_stock():
+            leave_to_backends(runner.model, 0)
             # A draft model's graphs bypass its runner, so its layers take the model's counts.
             self._counted_runner = self._counted_runner or runner
             if model and (counter := self._tuner.after_capture(model)):
                 count_steps(self._counted_runner, counter)
+            leave_to_backends(runner.model, 1)  # This is for the server's own warmup request.
 
 
 def _loaded_model(runner: Any) -> LoadedModel:
@@ -93,11 +98,17 @@ def _loaded_model(runner: Any) -> LoadedModel:
         runner.model_context if symbols.model_context else contextlib.nullcontext,
         is_draft,
         _SHARE_BEFORE_DRAFT if option("speculative_algorithm") and not is_draft else 1,
-        tunes_flashinfer=not option("disable_flashinfer_autotune"),
+        flashinfer_tokens=0 if option("disable_flashinfer_autotune") else _largest_decode(runner),
     )
 
 
 _scheduler = functools.cache(Scheduler)
+
+
+def _largest_decode(runner: Any) -> int:
+    verified = symbols.option(runner, "speculative_num_draft_tokens") or 1
+    requests = getattr(runner, "max_running_requests", None) or largest_batch(runner)
+    return int(requests * verified * symbols.get_parallel().attn_dp_size)
 
 
 def _device_of(runner: Any) -> torch.device:

@@ -16,8 +16,9 @@ from moe_autotune.families.own_names import DECODE, GROUPED
 from moe_autotune.measure.inputs import Inputs
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.monitor.summary import Reason
+from moe_autotune.policy import forecast
 from moe_autotune.policy.roofline import Roofline, roofline_of
-from moe_autotune.records import Decision, Measurement, Rejection
+from moe_autotune.records import Bucket, Decision, Measurement, Rejection
 from moe_autotune.settings import Kernels, Mode
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
@@ -61,6 +62,32 @@ def test_it_stops_serving_once_the_samples_show_shared_experts(cache):
     assert Ours().start(cache).served() == WITH_SPREAD
     sample_routing(cache, active=2)
     assert Ours().start(cache, mode=Mode.USE).served() == SAFE
+
+
+def test_a_win_with_padding_rows_does_not_serve_a_full_batch_that_it_loses(cache, monkeypatch):
+    monkeypatch.setattr(forecast, "plan_buckets", lambda *given: [Bucket(4, 3)])
+    sample_routing(cache, active=8)
+    ours = Ours()
+
+    def run(candidate, layer, hidden, weights, ids, **options):
+        ours.ms = lambda family, tokens: 1 if (ids < 0).any() else 100
+        return Ours.run(ours, candidate, layer, hidden, weights, ids)
+
+    ours.run = run
+    assert ours.start(cache).winners == {} and ours.launched
+
+
+def test_a_rank_whose_own_journal_has_a_crash_of_theirs_is_given_no_buckets(cache, tmp_path):
+    leader, other, store = Ours(), Ours(), HashStore()
+    crashed = other.family.members[1].widest()[0]
+    Journal(tmp_path / "other", other.environment, SHAPE).record_failure(
+        crashed, Ending.DEVICE_FAULT
+    )
+    with ThreadPoolExecutor() as pool:
+        leading = pool.submit(leader.start, cache, Ranks(store, 0, 2))
+        other.start(tmp_path / "other", Ranks(store, 1, 2))
+    assert leading.result().served() == SAFE and other.timed == []
+    assert {candidate.family for candidate in other.launched} == {DECODE}
 
 
 def test_the_decode_kernel_serves_no_count_above_one_at_which_it_won(cache):

@@ -135,6 +135,26 @@ def test_a_layout_that_the_engine_has_repacked_gives_tritons_output(
         assert (output - expected).norm() < (0.1 if weights else 0.02) * expected.norm()
 
 
+@SGLANG_ONLY
+@forked
+def test_the_engines_own_warmup_still_reaches_a_backend_that_tunes_or_compiles_then(tmp_path):
+    model, served = layers.Model(tmp_path), []
+    layer = model.add_on("deep_gemm", model.add(), None)
+    del model.layers[0]
+    own, _ = with_own_groups(model.groups(GROUPED_TOKENS))
+    own.install({1: own.family.members[0].widest()[0]})
+
+    def backend(layer, dispatch_output):
+        served.append("backend")
+        return plugin_module("symbols").CombineInput(dispatch_output.hidden_states)
+
+    layer.quant_method.apply = backend
+    plugin_module("front").leave_to_backends(model.layers, 2)
+    for _ in range(3):
+        model.serve(layer, torch.ones(1, 128).half(), torch.randn(1, 4))
+    assert served == ["backend"] * 2
+
+
 @VLLM_ONLY
 @forked
 def test_they_are_raced_in_front_of_a_backend_that_we_do_not_tune(tmp_path):
