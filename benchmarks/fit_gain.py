@@ -46,7 +46,7 @@ def _without_negatives(design: np.ndarray) -> np.ndarray:
     best: np.ndarray = min(
         (each for each in fits if (each >= 0).all()), key=lambda w: ((design @ w - 1) ** 2).sum()
     )
-    return np.abs(best)
+    return np.asarray(np.abs(best))
 
 
 def main() -> None:

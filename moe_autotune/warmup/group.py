@@ -132,8 +132,9 @@ class GroupState:
     def adopt(self, forecast: Forecast) -> None:
         """Go by this forecast. What this start or this rank's own journal has barred stays so."""
         self.forecast, self.to_race = forecast, list(forecast.to_race)
-        sources = *forecast.decisions.values(), *(forecast.pin.ranges if forecast.pin else ())
-        faulty = (each.winner for each in sources if each.winner.family in self._faulty)
+        winners = [decision.winner for decision in forecast.decisions.values()]
+        winners += [each.winner for each in forecast.pin.ranges] if forecast.pin else []
+        faulty = (winner for winner in winners if winner.family in self._faulty)
         self.runner.rules.barred.update(forecast.barred, faulty)
         if forecast.leads:
             self.runner.observed = forecast.leads.observed

@@ -65,7 +65,7 @@ def test_it_stops_serving_once_the_samples_show_shared_experts(cache):
 
 
 def test_a_win_with_padding_rows_does_not_serve_a_full_batch_that_it_loses(cache, monkeypatch):
-    monkeypatch.setattr(forecast, "plan_buckets", lambda *given: [Bucket(4, 3)])
+    monkeypatch.setattr(forecast, "plan_buckets", lambda *given, **named: [Bucket(4, 3)])
     sample_routing(cache, active=8)
     ours = Ours()
 

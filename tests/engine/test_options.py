@@ -86,7 +86,7 @@ def test_we_read_seeded_command_lines_as_the_engines_parser_does(tmp_path, caplo
         if model != "m":  # The engine refuses the line, or a list has swallowed the model.
             continue
         ours = Flags(words, TABLE)
-        assert [*ours.positional, ours.text("--model-path"), ours.text("--model")].count("m") == 1
+        assert [*ours.positional, ours.text("--model")][0] == "m"
         given = {name_of(word, TABLE) for word in ours.passed_over}
         for name, word in words_by_name.items():
             if name in given or theirs.get(name) != usual.get(name):
