@@ -8,6 +8,7 @@ import csv
 import functools
 import json
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 from moe_autotune.errors import InputError, describe
 
 _IS_FLAG = re.compile(r"--?[A-Za-z]")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
+_SUFFIXES = {"size": ("k m g t", "K M G T"), "SI size": ("k M G T", "Ki Mi Gi Ti")}
+"""For each type of size, the suffixes of the powers of 1,000, and of those of 1,024."""
 
 
 class Option(NamedTuple):
@@ -28,7 +30,7 @@ class Option(NamedTuple):
     takes: str
     """The number of values, as argparse's `nargs`. It is empty for a variable."""
     type: str
-    """It is `int`, `size` (an int such as 25.6k), `float` or `text`."""
+    """It is `int`, `float`, `text`, or a type of size, which is an int such as 25.6k."""
     constant: str
     """What the flag stores if it has no value, such as False for a negation."""
     read_by: str
@@ -92,20 +94,20 @@ def name_of(flag: str, table: Mapping[str, Option]) -> str:
     return table[flag].name if flag in table else flag.lstrip("-").replace("-", "_")
 
 
-def size_of(text: str) -> int:
-    """`8k` is 8,000 and `8K` is 8,192. Raises ValueError."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        return int(text)
-    if match[2]:
-        return int(float(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1))
-    return int(match[3]) << 10 * ("KMGT".index(match[4]) + 1)
+def size_of(text: str, kind: str = "size") -> int:
+    """Raises ValueError."""
+    number = text.strip().rstrip(string.ascii_letters)
+    suffix, (decimal, binary) = text.strip()[len(number) :], map(str.split, _SUFFIXES[kind])
+    if suffix in decimal:
+        return int(float(number) * 1000 ** (decimal.index(suffix) + 1))
+    return int(number) << 10 * (binary.index(suffix) + 1) if suffix in binary else int(text)
 
 
 def json_or_text(text: str) -> Any:
     for read in (json.loads, size_of):
         try:
             return read(text)
-        except ValueError:
+        except (ValueError, OverflowError):
             continue
     return text
 
@@ -130,7 +132,8 @@ def _typed(option: Option, words: list[str]) -> Given:
             option.constant, option.constant
         )
         return Given(option.word, option.name, [True if constant == "" else constant])
-    readers: dict[str, Any] = {"int": int, "size": size_of, "float": float}
+    readers: dict[str, Any] = {"int": int, "float": float}
+    readers |= {kind: functools.partial(size_of, kind=kind) for kind in _SUFFIXES}
     if option.type not in readers:
         return Given(option.word, option.name, list(words))
     try:

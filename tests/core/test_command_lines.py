@@ -1,5 +1,6 @@
 """Command lines as operators write them: `plan` is right, or says that it does not know."""
 
+import dataclasses
 import http.server
 import json
 import shlex
@@ -10,9 +11,12 @@ import pytest
 
 from moe_autotune.commands.plan.gain import expected_gains
 from moe_autotune.offline.server_command import read_command
-from moe_autotune.records import LayerShape
+from moe_autotune.records import OWN_KERNELS, LayerShape
+from moe_autotune.store.cache import Cache
+from moe_autotune.store.file import update_cache
 from tests import ROOT
 from tests.core import test_server_command
+from tests.samples import ENVIRONMENT, STOCK, decision
 
 QWEN = json.loads((ROOT / "benchmarks/models/qwen3-30b-a3b/config.json").read_text())
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -193,6 +197,20 @@ def test_the_expected_gain_is_near_the_h100s_and_is_given_only_where_it_was_fitt
         plan("vllm serve bf16 --moe-backend flashinfer_trtllm")["outlook"]["expected_gains"] == {}
     )
     assert "an estimate" in run("plan", "--device", "H100", "--", "vllm serve bf16").out
+
+
+def test_tune_is_suggested_until_our_kernels_are_decided_too(plan, cache):
+    command, shape = (
+        "vllm serve bf16 --moe-backend triton",
+        LayerShape(128, 8, 2048, 768, "bfloat16"),
+    )
+    theirs = dataclasses.replace(ENVIRONMENT, engine_version="0.36.0")
+    ours = dataclasses.replace(theirs, kernel_hash=f"{theirs.kernel_hash}+{OWN_KERNELS} 1")
+    for environment in (theirs, ours):
+        assert plan(command)["next_command"].startswith("moe-autotune tune")
+        scope = {"environment": environment, "shape": shape, "winner": STOCK}
+        update_cache(cache, Cache(decision(tokens, **scope) for tokens in plan(command)["buckets"]))
+    assert plan(command)["next_command"] == f"MOE_AUTOTUNE=1 MOE_AUTOTUNE_CACHE={cache} {command}"
 
 
 def test_a_file_of_other_knobs_is_called_another_kernels(run, tmp_path):

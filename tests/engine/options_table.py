@@ -55,7 +55,7 @@ def type_of(action):
     if action.type is None or isinstance(read("7"), bool) or read("auto") is not None:
         return "text"
     if read("25.6k") == 25600:
-        return "size"
+        return "SI size" if read("1Ki") == 1024 else "size"
     return "float" if read("0.5") == 0.5 else "int" if read("2000") == 2000 else "text"
 
 

@@ -18,6 +18,7 @@ OBJECTS = {"vllm": ["--hf-overrides", "--additional-config"], "sglang": []}[NAME
 NUMBERS = {
     "int": ["1", "2", "16", "2048"],
     "size": ["3", "2K", "25.6k", "1M"],
+    "SI size": ["3", "2Ki", "25.6k", "1M"],
     "float": ["0.5", "1"],
 }
 LINES = 1000

@@ -65,7 +65,8 @@ def plan_server(
     if server.wrapped.image:
         why += "; the image must have the plugin, and the cache a volume"
     if outlook and outlook.tuned is not None and is_finished(made, outlook):
-        tune, why = server.line(serving_variables(settings)), "nothing is left to tune"
+        tune = server.line(serving_variables(settings))
+        why = "nothing is left to tune" + "; add the flag of the advice above" * bool(made.advice)
     if flags.left_alone or (outlook and not outlook.next_command):
         tune, why = "", "serve the model without the plugin, which would do nothing for it"
     if outlook:
