@@ -16,7 +16,7 @@ from tests.forecasts import served_next
 
 MODEL = ROOT / "benchmarks/models/qwen3-30b-a3b"
 TOPK, MAX_TOKENS = 8, 256
-PROMPTS, NEW_TOKENS = (11, 100, 201), 4
+PROMPTS, NEW_TOKENS = (11, 70, 150), 4
 BUDGET_S = 80
 """Several times what deciding every bucket takes, so that a slow host changes no result."""
 ONLY_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
@@ -106,6 +106,6 @@ def quantized(folder: Path, quantization, **changes):
     """`MODEL` with this quantization."""
     config = json.loads((MODEL / "config.json").read_text()) | changes
     (folder / "model").mkdir()
-    text = json.dumps(config | {"quantization_config": quantization})
+    text = json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
     (folder / "model/config.json").write_text(text)
     return folder / "model"

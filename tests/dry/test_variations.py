@@ -56,7 +56,12 @@ def test_marlin_int4_on_an_a100(tmp_path):
 @pytest.mark.only("sglang")
 def test_torch_compile_keeps_our_kernels(tmp_path):
     """vLLM's other starts have torch.compile and piecewise graphs, as those are its defaults."""
-    started = start(tmp_path, enable_torch_compile=True, torch_compile_max_bs=2)
+    # SGLang cannot compile Qwen3's attention, so this is a Mixtral with the same experts.
+    sizes = {"num_local_experts": 128, "intermediate_size": 768}
+    model = quantized(
+        tmp_path, None, architectures=["MixtralForCausalLM"], model_type="mixtral", **sizes
+    )
+    started = start(tmp_path, {}, model, enable_torch_compile=True, torch_compile_max_bs=2)
     assert_sound(started)
     assert_serves_our_kernels(started)
 
