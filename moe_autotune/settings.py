@@ -23,7 +23,6 @@ HELP = {
     "mode": "tune, use, observe or off.",
     "workload": "A name that keeps the traffic of different pools apart.",
     "routing": "1 to sample the experts' loads while serving, and tune for them.",
-    "backend": "No longer used. The engine's own flag names the backend.",
     "pin": "Digests of the config tables to serve, with commas between.",
     "kernels": "all, or engine to leave the plugin's own kernels out.",
 }
@@ -112,7 +111,6 @@ def load_settings(
     if mode is Mode.OFF:
         return None
     _warn_of_unknown_variables(environ)
-    sources.get("backend", _backend)
     return Settings(
         cache=sources.get("cache", _path) or _user_cache(),
         budget_s=sources.get("budget", _seconds) or Settings.budget_s,
@@ -126,13 +124,8 @@ def load_settings(
 
 def check_value(name: str, value: str) -> None:
     """Raises ValueError, saying what the setting must be."""
-    parsers = _path, _seconds, _mode, _text, _switch, _backend, _digests, _kernels
+    parsers = _path, _seconds, _mode, _text, _switch, _digests, _kernels
     dict(zip(NAMES, parsers, strict=True))[name](value)
-
-
-def refuse_best(environ: Mapping[str, str]) -> None:
-    """Raises SettingError if a server would refuse to start for its `MOE_AUTOTUNE_BACKEND`."""
-    _Sources(environ, {}).get("backend", _backend)
 
 
 def is_switched_off() -> bool:
@@ -222,15 +215,6 @@ def _mode(value: object) -> Mode:
         return Mode(str(value).strip().lower())
     except ValueError:
         raise ValueError(f"must be one of {', '.join(Mode)}") from None
-
-
-def _backend(value: object) -> None:
-    """Going on under `best` would put a server on another backend than its operator expects."""
-    if str(value).strip().lower() != "keep":
-        raise ValueError(
-            "must be removed, as the plugin no longer changes a backend; name the backend with "
-            "the engine's own flag, which `moe-autotune tune` prints"
-        )
 
 
 def _kernels(value: object) -> Kernels:

@@ -13,7 +13,7 @@ from moe_autotune.errors import InputError
 from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.offline.plugin import Target, plugin_of
 from moe_autotune.offline.wrappers import Wrapped, unwrap
-from moe_autotune.settings import SWITCH, Settings, refuse_best, settings_for_command
+from moe_autotune.settings import SWITCH, Settings, settings_for_command
 from moe_autotune.store.launcher import flags_digest
 
 
@@ -74,7 +74,6 @@ class ServerCommand:
 
     def settings(self, cache: Path | None, workload: str) -> Settings:
         """`cache` and `workload` are our own options, which may be empty."""
-        refuse_best(self.environment)
         own = settings_for_command(None, environ=self.environment)
         wanted = settings_for_command(cache, workload, environ=self.environment)
         for name in {"cache", "workload"} & {*self.flags.settings}:

@@ -62,12 +62,15 @@ def words_of(given: Sequence[str]) -> list[str]:
 
 def unwrap(given: Sequence[str], launcher_at: "re.Pattern[str]") -> Wrapped:
     """`launcher_at` matches the first word of a server's own command."""
-    found, rest = Wrapped(), words_of(given)
+    found, rest, may_assign = Wrapped(), words_of(given), True
     while rest and not launcher_at.fullmatch(name := PurePosixPath(rest[0]).name):
         word = rest.pop(0)
-        if _ASSIGNMENT.match(word):
+        if may_assign and _ASSIGNMENT.match(word):
             _assign(found, word)
-        elif name == "env":
+            continue
+        # To another program, such as `uv run --with a==1`, an assignment is only a word.
+        may_assign = name in ("env", "exec", "sudo", *_SHELLS) or "sudo" in found.words
+        if name == "env":
             _read_env(found, word, rest)
         elif name in _SHELLS and len(rest) == 2 and re.fullmatch(r"-\w*c", rest[0]):
             rest = words_of(rest[1:])

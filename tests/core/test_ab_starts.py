@@ -17,6 +17,7 @@ from moe_autotune.offline.flags import Flags
 from moe_autotune.records import OWN_KERNELS, StepCount, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.journal import Journal
+from moe_autotune_vllm.flags import OPTIONS
 from tests import ROOT
 from tests.core.ab_command import ab  # noqa: F401
 from tests.samples import ENVIRONMENT, MIXTRAL, candidate, curve, decision
@@ -217,7 +218,7 @@ def test_vllms_own_flag_for_our_settings_is_overridden_and_keeps_its_other_field
     ab(*engines.vllm, "--additional-config", json.dumps(config))
     b = engines.starts[1]
     ours = {"cache": b["variables"]["MOE_AUTOTUNE_CACHE"], "mode": "use", "budget": 9}
-    added = Flags(b["arguments"][4:]).json("--additional-config")
+    added = Flags(b["arguments"][4:], OPTIONS).json("--additional-config")
     assert added == {"other": 1, "moe_autotune": ours} and ours["cache"] != str(engines.cache)
 
 
@@ -243,6 +244,9 @@ def test_what_cannot_work_is_refused_before_a_start(ab, engines, engine, flags):
     assert f"cannot compare a server with {flags.split()[0]}," in error and not engines.starts
 
 
-def test_a_command_that_would_override_the_cache_is_refused(ab, engines):
-    error = ab("--", "nice", "env", f"MOE_AUTOTUNE_CACHE={engines.cache}", *engines.vllm[1:]).error
-    assert "would override the MOE_AUTOTUNE_CACHE" in error and not engines.starts
+def test_a_wrapper_does_not_override_what_each_side_is_given(ab, engines):
+    engines.plan({2: {"dies": True}})
+    given = "MOE_AUTOTUNE=1", f"MOE_AUTOTUNE_CACHE={engines.cache}"
+    ab("--", "nice", "/usr/bin/env", *given, *engines.vllm[1:])
+    a, b = (start["variables"] for start in engines.starts)
+    assert a["MOE_AUTOTUNE"] == "0" and b["MOE_AUTOTUNE_CACHE"] != str(engines.cache)

@@ -11,7 +11,6 @@ import moe_autotune
 from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.commands.doctor import Diagnosis
 from moe_autotune.commands.doctor.winners import Versions, race_finding
-from moe_autotune.errors import SettingError
 from moe_autotune.offline.server_command import read_command
 from moe_autotune.records import StepCount, Traffic
 from moe_autotune.server import Deployment, Server
@@ -198,14 +197,7 @@ def test_a_pools_purpose_is_read_from_the_engines_own_flag(command, requests):
     assert read_command([command]).target.deployment.requests == requests
 
 
-def test_best_stops_the_start_and_the_commands_for_it_and_keep_is_passed_over():
-    for given in (
-        {"flag": {"backend": "best"}, "environ": {}},
-        {"environ": {"MOE_AUTOTUNE_BACKEND": "best"}},
-    ):
-        with pytest.raises(SettingError, match="name the backend with the engine's own flag"):
-            load_settings(listed=True, **given)
-    with pytest.raises(SettingError, match="MOE_AUTOTUNE_BACKEND='best': must be removed"):
-        moe_autotune.tune(["MOE_AUTOTUNE_BACKEND=best", *VLLM.split()])
-    kept = load_settings(listed=True, environ={"MOE_AUTOTUNE_BACKEND": "keep"})
-    assert kept == load_settings(listed=True, environ={})
+def test_the_former_variable_is_ignored_with_a_warning_and_stops_no_server(caplog):
+    former = load_settings(listed=True, environ={"MOE_AUTOTUNE_BACKEND": "best"})
+    assert former == load_settings(listed=True, environ={})
+    assert "ignoring MOE_AUTOTUNE_BACKEND" in caplog.text

@@ -129,6 +129,11 @@ def test_no_wrapper_overrides_the_variables_that_we_give():
     assert server.line({"MOE_AUTOTUNE": "0"}) == "MOE_AUTOTUNE=0 nohup vllm serve bf16"
 
 
+def test_another_programs_words_stay_as_they_are():
+    command = "uv run --with vllm==0.36.0 vllm serve bf16"
+    assert shlex.split(read_command([command]).line()) == command.split()
+
+
 def test_a_printed_command_gives_the_same_words_when_it_is_pasted(run):
     words = ["vllm", "serve", "bf16", "--chat-template", "a\n\t'b' \\n \x1b[2J é\n"]
     text = run("plan", "--device", "H100", "--", *words).out

@@ -162,11 +162,6 @@ def test_vllm_logs_the_flag_unless_its_weights_may_come_from_elsewhere(mixtral, 
     assert not start(mixtral, tmp_path, USE, **SMALL, **for_rl).lines_with(ADVICE)
 
 
-def test_best_stops_the_start(mixtral, tmp_path):
-    started = start(mixtral, tmp_path, USE | {"MOE_AUTOTUNE_BACKEND": "best"}, dies=True, **SMALL)
-    assert "name the backend with the engine's own flag" in started.output
-
-
 @pytest.mark.parametrize(
     ("how", "ending"),
     [

@@ -38,7 +38,6 @@ _SAME = "B would serve exactly what A does"
 _NO_GPU = rf"{re.escape(INTERPRETER_DEVICE)}|Dry "
 _METRICS_WAIT_S = 30
 _FAULTS = Reason.FAILED, Reason.PIN_REFUSED, Reason.NOT_INSTALLED
-_SET_BY_US = re.compile(rf"{SWITCH}(_CACHE|_MODE)?(?==)")
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,6 @@ def verify_command(server: ServerCommand) -> None:
     server.verify_runs_here()
     for flag, why in plugin_of(server.engine).flags_against_ab(server.given).items():
         raise InputError(f"ab cannot compare a server with {flag}, as {why}")
-    for found in filter(None, map(_SET_BY_US.match, server.words)):
-        raise InputError(
-            f"{server.words[0]} would override the {found[0]} that ab gives each side",
-            fix="put the variable at the very beginning of the command",
-        )
 
 
 def concurrencies_of(server: ServerCommand, settings: Settings) -> list[int]:
