@@ -231,7 +231,8 @@ def select_experts(
 def local_expert_ids(shape: LayerShape, expert_map: torch.Tensor | None) -> Sequence[int]:
     if expert_map is None:
         return range(shape.num_experts)
-    return (expert_map[: shape.num_experts] >= 0).nonzero().flatten().tolist()
+    places = expert_map[: shape.num_experts].tolist()
+    return [expert for expert, place in enumerate(places) if place >= 0]
 
 
 def shape_of(config: Any, quant: Any) -> LayerShape:

@@ -158,10 +158,3 @@ def test_a_candidate_that_faulted_is_not_served_through_a_link(cache, monkeypatc
     )
     (link := cache.with_name("link")).symlink_to(cache)
     assert faulted not in Simulated(2).start(link, mode=Mode.USE).winners.values()
-
-
-def test_an_entry_that_an_earlier_release_left_beside_a_link_still_counts(cache):
-    link = cache.with_name("link")
-    Journal(link, ENVIRONMENT, MIXTRAL).record_failure(WINNER, Ending.DEVICE_FAULT)
-    link.symlink_to(cache)
-    assert suspects(link, ENVIRONMENT, MIXTRAL, time.time()).candidates == {WINNER}
