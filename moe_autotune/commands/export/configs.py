@@ -117,8 +117,11 @@ def _rows(stock: Sequence[StockRange], winners: Mapping[int, Candidate]) -> dict
     """
 
     def served() -> Iterator[tuple[int, Candidate]]:
+        """Yields only the counts beside which the config may change."""
+        near = {tokens + step for tokens in winners for step in (-1, 0, 1)}
         for each in stock:
-            yield from ((t, winners.get(t, each.stock)) for t in range(each.low, each.high + 1))
+            counts = {each.low, each.high, *(t for t in near if each.low < t < each.high)}
+            yield from ((t, winners.get(t, each.stock)) for t in sorted(counts))
 
     rows, last = dict[int, Candidate](), None
     for tokens, candidate in served():
