@@ -12,6 +12,7 @@ from moe_autotune.offline.flags import Flags
 from moe_autotune.offline.options import name_of
 from tests.engine import options_table
 from tests.engine.engine import NAME, plugin_module
+from tests.engine.forks import forked
 
 TABLE = plugin_module("flags").OPTIONS
 OBJECTS = {"vllm": ["--hf-overrides", "--additional-config"], "sglang": []}[NAME]
@@ -24,6 +25,7 @@ NUMBERS = {
 LINES = 1000
 
 
+@forked
 def test_the_table_has_every_flag_and_variable_of_this_release():
     """Generate it anew, and then decide whether `flags.py` should understand what was added."""
     assert options_table.text().splitlines() == options_table.FILE.read_text().splitlines()
@@ -72,8 +74,9 @@ def draw_line(rng, flags, about_moe, file):
     return [word for part in parts for word in part]
 
 
-def test_we_read_seeded_command_lines_as_the_engines_parser_does(tmp_path, caplog):
-    caplog.set_level(logging.ERROR, NAME)
+@forked
+def test_we_read_seeded_command_lines_as_the_engines_parser_does(tmp_path):
+    logging.disable(logging.WARNING)
     parse, parser = options_table.real_parser()
     rng, flags, compared = random.Random(0), drawable(parser), 0
     about_moe = [word for word in flags if TABLE[word].read_by]
