@@ -16,7 +16,8 @@ from tests.forecasts import served_next
 
 MODEL = ROOT / "benchmarks/models/qwen3-30b-a3b"
 TOPK, MAX_TOKENS = 8, 256
-PROMPTS, NEW_TOKENS = (11, 70, 150), 4
+PROMPTS, NEW_TOKENS = (11, 60, 110 if ENGINE_NAME == "vllm" else 150), 4
+"""The last runs without a graph, within the reach of the bucket at 128 tokens."""
 BUDGET_S = 80
 """Several times what deciding every bucket takes, so that a slow host changes no result."""
 ONLY_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
