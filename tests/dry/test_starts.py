@@ -55,7 +55,8 @@ def test_the_captured_graphs_hold_the_winners_kernels(each):
 def test_the_flag_alone_serves_our_kernels_in_graphs_and_in_eager_prefill(each):
     in_graphs, served = each.kernels_served(replayed=True), each.summary["served"]
     assert in_graphs[1] == "decode" and "grouped" in in_graphs.values()
-    assert all(served[tokens] == f"moe_autotune_{in_graphs[tokens]}" for tokens in (1, 16))
+    ours = {t: f"moe_autotune_{name}" for t, name in in_graphs.items() if name != "triton"}
+    assert ours.items() <= served.items()
     eager = each.kernels_served(replayed=False)
     assert any(eager[t] == "grouped" and each.decisions[t].tokens != t for t in eager), eager
 

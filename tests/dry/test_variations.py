@@ -57,7 +57,7 @@ def test_marlin_int4_on_an_a100(tmp_path):
 def test_torch_compile_keeps_our_kernels(tmp_path):
     """vLLM's other starts have torch.compile and piecewise graphs, as those are its defaults."""
     # SGLang cannot compile Qwen3's attention, so this is a Mixtral with the same experts.
-    sizes = {"num_local_experts": 128, "intermediate_size": 768}
+    sizes = {"num_local_experts": 128, "intermediate_size": 768, "head_dim": 64}
     model = quantized(
         tmp_path, None, architectures=["MixtralForCausalLM"], model_type="mixtral", **sizes
     )
