@@ -16,7 +16,7 @@ from tests.forecasts import served_next
 
 MODEL = ROOT / "benchmarks/models/qwen3-30b-a3b"
 TOPK, MAX_TOKENS = 8, 256
-PROMPTS, NEW_TOKENS = (11, 60, 110 if ENGINE_NAME == "vllm" else 150), 4
+PROMPTS, NEW_TOKENS = (11, 60, 110), 4
 """The last runs without a graph, within the reach of the bucket at 128 tokens."""
 BUDGET_S = 80
 """Several times what deciding every bucket takes, so that a slow host changes no result."""
@@ -28,7 +28,7 @@ _LIMITS = {
         "chunked_prefill_size": MAX_TOKENS,
         "cuda_graph_max_bs_decode": 8,
         # The longest prompt then runs without a graph, on kernels that no capture has compiled.
-        "cuda_graph_max_bs_prefill": 128,
+        "cuda_graph_max_bs_prefill": 64,
     },
 }
 

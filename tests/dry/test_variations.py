@@ -61,7 +61,9 @@ def test_torch_compile_keeps_our_kernels(tmp_path):
     model = quantized(
         tmp_path, None, architectures=["MixtralForCausalLM"], model_type="mixtral", **sizes
     )
-    started = start(tmp_path, {}, model, enable_torch_compile=True, torch_compile_max_bs=2)
+    # The compiler copies a layer's KV cache while it tunes, so that must be small.
+    options = {"enable_torch_compile": True, "torch_compile_max_bs": 2, "max_total_tokens": 4096}
+    started = start(tmp_path, {}, model, **options)
     assert_sound(started)
     assert_serves_our_kernels(started)
 
