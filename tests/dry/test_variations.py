@@ -65,7 +65,9 @@ def test_torch_compile_keeps_our_kernels(tmp_path):
     options = {"enable_torch_compile": True, "torch_compile_max_bs": 2, "max_total_tokens": 4096}
     started = start(tmp_path, {}, model, **options)
     assert_sound(started)
-    assert_serves_our_kernels(started)
+    # At one token, SGLang compiles plain torch in place of any backend.
+    assert started.summary["served"][2] == "moe_autotune_decode"
+    assert started.kernels_served(replayed=False) == {110: "grouped"}
 
 
 @pytest.mark.parametrize("ep", [False, True])
