@@ -169,10 +169,10 @@ def _add_rooflines(runner: Runner, rows: list[Row]) -> None:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _read(words: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> None:
+def _read(words: tl.tensor, maxima: tl.tensor, TILE: tl.constexpr) -> None:
     """A copy would not do: in a graph, an H100 moves 2.4 TB/s that way, and reads 3.15."""
     first = tl.program_id(0).to(tl.int64) * TILE
-    tl.store(sums + tl.program_id(0), tl.sum(tl.load(words + first + tl.arange(0, TILE))))
+    tl.store(maxima + tl.program_id(0), tl.max(tl.load(words + first + tl.arange(0, TILE))))
 
 
 def _peaks(runner: Runner) -> tuple[float, float]:
@@ -182,13 +182,13 @@ def _peaks(runner: Runner) -> tuple[float, float]:
     left = torch.randn((side, side), dtype=torch.bfloat16, device=group.device)
     source, product = left.repeat(8, 1), torch.empty_like(left)
     words, tile = source.view(torch.int32), 8192
-    sums = words.new_empty(words.numel() // tile)
+    maxima = words.new_empty(words.numel() // tile)
 
     def median_ms(work: Callable[[], object]) -> float:
         work()
         return take_turns(group, {work: runner.timer.prepare(work)})[work]
 
-    read_ms = median_ms(lambda: _read[(len(sums),)](words, sums, tile, num_warps=8))
+    read_ms = median_ms(lambda: _read[(len(maxima),)](words, maxima, tile, num_warps=8))
     product_ms = median_ms(lambda: torch.matmul(left, left.T, out=product))
     fp8_factor = 2 / group.shape.weight_bytes
     return source.nbytes / read_ms, fp8_factor * 2 * side**3 / product_ms
