@@ -118,7 +118,7 @@ def _outlook_lines(outlook: "Outlook", *, is_named: bool) -> Iterator[str]:
     else:
         tuned = "tunes" if outlook.tuned else "does not tune"
         source = f"the defaults of {outlook.engine} {outlook.table_version}"
-        source = "the command's flag" if is_named else source
+        source = "the command" if is_named else source
         yield f"Backend   {outlook.backend}, by {source}; the plugin {tuned} it"
         if outlook.note:
             yield f"          {outlook.note}"

@@ -78,7 +78,7 @@ def plan_server(
         notes=[*made.notes, *flags.notes, *doubts],
         left_alone=flags.left_alone,
         passed_over=list(flags.passed_over),
-        is_backend_named=flags.backend != DEFAULT_BACKEND,
+        is_backend_named=bool(named),
         next_command=tune,
     )
 
