@@ -136,9 +136,10 @@ def _do_the_whole_job(job: ahead.Job, progress: Progress) -> list[Tuned]:
 
 
 def _tune_one_backend(job: ahead.Job, progress: Progress) -> list[Tuned]:
-    from moe_autotune.backends.tactic_tuning import tune_tactics
-
     with ahead.building(job) as built:
+        # This imports Triton, which must wait until emulation has begun where there is no GPU.
+        from moe_autotune.backends.tactic_tuning import tune_tactics
+
         left = ahead.tune_groups(job, built, progress, tune_tactics)
     skipped = [group for group in built.groups if group.why_untuned and group not in left]
     if len(skipped) == len(built.groups):

@@ -3,10 +3,14 @@
 One call of such a layer takes seconds there, and the prior's narrow tiles take longest.
 """
 
-from moe_autotune.engine.group import LayerGroup
+from typing import TYPE_CHECKING
+
 from moe_autotune.families import triton_knobs as knobs
 from moe_autotune.families.split import OwnFamilies
 from moe_autotune.records import Candidate, Config, LayerShape
+
+if TYPE_CHECKING:  # It imports Triton, and `is_tiny` is asked before emulation begins.
+    from moe_autotune.engine.group import LayerGroup
 
 _MOST_BYTES = 16 << 20
 _WIDE_TILES = ((256, 256), (256, 128), (128, 256), (128, 128))
@@ -18,7 +22,7 @@ def is_tiny(shape: LayerShape) -> bool:
     return shape.expert_bytes * shape.local_experts <= _MOST_BYTES
 
 
-def wide_tiles(adapter: LayerGroup) -> list[Candidate]:
+def wide_tiles(adapter: "LayerGroup") -> list[Candidate]:
     """Returns nothing on a GPU, or for the engine's kernel on a tiny layer."""
     if adapter.environment.interpreted and isinstance(adapter.family, OwnFamilies):
         return [candidate for member in adapter.family.members for candidate in member.widest()]

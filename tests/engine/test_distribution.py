@@ -18,6 +18,7 @@ import pytest
 from moe_autotune.monitor.metrics import HELP
 from moe_autotune.records import LatencyRow, Traffic
 from moe_autotune.store.file import read_cache
+from tests.dry.build import offline
 from tests.engine.engine import NAME, PLAIN_VARIABLES
 from tests.engine.forks import run
 from tests.engine.harness import ROOT
@@ -127,6 +128,13 @@ def test_a_git_install_runs_the_deepseek_demo(source, engine_environment, tmp_pa
     install_without_moving_anything(engine_environment, f"git+file://{source}")
     shutil.rmtree(source)
     assert_demo_runs(engine_environment, "deepseek", tmp_path)
+
+
+def test_tune_begins_emulation_by_itself_in_a_process_of_its_own(mixtral, tmp_path):
+    command = [sys.executable, "-m", "moe_autotune", "tune", mixtral, "--max-tokens", 1]
+    variables = offline(PLAIN_VARIABLES) | {"CUDA_VISIBLE_DEVICES": ""}
+    exit_code, output = run([*command, "--cache", tmp_path / "cache"], variables)
+    assert exit_code == 0 and "our kernels]: 1 of 1 planned" in output, output
 
 
 @pytest.mark.full
