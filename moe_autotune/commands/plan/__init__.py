@@ -187,9 +187,10 @@ def is_finished(made: Plan, outlook: Outlook) -> bool:
     """Whether the cache has every layer group of such a server, with nothing left to race."""
     here = outlook.engine, outlook.engine_version, outlook.device
     held = [c for c in made.cached if (c.engine, c.engine_version, c.device) == here]
-    is_wanted = {True: bool(outlook.own_kernels), False: outlook.tuned and not outlook.own_kernels}
-    kinds = {coverage.is_ours for coverage in held}
-    is_whole = all(is_ours in kinds for is_ours, wanted in is_wanted.items() if wanted)
+    if outlook.own_kernels:
+        is_whole = any(coverage.is_ours for coverage in held)
+    else:
+        is_whole = not outlook.tuned or any(not coverage.is_ours for coverage in held)
     return bool(held) and is_whole and not any(coverage.missing for coverage in held)
 
 
