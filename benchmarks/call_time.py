@@ -24,14 +24,14 @@ _TOKENS = {"decode": 4, "grouped": 1001}
 def call_us(engine: str, name: str) -> dict[str, float]:
     from moe_autotune.engine.own_group import OwnGroup
     from moe_autotune.measure.inputs import Inputs
-    from moe_autotune.search.belief import Belief, Grid, place_of_least
+    from moe_autotune.search.belief import Grid
 
     group = gpu_layers.build(engine, gpu_layers.SHAPES[name], 2048)
     own, layer, times = gpu_layers.with_our_kernels(group)[0], group.layers[0], dict[str, float]()
     assert isinstance(own, OwnGroup), group.declined
     for family in own.family.members:
-        tokens, grid = _TOKENS[family.name], Grid(family)
-        likely = grid.candidate_at(place_of_least(Belief(grid, tokens).means))
+        tokens, grid = _TOKENS[family.name], Grid(family, family.candidates())
+        likely = grid.candidates[grid.estimate(tokens).argmin()]
         hidden, routing = Inputs(group).blank(tokens)
         call = functools.partial(layer.run, hidden, routing.weights, routing.ids, as_served=True)
         sides = {family.name: {tokens: likely}, f"engine beside {family.name}": {}}

@@ -11,7 +11,7 @@ import numpy as np
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a bare checkout
 
 from moe_autotune.families import fitted
-from moe_autotune.families.split import GEMMS
+from moe_autotune.families.base import GEMMS
 from own_timings import Layer, read_layers
 
 _RIDGE = 0.05

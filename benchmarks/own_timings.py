@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.families.base import H100
+from moe_autotune.families.base import DOWN, GEMMS, H100, UP
 from moe_autotune.families.decode import DecodeFamily
 from moe_autotune.families.grouped import GroupedFamily
-from moe_autotune.families.split import DOWN, GEMMS, UP, SplitFamily
+from moe_autotune.families.split import SplitFamily
 from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.records import Bucket, Candidate, Config, LayerShape
 from moe_autotune.search.bench import HEATS, State

@@ -19,8 +19,7 @@ from moe_autotune.families.triton_knobs import BLOCK_M
 from moe_autotune.records import Bucket, Candidate, LayerShape
 from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import LONG_SEARCH, Effort
-from sweep import COURSE_ONLY, DEFAULT_DEVICE, default_config, search, timing_error
+from sweep import DEFAULT_DEVICE, default_config, search, timing_error
 
 SHAPE = LayerShape(64, 6, 2048, 1408, "bfloat16")
 DRIFT, DRIFT_PERIOD = 0.03, 200
@@ -82,7 +81,7 @@ def promotion_rate(
     seed: int,
     stalls: float = 0,
     luck: float = 0,
-    effort: Effort = LONG_SEARCH,
+    effort: int = 2,
 ) -> float:
     """With no speed-up, how often anything is promoted; else how often the fast one is."""
     family = TritonFamily(SHAPE, H100)
@@ -110,8 +109,8 @@ def main() -> None:
     met, started = True, time.perf_counter()
     for noise, stalls, luck in ((0.02, 0, 0), (0.05, 0, 0), (0.02, 0.05, 0), (0.003, 0, LUCK)):
         rate = partial(promotion_rate, noise=noise, seed=arguments.seed, stalls=stalls, luck=luck)
-        # A real gain must be found within the course, which is all that a start may have time for.
-        false, true = rate(arguments.buckets, 1), rate(arguments.buckets, 1.1, effort=COURSE_ONLY)
+        # A real gain must be found within one allowance, as a start may have time for no more.
+        false, true = rate(arguments.buckets, 1), rate(arguments.buckets, 1.1, effort=0)
         print(
             f"noise {noise:.1%}, stalls {stalls:.0%}, luck of routing {luck:.0%}: "
             f"promoted {false:.2%} when equal, {true:.2%} when 10% faster"

@@ -17,6 +17,9 @@ from moe_autotune.errors import describe
 from moe_autotune.search.examples import read_folder
 from sweep import COMPILE_S, Host, ReplayBench, read_sweep, replayer
 
+MOST_TIMINGS = 600
+"""A replay ends after this many, unless `--seconds` ends it or `--stalls` spoils some."""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -36,7 +39,8 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop the search then")
     arguments = parser.parse_args()
-    host = Host(arguments.stalls, arguments.cores, arguments.seconds)
+    timings = math.inf if arguments.seconds < math.inf or arguments.stalls else MOST_TIMINGS
+    host = Host(arguments.stalls, arguments.cores, arguments.seconds, timings)
     if not 0 <= host.stalls <= 1:
         parser.error("--stalls must be from 0 to 1")
     if not host.seconds > 0 or (host.cores is not None and host.cores < 1):

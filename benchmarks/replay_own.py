@@ -15,11 +15,11 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # also runs from a
 
 from fit_own import fit
 from moe_autotune.errors import describe
+from moe_autotune.families.base import GEMMS
 from moe_autotune.families.fitted import COEFFICIENTS
-from moe_autotune.families.split import GEMMS
 from moe_autotune.families.untuned import AS_IT_IS
 from moe_autotune.records import Bucket
-from moe_autotune.search.split import SplitSearch
+from moe_autotune.search.schedule import Search
 from own_timings import Layer, ReplayBench, read_layers
 
 
@@ -34,7 +34,7 @@ def replay(layer: Layer, bench: ReplayBench, compilers: int) -> list[float]:
         g: [config for config in family.spaces[g] if config in timed[g]] for g in GEMMS
     }
     stocks = {Bucket(tokens, tokens, 1 / len(rows)): AS_IT_IS for tokens in rows}
-    search = SplitSearch(bench, [family], family.shape, stocks, {}, compilers=compilers)
+    search = Search(bench, [family], family.shape, stocks, {}, compilers=compilers)
     picks = dict.fromkeys(rows, AS_IT_IS) | {r.bucket.tokens: r.winner for r in search.finish()}
     return [
         bench.microseconds(tokens, pick) / min(rows[tokens].stock_us, rows[tokens].ours_us)

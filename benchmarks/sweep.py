@@ -6,7 +6,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,15 @@ from moe_autotune.search.bench import HEATS, Bench, State
 from moe_autotune.search.learned import advice_of, shipped_ranker
 from moe_autotune.search.prior import Example, Prior
 from moe_autotune.search.race import Result
-from moe_autotune.search.schedule import FULL_SEARCH, Effort, Search
+from moe_autotune.search.schedule import Search
+from moe_autotune.search.shortlist import Shortlist
 
 DEFAULT_DEVICE = "NVIDIA H100 80GB HBM3"
 COMPILE_S = 4.0
 """CPU seconds for all the kernels of one config, as `compilation.py` measures it."""
 HOLD_MS, CAPTURE_MS = 1.0, 5.0
 """What a timing and the capture of a graph cost on a GPU, besides their calls of the layer."""
-_WAIT_S = 0.2
+_WAIT_S, _USUAL_CORES = 0.2, 16
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class Host:
     """How many configs compile at once. With None, compiling takes no time."""
     seconds: float = math.inf
     """When the search must stop."""
+    timings: float = math.inf
+    """It must also stop after this many timings."""
 
 
 IDEAL_HOST = Host()
@@ -186,10 +189,8 @@ class ReplayBench:
         return True  # a sweep records no outputs
 
     def time_left_s(self) -> float:
-        return max(0.0, self.host.seconds - self.clock_s)
-
-
-COURSE_ONLY = replace(FULL_SEARCH, patience=0)
+        is_over = self.timings >= self.host.timings
+        return 0 if is_over else max(0.0, self.host.seconds - self.clock_s)
 
 
 def search(
@@ -198,13 +199,14 @@ def search(
     prior: Prior,
     stocks: Mapping[Bucket, Candidate],
     seeds: Mapping[Bucket, Sequence[Candidate]] | None = None,
-    effort: Effort = COURSE_ONLY,
+    effort: int = 0,
     compilers: int = 1,
 ) -> Iterator[Result]:
-    """Run every stage of a `Search`."""
-    whole = Search(bench, family, prior, stocks, seeds or {}, effort, compilers)
+    """Run a `Search`. `effort` is 1 for a start and 2 for `tune`; with 0 it does not go on."""
+    space = Shortlist(family, prior, len(stocks))
+    whole = Search(bench, [space], prior.shape, stocks, seeds or {}, effort or 1, compilers)
     yield from whole.finish()
-    yield from whole.go_on()
+    yield from whole.go_on() if effort else ()
 
 
 def prior_of(sweep: Sweep, family: KernelFamily, examples: Iterable[Example]) -> Prior:
@@ -214,7 +216,7 @@ def prior_of(sweep: Sweep, family: KernelFamily, examples: Iterable[Example]) ->
 
 
 def replayer(
-    sweep: Sweep, examples: Iterable[Example], effort: Effort = FULL_SEARCH
+    sweep: Sweep, examples: Iterable[Example]
 ) -> Callable[[ReplayBench], dict[int, Config]]:
     """A function that runs the search on a bench, and returns its pick for each token count.
 
@@ -228,10 +230,8 @@ def replayer(
     }
 
     def replay(bench: ReplayBench) -> dict[int, Config]:
-        if bench.host.seconds < math.inf:
-            results = search(bench, family, prior, stocks, {}, effort, bench.host.cores or 1)
-        else:
-            results = search(bench, family, prior, stocks)
+        effort, compilers = int(bench.host.seconds < math.inf), bench.host.cores or _USUAL_CORES
+        results = search(bench, family, prior, stocks, {}, effort, compilers)
         return sweep.stock | {result.bucket.tokens: result.winner.up for result in results}
 
     return replay

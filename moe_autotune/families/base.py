@@ -1,6 +1,6 @@
 """What the search and the install step need from a kernel family."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from moe_autotune.records import Candidate, Config
 
 Floats = NDArray[np.float64]
+UP, DOWN = GEMMS = "up", "down"
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,31 @@ class KernelFamily(Protocol):
     def neighbours(self, config: Config) -> list[Config]:
         """Returns the valid configs that are one small move away."""
 
-    def for_down_gemm(self, config: Config) -> list[Config]:
-        """Returns changes that often pay on the down GEMM alone, which no estimate would show."""
+
+class Space(Protocol):
+    """The candidates of one kernel family that a search chooses from."""
+
+    name: str
+    counts: range
+    """The token counts at which the family is raced."""
+    most_configs: int
+    """How many configs a start's search compiles, over both GEMMs and all buckets."""
+
+    def is_valid(self, candidate: Candidate) -> bool: ...
+
+    def candidates(
+        self, standings: Mapping[int, Sequence[Candidate]], *, may_pair: bool
+    ) -> Sequence[Candidate]:
+        """Returns those on offer now. `standings` are each bucket's timed ones, the fastest first.
+
+        Unless it `may_pair` two configs, a family offers those with one for both GEMMs, if any.
+        """
+
+    def coordinates(self, configs: Sequence[Config]) -> Floats:
+        """Returns a point per config, as in `KernelFamily`."""
+
+    def estimate(self, gemm: str, configs: Sequence[Config], tokens: int) -> Floats:
+        """Returns each config's log time, up to a constant. It is infinite if it cannot win."""
 
 
 class Advice(Protocol):

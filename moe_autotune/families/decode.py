@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
+from moe_autotune.families.base import DOWN, UP
 from moe_autotune.families.own_names import DECODE, MOST_DECODE_TOKENS
-from moe_autotune.families.split import DOWN, UP, WARPS, SplitFamily, numbers
+from moe_autotune.families.split import WARPS, SplitFamily, numbers
 from moe_autotune.records import Candidate, Config
 
 _DEPTH_PER_WARP = 256
@@ -68,8 +69,7 @@ class DecodeFamily(SplitFamily):
         size = min(1.0, shape.expert_bytes / _LARGE_EXPERT_BYTES)
         return [*terms, *(term * (shape.weight_bytes == 1) for term in terms), rereads * size]
 
-    def coordinates(self, config: Config) -> list[float]:
-        knobs = numbers(config)
+    def _point(self, knobs: dict[str, int]) -> list[float]:
         inner = knobs["SLOTS"] if "SLOTS" in knobs else math.sqrt(knobs["UNROLL"])
         return [*map(math.log2, (knobs["BN"], knobs[WARPS], inner)), 0.15 * knobs["ORDER"]]
 
@@ -91,11 +91,6 @@ class DecodeFamily(SplitFamily):
     @property
     def _topk(self) -> int:
         return self.shape.topk + self.shape.fused_shared
-
-    def _sizes(self, gemm: str) -> tuple[int, int]:
-        """Returns the GEMM's outputs for one pair, and its depth."""
-        hidden, inner = self.shape.hidden_size, self.shape.sharded_intermediate
-        return (inner, hidden) if gemm == UP else (hidden, inner)
 
     def _grid(self, gemm: str) -> Iterator[dict[str, int]]:
         widest = max(_power_of_two_above(self._sizes(gemm)[1]), 64)

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping
 from types import MappingProxyType
 
-from moe_autotune.families.base import DeviceLimits
+from moe_autotune.families.base import DOWN, UP, DeviceLimits
 from moe_autotune.families.own_names import GROUPED, LEAST_GROUPED_TOKENS
-from moe_autotune.families.split import DOWN, UP, WARPS, SplitFamily, numbers
+from moe_autotune.families.split import WARPS, SplitFamily, numbers
 from moe_autotune.records import Candidate, Config, LayerShape
 
 _FP8_BLOCK = 128
@@ -63,8 +63,8 @@ class GroupedFamily(SplitFamily):
         ]
         return [*terms, *(t * busy for t in terms), *(t * busy * self._is_fp8 for t in terms)]
 
-    def coordinates(self, config: Config) -> list[float]:
-        knobs = {"TILES": 1} | numbers(config)
+    def _point(self, knobs: dict[str, int]) -> list[float]:
+        knobs = {"TILES": 1} | knobs
         steps = {"BM": 1.5, "BN": 1, "BK": 1, "GROUP": 0.1, "STAGES": 1.5, "TILES": 0.6, WARPS: 1}
         return [step * math.log2(knobs[knob]) for knob, step in steps.items()]
 
@@ -78,11 +78,6 @@ class GroupedFamily(SplitFamily):
     def _rows_per_expert(self, tokens: int) -> float:
         shape = self.shape
         return tokens * shape.topk / shape.ep_size / shape.active_experts(tokens)
-
-    def _sizes(self, gemm: str) -> tuple[int, int]:
-        """Returns the GEMM's outputs for one pair, and its depth."""
-        hidden, inner = self.shape.hidden_size, self.shape.sharded_intermediate
-        return (inner, hidden) if gemm == UP else (hidden, inner)
 
     def _matrices(self, gemm: str) -> int:
         return 2 if gemm == UP and self.shape.gated else 1

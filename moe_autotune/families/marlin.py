@@ -94,9 +94,6 @@ class MarlinFamily:
         time = blocks * (_ROWS_PER_WEIGHT_READ + m)
         return time * shape.up_columns, time * shape.sharded_intermediate
 
-    def for_down_gemm(self, config: Config) -> list[Config]:
-        return []
-
     def neighbours(self, config: Config) -> list[Config]:
         """Returns every other tile at this block size, and this tile at the adjacent sizes."""
         at = BLOCK_SIZES.index(int(config[BLOCK_M]))

@@ -7,22 +7,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from moe_autotune.families.base import DeviceLimits, Floats, KernelFamily
+from moe_autotune.families.base import DOWN, GEMMS, UP, DeviceLimits, Floats, KernelFamily
 from moe_autotune.families.fitted import COEFFICIENTS
 from moe_autotune.records import Candidate, Config, Knob, LayerShape
 
-UP, DOWN = GEMMS = "up", "down"
 WARPS = "num_warps"
 
 
 class SplitFamily(ABC):
-    """The configs of one of our kernels, for one shape on one device."""
+    """The `Space` of one of our kernels, for one shape on one device."""
 
-    name: ClassVar[str]
-    counts: ClassVar[range]
-    """The token counts at which the kernel is raced."""
-    most_configs: ClassVar[int]
-    """How many configs a start's search compiles, over both GEMMs and all buckets."""
+    name: str
+    counts: range
+    most_configs: int
     values: ClassVar[Mapping[str, Mapping[str, Sequence[Knob]]]]
     """For each GEMM, its knobs with the values that the kernel can take."""
 
@@ -44,12 +41,23 @@ class SplitFamily(ABC):
             and self.shared_knobs(candidate.up) == self.shared_knobs(candidate.down)
         )
 
-    def estimate(self, gemm: str, tokens: int) -> Floats:
-        """Returns each config's log time, up to a constant. It is infinite if it cannot win."""
-        space = self.spaces[gemm]
-        features = np.array([self.features(gemm, config, tokens) for config in space])
-        times = features @ COEFFICIENTS[self.name][gemm]
-        return np.where([self.may_win(config, tokens) for config in space], times, np.inf)
+    def candidates(self, standings: object = None, *, may_pair: bool = True) -> list[Candidate]:
+        return self._pairs
+
+    @functools.cached_property
+    def _pairs(self) -> list[Candidate]:
+        ups, downs = ([(c, self.shared_knobs(c)) for c in self.spaces[gemm]] for gemm in GEMMS)
+        return [Candidate(self.name, up, down) for up, a in ups for down, b in downs if a == b]
+
+    def coordinates(self, configs: Sequence[Config]) -> Floats:
+        return np.array([self._point(numbers(config)) for config in configs], ndmin=2)[
+            : len(configs)
+        ]
+
+    def estimate(self, gemm: str, configs: Sequence[Config], tokens: int) -> Floats:
+        weights = np.array(COEFFICIENTS[self.name][gemm])
+        times = [weights @ self.features(gemm, config, tokens) for config in configs]
+        return np.where([self.may_win(config, tokens) for config in configs], times, np.inf)
 
     def shared_knobs(self, config: Config) -> Hashable:
         """Returns what the two configs of a candidate must agree on."""
@@ -63,8 +71,8 @@ class SplitFamily(ABC):
         """Returns the terms of the cost model, whose coefficients are fitted to a GPU's timings."""
 
     @abstractmethod
-    def coordinates(self, config: Config) -> list[float]:
-        """Returns a point. A step of a knob that matters is about 1 in L1 distance."""
+    def _point(self, knobs: dict[str, int]) -> list[float]:
+        """Returns a config's coordinates."""
 
     @abstractmethod
     def widest(self) -> list[Candidate]:
@@ -77,6 +85,11 @@ class SplitFamily(ABC):
     def _fits(self, gemm: str, knobs: Mapping[str, int]) -> bool:
         """Whether the kernel computes this shape rightly with these knobs."""
 
+    def _sizes(self, gemm: str) -> tuple[int, int]:
+        """Returns the GEMM's outputs for one pair, and its depth."""
+        hidden, inner = self.shape.hidden_size, self.shape.sharded_intermediate
+        return (inner, hidden) if gemm == UP else (hidden, inner)
+
     def _is_valid(self, gemm: str, config: Config) -> bool:
         values = self.values[gemm]
         return (
@@ -87,7 +100,7 @@ class SplitFamily(ABC):
 
 
 class OwnFamilies(KernelFamily):
-    """Our kernels that can run one layer. `search/split.py` searches the members."""
+    """Our kernels that can run one layer. A search takes each member as a space."""
 
     name = "own"
 

@@ -136,10 +136,6 @@ class TritonFamily:
         moved = (self.adapt(config.replace(move)) for move in moves)
         return [other for other in dict.fromkeys(moved) if other and other != config]
 
-    def for_down_gemm(self, config: Config) -> list[Config]:
-        with_tma = self.adapt(config.replace({USE_TMA: True}))
-        return [with_tma] if with_tma and with_tma != config else []
-
     def _steps(self, config: Config, knob: str) -> list[dict[str, Knob]]:
         values = self._allowed[knob]
         if knob == GROUP_M:

@@ -1,6 +1,6 @@
 """Ranks configs before any is timed: by similar layers' winners, a cost model and any advice."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,7 +67,7 @@ class Prior:
         advice: Advice | None = None,
     ) -> None:
         self._family, self.shape = family, shape
-        self._rankings: dict[int, dict[Config, float]] = {}
+        self._scored: dict[int, dict[Config, float]] = {}
         examples = list(examples)
         if advice and not advice.knows_device and _has_own_file(examples, shape, device):
             advice = None  # Brute force on this very device says more than a guess from others.
@@ -88,20 +88,19 @@ class Prior:
         self._shape_distance = _shape_distances(self._examples, shape, device)
         self._log_rows = np.log2([_rows_per_expert(example) for example in self._examples])
 
-    def ranking(self, tokens: int) -> Mapping[Config, float]:
-        """Returns the configs worth compiling, best first, each with a score on a log scale."""
-        if tokens not in self._rankings:
-            scores = self._scores(self._space, self._support, tokens)
-            order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
-            configs = (self._space[i] for i in order.tolist())
-            self._rankings[tokens] = dict(zip(configs, scores[order].tolist(), strict=True))
-        return self._rankings[tokens]
+    def ranking(self, tokens: int) -> list[Config]:
+        """Returns the configs worth compiling, best first."""
+        scores = self._scores(self._space, self._support, tokens)
+        order = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
+        return [self._space[i] for i in order.tolist()]
 
-    def score(self, configs: Sequence[Config], tokens: int) -> dict[Config, float]:
-        """Returns scores as `ranking` does, but unordered, for configs in or outside the space."""
-        support = similarity(self._family.coordinates(configs), self._winners)
-        scores = self._scores(configs, support, tokens)
-        return {c: float(s) for c, s in zip(configs, scores, strict=True) if np.isfinite(s)}
+    def scores(self, configs: Sequence[Config], tokens: int) -> Floats:
+        """Returns a score on a log scale for each config, in or outside the space."""
+        scored = self._scored.setdefault(tokens, {})
+        if new := [config for config in configs if config not in scored]:
+            support = similarity(self._family.coordinates(new), self._winners)
+            scored.update(zip(new, self._scores(new, support, tokens).tolist(), strict=True))
+        return np.array([scored[config] for config in configs])
 
     def closest_winners(self, tokens: int, count: int) -> list[Candidate]:
         """Returns the winners of nearly identical shapes, as from before an engine upgrade."""
@@ -128,7 +127,7 @@ class Prior:
 def similarity(points: Floats, others: Floats, reach: float = _BLUR) -> Floats:
     """Returns, for each pair, a number that falls from 1 as their L1 distance grows."""
     alike = np.ones((len(points), len(others)))
-    for axis in range(points.shape[1]):
+    for axis in range(points.shape[-1]):
         # A knob has few values, so this is much less work than an exponential per pair.
         values, rows = np.unique(points[:, axis], return_inverse=True)
         alike *= np.exp(-np.abs(values[:, None] - others[:, axis]) / reach)[rows]

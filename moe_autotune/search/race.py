@@ -52,13 +52,15 @@ class Race:
         self.tried: set[Candidate] = {stock}
         self.rivals: set[Candidate] = set()
         """The candidates that have been timed beside stock."""
+        self.refused: set[Candidate] = set()
+        """The candidates that have failed their check."""
         self.out_of_rivals = False
         """Whether no further candidate is on offer."""
         self.abandoned = False
         """Whether the race was given up, because stock cannot be timed at this bucket."""
         self.samples = 0
         self.progress = 0.0
-        """The sum of each winner's lead over the one that it replaced, in log units."""
+        """The largest gain on stock that has won a final, in log units."""
         self._bench = bench
         self._noise = Noise(pooled)
         self._latest: dict[Candidate, float] = {}
@@ -155,6 +157,7 @@ class Race:
                 if self._bench.check(self.bucket, candidate):
                     self._correct.add(candidate)
                     return candidate
+                self.refused.add(candidate)
                 del self.estimates[candidate]
         return self.stock
 
@@ -188,7 +191,7 @@ class Race:
             self.estimates[challenger] = Estimate(final.stock_time - final.gain, 1)
 
     def _promote(self, challenger: Candidate, final: Final) -> None:
-        self.progress += self._lead(challenger)
+        self.progress = max(self.progress, final.gain)
         if challenger.up == challenger.down:
             self._unsplit = challenger
         unsplit = None if self._unsplit == challenger else self._unsplit

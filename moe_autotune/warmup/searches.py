@@ -1,35 +1,50 @@
 """Sets up the search that suits a layer group's kernels, its device and the time at hand."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
+from moe_autotune.families.base import Space
 from moe_autotune.families.split import OwnFamilies
+from moe_autotune.policy.served import Rules
 from moe_autotune.records import Bucket, Candidate
 from moe_autotune.search.bench import Bench
 from moe_autotune.search.examples import gather_examples
 from moe_autotune.search.learned import advice_of, shipped_ranker
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH, QUICK_SEARCH, Search
-from moe_autotune.search.split import SplitSearch
+from moe_autotune.search.schedule import Search
+from moe_autotune.search.shortlist import Shortlist
 from moe_autotune.warmup.group import GroupState
 
 _EFFORT_AHEAD = 2
-"""`tune`, for which no server is waiting, may compile this many times a start's configs of ours."""
+"""`tune`, for which no server is waiting, may compile this many times a start's configs."""
+_INTERPRETED_RIVALS = 4
 
 
 def search_for(
     group: GroupState, bench: Bench, seeds: Mapping[Bucket, Sequence[Candidate]]
-) -> Search | SplitSearch:
-    adapter, server, compilers = group.adapter, group.context.server, group.runner.pool.workers
+) -> Search:
+    """Under the interpreter, where a timing is slow and meaningless, only seeds are raced."""
+    adapter, server, runner = group.adapter, group.context.server, group.runner
     family, shape, environment = adapter.family, adapter.shape, adapter.environment
     stocks = {bucket: adapter.stock(bucket.tokens) for bucket in group.to_race}
+    spaces: Sequence[Space]
     if isinstance(family, OwnFamilies):
-        factor = 0 if environment.interpreted else _EFFORT_AHEAD if server.ahead else 1
-        return SplitSearch(
-            bench, family.members, shape, stocks, seeds, factor, compilers, adapter.fits
-        )
-    examples = gather_examples(environment, group.cache, server.config_folders)
-    advice = advice_of(shipped_ranker(), family, shape, adapter.limits)
-    prior = Prior(family, shape, environment.device, examples, advice)
-    effort = LONG_SEARCH if server.ahead else FULL_SEARCH
-    effort = QUICK_SEARCH if environment.interpreted else effort
-    return Search(bench, family, prior, stocks, seeds, effort, compilers)
+        spaces = family.members
+    else:
+        examples = gather_examples(environment, group.cache, server.config_folders)
+        advice = advice_of(shipped_ranker(), family, shape, adapter.limits)
+        prior = Prior(family, shape, environment.device, examples, advice)
+        spaces = [shortlist := Shortlist(family, prior, len(stocks))]
+        if environment.interpreted:
+            seeds = {b: _filled(seeds[b], b.tokens, shortlist, runner.rules) for b in stocks}
+    effort = 0 if environment.interpreted else _EFFORT_AHEAD if server.ahead else 1
+    return Search(bench, spaces, shape, stocks, seeds, effort, runner.pool.workers, adapter.fits)
+
+
+def _filled(
+    seeds: Sequence[Candidate], tokens: int, shortlist: Shortlist, rules: Rules
+) -> list[Candidate]:
+    """Returns the seeds, and after them as many of the prior's best as make up the rivals."""
+    offered = dict.fromkeys([*seeds, *shortlist.likeliest(tokens)])
+    rivals = (c for c in offered if c != rules.stock(tokens) and rules.may_run(c, tokens))
+    return [*seeds, *itertools.islice(rivals, _INTERPRETED_RIVALS)]

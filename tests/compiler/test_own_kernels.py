@@ -17,7 +17,7 @@ from moe_autotune.kernels.experts import Activation, Experts, Layout, Matrices
 from moe_autotune.measure.compile_worker import OfflineDriver, _stack_bytes
 from moe_autotune.measure.kernel_source import describe_kernel, load_kernel
 from moe_autotune.records import LayerShape
-from moe_autotune.search.belief import Belief, Grid, place_of_least
+from moe_autotune.search.belief import Grid
 
 QWEN = LayerShape(128, 8, 2048, 768, "bfloat16")
 DEEPSEEK = LayerShape(256, 8, 7168, 2048, "bfloat16", tp_size=8)
@@ -67,8 +67,8 @@ def build(monkeypatch):
     def build(name, module, tokens, *more):
         shape, options = LAYERS[name]
         (family,) = own_families(shape, H100, [module.__name__.rpartition(".")[2]]).members
-        grid = Grid(family)
-        first = grid.candidate_at(place_of_least(Belief(grid, tokens).means))
+        grid = Grid(family, family.candidates())
+        first = grid.candidates[grid.estimate(tokens).argmin()]
         hidden = torch.empty(tokens, shape.hidden_size, dtype=getattr(torch, shape.dtype))
         routing = (torch.empty(tokens, shape.topk, dtype=t) for t in (torch.float32, torch.int32))
         call = experts_of(shape, options), first.up.to_dict(), first.down.to_dict()

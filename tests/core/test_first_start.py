@@ -139,8 +139,9 @@ def test_the_verdict_counts_what_was_planned_and_names_what_is_left(cache, pass_
 
 
 def test_one_unstable_bucket_costs_only_itself(cache, caplog):
+    """Stock, which takes 10 ms, is unsteady at one token."""
     jitter = itertools.cycle([1, 9, 2, 30, 1, 14, 5])
-    adapter = Simulated(noise=lambda: next(jitter) if CLOCK.last[1] == 1 else 1).start(cache)
+    adapter = Simulated(noise=lambda: next(jitter) if CLOCK.last[1:] == (1, 10) else 1).start(cache)
     assert 1 not in adapter.winners
     for kind in (Decision, Measurement):
         assert {record.tokens for record in read_cache(cache).read(kind)} == {2, 4, 8}

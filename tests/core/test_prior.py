@@ -39,7 +39,7 @@ def test_the_nearer_layers_winner_ranks_higher(elsewhere):
             dataclasses.replace(HERE, candidate=far, **elsewhere),
         )
         ranking = prior(*examples).ranking(16)
-        assert ranking[near.up] > ranking[far.up]
+        assert ranking.index(near.up) < ranking.index(far.up)
 
 
 def test_with_no_examples_the_tile_grows_with_the_batch():

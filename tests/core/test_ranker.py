@@ -38,7 +38,7 @@ def test_the_shipped_file_is_small_and_gives_its_source():
 
 def test_it_widens_the_space_to_narrow_tiles_and_small_groups():
     wider = {config(n=16), config(group=4), config(group=8)}
-    assert wider <= ranking().keys()
+    assert wider <= set(ranking())
     assert wider.isdisjoint(ranking(advised=False))
 
 

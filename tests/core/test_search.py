@@ -10,19 +10,21 @@ import pytest
 
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
+from moe_autotune.families.triton_knobs import USE_TMA
 from moe_autotune.records import Bucket
 from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.field import Field
 from moe_autotune.search.prior import Prior
-from moe_autotune.search.schedule import FULL_SEARCH, LONG_SEARCH
 from moe_autotune.search.stats import Noise, judge
 from promotion import promotion_rate
-from sweep import COURSE_ONLY, search
+from sweep import search
 from tests.samples import ENVIRONMENT, MIXTRAL, STOCK, candidate
 
 FAMILY = TritonFamily(MIXTRAL, H100)
 PRIOR = Prior(FAMILY, MIXTRAL, ENVIRONMENT.device, [])
 ONE = Bucket(16, 16)
+ONE_ALLOWANCE, START, TUNE = range(3)
+"""The efforts that `search` takes."""
 
 
 def scattered(candidate):
@@ -34,12 +36,19 @@ class Bench:
     """Its clock advances by one for each sample, check and wait."""
 
     def __init__(
-        self, truth=scattered, *, noise=0.01, ticks=math.inf, wrong=(), compile_ticks=None
+        self,
+        truth=scattered,
+        *,
+        noise=0.01,
+        ticks=math.inf,
+        wrong=(),
+        compile_ticks=None,
+        family=FAMILY,
     ):
         self.sampled, self.checked, self.clock = [], set(), 0
         self._truth, self._noise, self._ticks, self._wrong = truth, noise, ticks, wrong
         self._compile_ticks, self._ready_at = compile_ticks or (lambda candidate: 0), {}
-        self._random = random.Random(0)
+        self._random, self._family = random.Random(0), family
 
     def prepare(self, bucket, candidate):
         self._ready_at.setdefault(candidate, self.clock + self._compile_ticks(candidate))
@@ -53,7 +62,7 @@ class Bench:
 
     def sample(self, bucket, candidate, routing):
         assert self.state(bucket, candidate) is State.READY
-        assert FAMILY.is_valid(candidate)
+        assert self._family.is_valid(candidate)
         self.clock += 1
         self.sampled.append((bucket, candidate))
         truth = self._truth(candidate)
@@ -68,7 +77,7 @@ class Bench:
         return max(0, self._ticks - self.clock)
 
 
-def results(bench, buckets=(ONE,), seeds=(), effort=COURSE_ONLY, compilers=1):
+def results(bench, buckets=(ONE,), seeds=(), effort=ONE_ALLOWANCE, compilers=1):
     stocks = dict.fromkeys(buckets, STOCK)
     found = search(bench, FAMILY, PRIOR, stocks, dict.fromkeys(buckets, seeds), effort, compilers)
     return {result.bucket: result for result in found}
@@ -135,8 +144,22 @@ def test_the_two_gemms_get_the_configs_that_suit_each():
         up, down = (math.log2(c["BLOCK_SIZE_N"]) for c in (pair.up, pair.down))
         return 1 + 0.15 * abs(up - 7) + 0.1 * abs(down - 8)
 
-    winner = results(Bench(truth), seeds=[candidate(n=128)])[ONE].winner
+    winner = results(Bench(truth), seeds=[candidate(n=128)], effort=START)[ONE].winner
     assert (winner.up["BLOCK_SIZE_N"], winner.down["BLOCK_SIZE_N"]) == (128, 256)
+
+
+def test_a_path_that_only_the_down_gemm_has_is_found():
+    """No file and no estimate knows of it, as with vLLM's TMA path."""
+    family = TritonFamily(MIXTRAL, H100, tma=True, down_tma=True)
+
+    def truth(pair):
+        return 1 - 0.08 * pair.down.get(USE_TMA, False)
+
+    stocks = dict.fromkeys(LADDER[8:], STOCK)
+    prior = Prior(family, MIXTRAL, ENVIRONMENT.device, [])
+    found = search(Bench(truth, family=family), family, prior, stocks, compilers=8)
+    winners = {result.bucket: result.winner for result in found}
+    assert {truth(winner) for winner in winners.values()} == {0.92}
 
 
 def test_samples_go_where_the_serving_time_is():
@@ -145,8 +168,11 @@ def test_samples_go_where_the_serving_time_is():
     results(bench, [unused, quiet, busy])
     order = [bucket for bucket, _ in bench.sampled]
     assert order.count(busy) > order.count(quiet)
-    last_with_traffic = max(i for i, bucket in enumerate(order) if bucket != unused)
-    assert len(rivals_by_bucket(bench.sampled[:last_with_traffic])[unused]) == 2, "only its opening"
+    first_timed = {}
+    for at, (_, entrant) in enumerate(bench.sampled):
+        first_timed = {entrant.up: at, entrant.down: at} | first_timed
+    while_compiling = bench.sampled[: max(first_timed.values())]
+    assert len(rivals_by_bucket(while_compiling)[unused]) == 2, "only its opening"
     assert len(rivals_by_bucket(bench.sampled)[unused]) > 2
 
 
@@ -168,8 +194,8 @@ def test_a_search_that_a_passing_load_has_slowed_down_uses_its_time_and_finishes
 
 def test_equal_candidates_are_rarely_promoted_and_a_faster_one_nearly_always():
     """A quick form of `benchmarks/promotion.py`."""
-    assert promotion_rate(100, 1.0, noise=0.05, seed=1, effort=COURSE_ONLY) <= 0.02
-    assert promotion_rate(100, 1.1, noise=0.05, seed=1, effort=COURSE_ONLY) >= 0.95
+    assert promotion_rate(100, 1.0, noise=0.05, seed=1, effort=ONE_ALLOWANCE) <= 0.02
+    assert promotion_rate(100, 1.1, noise=0.05, seed=1, effort=ONE_ALLOWANCE) >= 0.95
 
 
 LADDER = [Bucket(1 << power, 1 << power, 1 / 13) for power in range(13)]
@@ -237,7 +263,7 @@ def test_no_single_stalled_timing_changes_the_result(stalled):
 
 
 def test_stalls_promote_nothing_that_is_no_faster():
-    rate = functools.partial(promotion_rate, noise=0.02, seed=2, stalls=0.1, effort=COURSE_ONLY)
+    rate = functools.partial(promotion_rate, noise=0.02, seed=2, stalls=0.1, effort=ONE_ALLOWANCE)
     assert rate(100, 1.0) <= 0.02
     assert rate(100, 1.1) >= 0.9
 
@@ -247,9 +273,8 @@ def test_a_bucket_is_decided_even_when_the_others_have_used_every_timing():
     field = Field(bench, MIXTRAL, {ONE: STOCK})
     (race,) = field.races
     bench.prepare(ONE, STOCK)
-    heats = {race: list(field.admit(race, rivals))}
-    assert field.granted_samples == 0
-    assert list(field.run_heat(race, heats)) and race.rivals == set(rivals)
+    race.samples = 1000
+    assert list(field.run_heats({race: field.admit(race, rivals)})) and race.rivals == set(rivals)
 
 
 def configs_of(bench):
@@ -262,30 +287,40 @@ def test_further_rounds_go_on_while_they_find_something_and_end_long_before_the_
         return 0.998 ** min(places.setdefault(entrant, len(places)), 150)
 
     places, bench = {STOCK: 0}, Bench(ever_better, noise=0.001, ticks=100_000)
-    result = results(bench, effort=FULL_SEARCH)[ONE]
+    result = results(bench, effort=START)[ONE]
     assert places[result.winner] >= 145 and result.final
     assert len(places) < 250 and bench.clock < 10_000
 
 
+def test_winners_that_replace_each_other_by_luck_do_not_keep_the_search_going():
+    bench = Bench(lambda c: 1.0 if c == STOCK else 0.8, noise=0.02, ticks=20_000)
+    results(bench, effort=START)
+    assert bench.clock < 5000
+
+
 def test_tune_goes_on_longer_than_a_start_and_a_start_longer_than_the_course():
     benches = [Bench(lambda c: 1.0) for _ in range(3)]
-    for bench, effort in zip(benches, (COURSE_ONLY, FULL_SEARCH, LONG_SEARCH), strict=True):
+    for bench, effort in zip(benches, (ONE_ALLOWANCE, START, TUNE), strict=True):
         assert results(bench, effort=effort)[ONE].winner == STOCK
     course, start, tune = (len(configs_of(bench)) for bench in benches)
     assert 1.5 * course < start < tune / 1.5
 
 
 def test_more_compilers_get_more_configs_in_each_round():
-    few, many = Bench(), Bench()
-    results(few, compilers=2)
-    results(many, compilers=32)
-    assert len(configs_of(few)) < 32 < len(configs_of(many))
+    rounds = []
+    for compilers in (2, 32):
+        results(bench := Bench(), LADDER, compilers=compilers)
+        first_seen = {}
+        for entrant, at in bench._ready_at.items():
+            first_seen = {entrant.up: at, entrant.down: at} | first_seen
+        rounds.append(len(set(first_seen.values())))
+    assert rounds[0] > 4 * rounds[1]
 
 
 @pytest.mark.parametrize("ticks", range(130, 200, 13))
 def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(ticks):
     bench = Bench(ticks=ticks)
-    result = results(bench, effort=FULL_SEARCH)[ONE]
+    result = results(bench, effort=START)[ONE]
     assert bench.clock == ticks and result.final
     assert result.winner in bench.checked and scattered(result.winner) < 0.9
 
@@ -293,7 +328,7 @@ def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(ticks):
 def test_a_winner_is_never_replaced_by_a_slower_candidate_that_also_beats_stock():
     best = candidate(n=128)
     bench = Bench(lambda c: {STOCK: 1.0, best: 0.8}.get(c, 0.83))
-    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [best]}, FULL_SEARCH)
+    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [best]}, START)
     assert {result.winner for result in found} == {best}
 
 
@@ -307,7 +342,7 @@ class LuckyInTheHeats(Bench):
 
 def test_the_luck_of_the_heats_routing_promotes_nothing():
     bench = LuckyInTheHeats(lambda c: 1.0, noise=0.003)
-    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [candidate(32)]}, FULL_SEARCH)
+    found = search(bench, FAMILY, PRIOR, {ONE: STOCK}, {ONE: [candidate(32)]}, START)
     assert {result.winner for result in found} == {STOCK}
 
 
@@ -315,7 +350,7 @@ def test_a_candidate_that_is_lucky_in_the_heats_does_not_keep_a_faster_one_from_
     lucky, fast = candidate(32), candidate(n=128)
     times = {STOCK: 1.0, lucky: 1.0, fast: 0.965}
     bench = LuckyInTheHeats(lambda c: times.get(c, 1.2), noise=0.003)
-    assert results(bench, seeds=[lucky, fast], effort=FULL_SEARCH)[ONE].winner == fast
+    assert results(bench, seeds=[lucky, fast], effort=START)[ONE].winner == fast
 
 
 def test_a_routing_that_is_heavy_for_both_changes_no_gain_and_is_not_taken_for_a_stall():

@@ -39,7 +39,7 @@ def test_the_search_stock_and_an_exported_folder_all_reach_the_path(tmp_path, mo
         standalone_adapter(SHAPE, torch.device("cuda"), 1024),
         Candidate("triton", UP, DOWN),
     )
-    assert group.family.for_down_gemm(config(m=64, n=128)) == [DOWN]
+    assert DOWN in group.family.neighbours(config(m=64, n=128))
     assert launched(group, winner, 1024) == [(64, False), (128, True)]
     assert USE_TMA not in group.stock(1024).down
 

@@ -103,5 +103,5 @@ def test_fp8_takes_productions_kernels_without_deep_gemm_unless_told_not_to(is_o
     down = config(m=64, n=128, USE_TMA=True)
     gpu_layers.error_against_float32(group, Candidate("triton", config(m=64), down), TOKENS)
     assert powers_of_two == {is_on} and launches[-1]["USE_TMA_A"] == is_on
-    assert group.family.for_down_gemm(config(m=64, n=128)) == [down] * is_on
+    assert (down in group.family.neighbours(config(m=64, n=128))) == is_on
     assert bool(group.environment.switches) != is_on
