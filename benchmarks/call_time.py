@@ -32,8 +32,8 @@ def call_us(engine: str, name: str) -> dict[str, float]:
     for family in own.family.members:
         tokens, grid = _TOKENS[family.name], Grid(family, family.candidates())
         likely = grid.candidates[grid.estimate(tokens).argmin()]
-        hidden, routing = Inputs(group).blank(tokens)
-        call = functools.partial(layer.run, hidden, routing.weights, routing.ids, as_served=True)
+        blank = Inputs(group).blank(tokens)
+        call = functools.partial(layer.run, *blank, as_served=True)
         sides = {family.name: {tokens: likely}, f"engine beside {family.name}": {}}
         with gpu_layers.as_served(group):
             for _ in range(_REPEATS):

@@ -90,8 +90,7 @@ def run_layer(group: LayerGroup, tokens: int) -> None:
     """Run the group's first layer as the engine would, on made-up inputs."""
     inputs = Inputs(group, tokens)
     hidden = inputs.hidden(tokens)
-    routing = inputs.routing(hidden, RACE_ROUTING, tokens)
-    group.run(group.stock(tokens), 0, hidden, routing.weights, routing.ids)
+    group.run(group.stock(tokens), 0, hidden, *inputs.routing(hidden, RACE_ROUTING, tokens))
 
 
 def tune_rival(group: LayerGroup, most_tokens: int) -> None:

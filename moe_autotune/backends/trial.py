@@ -20,8 +20,8 @@ from moe_autotune.backends.forecast import installed_libraries
 from moe_autotune.errors import AutotuneError, UnsupportedError, describe
 from moe_autotune.offline import ahead
 from moe_autotune.policy.buckets import TOKEN_GRID
-from moe_autotune.policy.observed import Observed
-from moe_autotune.records import BackendCurve, Routing
+from moe_autotune.policy.forecast import observed_of
+from moe_autotune.records import BackendCurve
 from moe_autotune.server import unwatched
 from moe_autotune.store.codec import id_of
 from moe_autotune.store.file import read_cache
@@ -137,7 +137,8 @@ def _try_backend(task: Task, built: "Built", default_outputs: Path) -> Outcome:
             problem = problem or contestant.why_unfit
         else:
             torch.save(outputs, default_outputs)
-        observed = _observed(job, default)
+        cache = read_cache(job.settings.cache)
+        observed = observed_of(cache, default.shape, job.settings.workload, default.at)
         times = tuple(backend_curve.time_layer(group, contestant, counts, observed))
     curve = dataclasses.replace(
         curve,
@@ -167,12 +168,6 @@ def _only_group(built: "Built") -> "LayerGroup":
     if not group.runs_alone:
         raise UnsupportedError(group.why_untuned)
     return group
-
-
-def _observed(job: ahead.Job, default: BackendCurve) -> Observed:
-    stored = read_cache(job.settings.cache).read(Routing, shape=default.shape)
-    routing = [each for each in stored if each.name == job.settings.workload]
-    return Observed(default.shape, routing, default.at)
 
 
 if __name__ == "__main__":

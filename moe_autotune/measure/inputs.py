@@ -1,7 +1,7 @@
 """Made-up inputs for a layer group. They never draw on the engine's random state."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,7 @@ _CHOSEN_LOGIT = 12.0
 """A logit so far above the other experts' 0 that top-k picks the drawn experts."""
 
 
-@dataclass(frozen=True)
-class RoutingDraw:
+class RoutingDraw(NamedTuple):
     """The top-k weights and expert ids for one call of a layer."""
 
     weights: torch.Tensor
@@ -84,12 +83,12 @@ class Inputs:
         ids[real_tokens:] = -1
         return RoutingDraw(weights, ids)
 
-    def blank(self, tokens: int) -> tuple[torch.Tensor, RoutingDraw]:
-        """Returns inputs of the right sizes and types, for a run whose output is not used."""
+    def blank(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Returns hidden states, weights and ids, for a run whose output is not used."""
         shape, device = self._adapter.shape, self._adapter.device
         hidden = torch.empty((tokens, shape.hidden_size), dtype=self._dtype, device=device)
         logits = torch.zeros((tokens, shape.num_experts), device=device)
-        return hidden, RoutingDraw(*self._adapter.select(hidden, logits))
+        return hidden, *self._adapter.select(hidden, logits)
 
 
 class RaceInputs:

@@ -130,7 +130,7 @@ class LiveBench:
 
         def run(calls: int = len(draws)) -> None:
             for i, routing in enumerate(draws[:calls]):
-                adapter.run(candidate, i % adapter.num_layers, hidden, routing.weights, routing.ids)
+                adapter.run(candidate, i % adapter.num_layers, hidden, *routing)
 
         if not adapter.environment.interpreted:
             # One eager call comes first, because a capture cannot load a kernel or survive its

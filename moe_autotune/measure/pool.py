@@ -5,8 +5,6 @@ and a compiler that aborts in a thread would take the server with it.
 """
 
 import contextlib
-import heapq
-import itertools
 import json
 import os
 import signal
@@ -36,31 +34,28 @@ class CompilerPool:
         """`exchange` is a folder through which the ranks of one host share what they compile."""
         self.builds: dict[str, Build] = {}
         self.workers, self._exchange = workers, exchange
-        self._queue: list[tuple[int, int, str, str, str, Path]] = []
-        self._priorities: dict[str, int] = {}
-        self._taken: set[str] = set()
-        self._order = itertools.count()
+        self._queue: dict[str, tuple[int, str, str, Path]] = {}
+        """Each waiting job's priority, line, Triton cache and note, in the order of arrival."""
+        self._running: set[str] = set()
         self._threads: list[threading.Thread] = []
         self._children: set[subprocess.Popen[str]] = set()
-        self._running = 0
         self._closed = False
         self._changed = threading.Condition()
 
     def submit(self, key: str, job: Mapping[str, Any], triton_cache: str, priority: int) -> None:
         """Queue a job. Lower priorities run first, and resubmitting can only move a job forward."""
         with self._changed:
-            if self._priorities.get(key, priority + 1) <= priority:
+            is_ahead = key in self._queue and self._queue[key][0] <= priority
+            if is_ahead or key in self._running or key in self.builds:
                 return
-            self._priorities[key], note = priority, note_of(json.dumps(job), triton_cache)
-            if build := recall(note):
+            self._queue.pop(key, None)
+            if build := recall(note := note_of(json.dumps(job), triton_cache)):
                 self.builds[key] = build
                 return
             line = json.dumps({**job, "exchange": self._exchange and str(self._exchange)})
-            heapq.heappush(
-                self._queue, (priority, next(self._order), key, line, triton_cache, note)
-            )
+            self._queue[key] = priority, line, triton_cache, note
             # A process takes a second to start, so none is added while others have nothing to do.
-            if len(self._threads) < min(self.workers, self._running + len(self._queue)):
+            if len(self._threads) < min(self.workers, len(self._running) + len(self._queue)):
                 self._threads.append(threading.Thread(target=self._serve, daemon=True))
                 self._threads[-1].start()
             self._changed.notify_all()
@@ -68,9 +63,7 @@ class CompilerPool:
     def cancel(self, priority: int) -> None:
         """Forget the jobs of this priority that have not begun. They can be submitted again."""
         with self._changed:
-            self._queue = sorted(job for job in self._queue if job[0] != priority)
-            for key in self._priorities.keys() - self._taken - {job[2] for job in self._queue}:
-                del self._priorities[key]
+            self._queue = {key: job for key, job in self._queue.items() if job[0] != priority}
 
     def wait(self, timeout_s: float) -> None:
         """Wait until some job ends, or until the timeout."""
@@ -100,21 +93,17 @@ class CompilerPool:
                 child = None
             with self._changed:
                 self.builds[key] = build
-                self._running -= 1
+                self._running.remove(key)
                 self._changed.notify_all()
         self._reap(child)
 
     def _take(self) -> tuple[str, str, str, Path] | None:
         with self._changed:
-            while True:
-                self._changed.wait_for(lambda: self._closed or self._queue)
-                if self._closed:
-                    return None
-                _, _, key, line, triton_cache, note = heapq.heappop(self._queue)
-                if key not in self._taken:
-                    self._taken.add(key)
-                    self._running += 1
-                    return key, line, triton_cache, note
+            self._changed.wait_for(lambda: self._closed or self._queue)
+            if self._closed:
+                return None
+            self._running.add(key := min(self._queue, key=lambda key: self._queue[key][0]))
+            return key, *self._queue.pop(key)[1:]
 
     def _spawn(self, triton_cache: str) -> subprocess.Popen[str]:
         paths = {"TRITON_CACHE_DIR": triton_cache, "PYTHONPATH": os.pathsep.join(sys.path)}

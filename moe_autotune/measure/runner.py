@@ -27,7 +27,7 @@ from moe_autotune.families import label
 from moe_autotune.measure.builder import Builder, Priority, Variants
 from moe_autotune.measure.check import Match, compare_outputs
 from moe_autotune.measure.inputs import Inputs
-from moe_autotune.measure.own_check import OwnCheck
+from moe_autotune.measure.own_check import compare_own
 from moe_autotune.measure.pool import CompilerPool
 from moe_autotune.measure.routing import RACE_ROUTING
 from moe_autotune.measure.timers import make_timer
@@ -99,10 +99,10 @@ class Runner:
         taken = [0]
 
         def measure() -> None:
-            hidden, routing = self.inputs.blank(tokens)
+            blank = self.inputs.blank(tokens)
             module.reset_peak_memory_stats()
             # The output is still held when the memory is read, so it does not count as scratch.
-            output = self.adapter.run(stock, 0, hidden, routing.weights, routing.ids)
+            output = self.adapter.run(stock, 0, *blank)
             taken.append(module.max_memory_allocated() - module.memory_allocated())
             del output
 
@@ -195,17 +195,12 @@ class Runner:
     ) -> Match | None:
         stock, own = self.adapter.stock(tokens), as_own(self.adapter)
         if own and candidate != stock:
-
-            def attempt(of: Candidate, work: Callable[[], T]) -> T | None:
-                return self.attempt(of, tokens, work)
-
-            return OwnCheck(own, self._check_inputs, attempt, layer, tokens).compare(candidate)
+            return compare_own(own, self._check_inputs, self.attempt, candidate, layer, tokens)
 
         @functools.cache
         def inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             hidden = self._check_inputs.hidden(tokens)
-            routing = self._check_inputs.routing(hidden, RACE_ROUTING, real_tokens)
-            return hidden, routing.weights, routing.ids
+            return hidden, *self._check_inputs.routing(hidden, RACE_ROUTING, real_tokens)
 
         def output(of: Candidate) -> torch.Tensor:
             return self.adapter.run(of, layer, *inputs())[:real_tokens].clone()
@@ -238,8 +233,7 @@ class Runner:
         return self._variants[candidate, tokens]
 
     def _run_blank(self, candidate: Candidate, tokens: int) -> None:
-        hidden, routing = self.inputs.blank(tokens)
-        self.adapter.run(candidate, 0, hidden, routing.weights, routing.ids)
+        self.adapter.run(candidate, 0, *self.inputs.blank(tokens))
 
     def _contain(
         self, candidate: Candidate, tokens: int, work: Callable[[], T], quick_s: float = math.inf

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -21,11 +21,19 @@ _HOLD_CYCLES = (2_000_000, 8_000_000, 32_000_000)
 """Holds of about 1, 4 and 16 ms. The last outlasts the 5 ms that a thread may keep the GIL."""
 
 
-class Timer(Protocol):
-    """A way to time work on one kind of device."""
+class Timer:
+    """Times work on the CPU, such as a kernel under Triton's interpreter. A GPU has a subclass."""
 
     def prepare(self, work: Work) -> Stopwatch:
         """Returns a stopwatch for work that has run before, and so loads and keeps nothing new."""
+
+        def stopwatch() -> float:
+            # The interpreter runs in this thread, whose CPU time leaves out other processes.
+            start = time.thread_time()
+            work()
+            return (time.thread_time() - start) * 1000
+
+        return stopwatch
 
     def synchronize(self) -> None:
         """Wait for the device. Raises DeviceLostError if it has faulted or hangs."""
@@ -36,30 +44,11 @@ class Timer(Protocol):
 
 def make_timer(device: torch.device, *, interpreted: bool) -> Timer:
     if interpreted or device.type not in ("cuda", "xpu"):
-        return ClockTimer()
+        return Timer()
     return GraphTimer() if device.type == "cuda" else EventTimer(torch.xpu)
 
 
-class ClockTimer:
-    """Times work on the CPU, such as a kernel under Triton's interpreter."""
-
-    def prepare(self, work: Work) -> Stopwatch:
-        def stopwatch() -> float:
-            # The interpreter runs in this thread, whose CPU time leaves out other processes.
-            start = time.thread_time()
-            work()
-            return (time.thread_time() - start) * 1000
-
-        return stopwatch
-
-    def synchronize(self) -> None:
-        """Do nothing, since work on the CPU is over when it returns."""
-
-    def close(self) -> None:
-        """Do nothing, since this timer holds no memory."""
-
-
-class EventTimer:
+class EventTimer(Timer):
     """Times eager launches between two device events."""
 
     def __init__(self, device_module: Any) -> None:

@@ -154,5 +154,5 @@ def _of_steps(
     yield "steps_total", {**labels, "config": "stock"}, total - tuned_steps
     if steps:
         yield "tuned_step_ratio", labels, tuned_steps / total
-        if not any(summary.environment.interpreted or summary.pin for summary in summaries):
+        if not any(each.environment.interpreted or each.forecast.pin for each in summaries):
             yield "layer_gain_ratio", labels, weighted_gain(shape, steps, winners, paced)

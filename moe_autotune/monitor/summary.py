@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from moe_autotune.policy.pins import Pin
+from moe_autotune.policy.forecast import Forecast
 from moe_autotune.policy.served import Source
-from moe_autotune.policy.suspects import SetAside
 from moe_autotune.records import Candidate, Decision, Environment, LayerShape, group_name
 from moe_autotune.settings import Mode
 from moe_autotune.store.deaths import Subject
@@ -60,13 +59,8 @@ class Summary:
     """The candidates that may not run, whether this start rejected them or found them barred."""
     digest: str = ""
     """A digest of the configs that are served at all token counts."""
-    pin: Pin | None = None
-    is_pin_refused: bool = False
-    """Whether the server is pinned, and this group has no table that it can serve."""
-    is_unpinned: bool = False
-    """Whether this is a group of our kernels, and the server's pin leaves them out."""
-    halted_by: SetAside | None = None
-    """The crash for which our kernels race nothing."""
+    forecast: Forecast = field(default_factory=Forecast)
+    """What the start went by, such as a pin."""
     replaces_default: bool = False
     """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0
@@ -92,15 +86,16 @@ class Summary:
             Reason.UNSUPPORTED: self.why_untuned,
             Reason.FAILED: self.failure and not self.winners,
             Reason.OBSERVING: self.mode is Mode.OBSERVE,
-            Reason.PIN_REFUSED: self.is_pin_refused,
-            Reason.NOT_PINNED: self.is_unpinned,
+            Reason.PIN_REFUSED: self.forecast.pin_problem,
+            Reason.NOT_PINNED: self.forecast.is_unpinned,
             # A backend has nothing planned if our own kernels serve all of its buckets.
             Reason.NO_DECISION: self.planned and not self.decisions,
         }
         if reason := next((reason for reason, holds in untuned.items() if holds), None):
             return Verdict.NOT_TUNED, reason
-        is_partial = self.digest != self.pin.table.digest if self.pin else self.not_installed
-        verdict = Verdict.PINNED if self.pin else Verdict.TUNED if self.raced else Verdict.CACHED
+        pin = self.forecast.pin
+        is_partial = self.digest != pin.table.digest if pin else self.not_installed
+        verdict = Verdict.PINNED if pin else Verdict.TUNED if self.raced else Verdict.CACHED
         return verdict, Reason.NOT_INSTALLED if is_partial else Reason.NONE
 
     @property

@@ -60,10 +60,10 @@ def _verdict(summary: Summary) -> str:
     }
     if reason in whys:
         return f"{verdict} [{name}]: {whys[reason]}"
-    if summary.pin:
-        return _pinned(summary, summary.pin)
-    if summary.halted_by and not decisions:
-        return f"{verdict} [{name}]: a start with one of them {summary.halted_by.outcome}"
+    if pin := summary.forecast.pin:
+        return _pinned(summary, pin)
+    if (crash := summary.forecast.halted_by) and not decisions:
+        return f"{verdict} [{name}]: a start with one of them {crash.outcome}"
     if not (summary.planned or decisions):
         covered = "our kernels serve every planned token count"
         return f"{verdict} [{name}]: {covered}; {cost}; table {summary.digest}"

@@ -147,10 +147,10 @@ def _leads(cache: Cache, suspects: Suspects, workload: str, group: Group, now: f
         if (lift.candidate.family in own_names.NAMES) == group.environment.is_ours
     }
     seeds = imports_for(cache, *scope), inherited_by(cache, *scope)
-    return Leads(_observed(cache, shape, workload, now), *seeds, suspects.released | lifted)
+    return Leads(observed_of(cache, shape, workload, now), *seeds, suspects.released | lifted)
 
 
-def _observed(cache: Cache, shape: LayerShape, workload: str, now: float) -> Observed:
+def observed_of(cache: Cache, shape: LayerShape, workload: str, now: float) -> Observed:
     return Observed(shape, (r for r in cache.read(Routing, shape=shape) if r.name == workload), now)
 
 
@@ -158,7 +158,7 @@ def _safe_for(known: list[Decision], cache: Cache, workload: str, now: float) ->
     """Leaves out the winners that need spread tokens, unless this workload's samples show those."""
     if not any(decision.spread for decision in known):
         return known
-    observed = _observed(cache, known[0].shape, workload, now)
+    observed = observed_of(cache, known[0].shape, workload, now)
     return [
         d
         for d in known

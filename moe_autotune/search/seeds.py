@@ -17,13 +17,14 @@ def imported_seeds(
     files: dict[tuple[float, str], list[ImportedConfig]] = defaultdict(list)
     for entry in entries:
         files[entry.at, entry.device].append(entry)
-    seeds = []
-    for file in sorted(files, reverse=True)[:_MOST_SEEDS]:
-        nearest = min(files[file], key=lambda entry: abs(entry.tokens - tokens)).candidate
-        up, down = family.adapt(nearest.up), family.adapt(nearest.down)
-        if up and down:
-            seeds.append(Candidate(nearest.family, up, down))
-    return seeds
+    latest = (files[file] for file in sorted(files, reverse=True)[:_MOST_SEEDS])
+    nearest = (min(file, key=lambda entry: abs(entry.tokens - tokens)) for file in latest)
+    return [seed for entry in nearest if (seed := _adapted(entry.candidate, family))]
+
+
+def _adapted(candidate: Candidate, family: KernelFamily) -> Candidate | None:
+    up, down = family.adapt(candidate.up), family.adapt(candidate.down)
+    return Candidate(candidate.family, up, down) if up and down else None
 
 
 def inherited_seeds(
@@ -45,9 +46,8 @@ def inherited_seeds(
     latest_first = sorted(served, key=lambda decision: -decision.at)
     seeds: dict[Candidate, Environment] = {}
     for decision in latest_first[:1] + [d for d in latest_first if d.final][:1]:
-        up, down = family.adapt(decision.winner.up), family.adapt(decision.winner.down)
-        if up and down:
-            seeds.setdefault(Candidate(decision.winner.family, up, down), decision.environment)
+        if seed := _adapted(decision.winner, family):
+            seeds.setdefault(seed, decision.environment)
     return seeds
 
 

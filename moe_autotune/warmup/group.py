@@ -131,7 +131,8 @@ class GroupState:
 
     def adopt(self, forecast: Forecast) -> None:
         """Go by this forecast. What this start or this rank's own journal has barred stays so."""
-        self.forecast, self.to_race = forecast, list(forecast.to_race)
+        self.forecast = self.summary.forecast = forecast
+        self.to_race = list(forecast.to_race)
         winners = [decision.winner for decision in forecast.decisions.values()]
         winners += [each.winner for each in forecast.pin.ranges] if forecast.pin else []
         faulty = (winner for winner in winners if winner.family in self._faulty)
@@ -142,8 +143,6 @@ class GroupState:
         self.decisions.update(forecast.decisions)
         self.summary.planned = [bucket.tokens for bucket in forecast.planned]
         self.summary.wanted = {bucket.tokens for bucket in forecast.to_race}
-        self.summary.pin, self.summary.is_pin_refused = forecast.pin, bool(forecast.pin_problem)
-        self.summary.is_unpinned, self.summary.halted_by = forecast.is_unpinned, forecast.halted_by
 
     def make_first_use_builds(self, budget: Budget) -> None:
         """Trigger the ops that an engine builds on their first call, which can take minutes."""

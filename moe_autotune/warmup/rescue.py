@@ -68,8 +68,8 @@ def _doubtful(group: GroupState) -> dict[Candidate, int]:
 def _overflow(group: GroupState, stock: Candidate, tokens: int, deadline: Deadline) -> str | None:
     """Returns why the config does not fit, or None if it does."""
     adapter, runner, builder = group.adapter, group.runner, group.runner.builder
-    hidden, routing = runner.inputs.blank(min(tokens, adapter.max_tokens))
-    variants = builder.variants(lambda: adapter.run(stock, 0, hidden, routing.weights, routing.ids))
+    blank = runner.inputs.blank(min(tokens, adapter.max_tokens))
+    variants = builder.variants(lambda: adapter.run(stock, 0, *blank))
     builder.request(variants, Priority.SERVING)
     while not (builder.is_built(variants) or deadline.passed):
         runner.pool.wait(deadline.left_s)

@@ -31,14 +31,14 @@ def gpu(tmp_path, monkeypatch):
     import triton
 
     from lone_layers.in_vllm import standalone_adapter
-    from moe_autotune.measure.timers import ClockTimer
+    from moe_autotune.measure.timers import Timer
     from moe_autotune_vllm import symbols
     from tests.compiler.standin_device import Launcher
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     launcher, cache_hits = Launcher(symbols.kernel), []
     offline.aim_at(90, launcher)
-    monkeypatch.setattr(ClockTimer, "prepare", lambda _, work: lambda: launcher.time_ms(work))
+    monkeypatch.setattr(Timer, "prepare", lambda _, work: lambda: launcher.time_ms(work))
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: cache_hits.append(cache_hit)
     adapter = standalone_adapter(SHAPE, torch.device("cpu"), MAX_TOKENS, num_layers=2)
     return SimpleNamespace(adapter=adapter, launches=launcher.launches, cache_hits=cache_hits)
@@ -192,7 +192,7 @@ def test_a_kernel_in_tritons_cache_needs_no_compiler_process_until_it_is_removed
         assert build(runner, candidate(n=32), 64) and not build(runner, flawed, 64)
         # The first flawed variant rejects a candidate, while its other one may still be compiling.
         patience = Deadline.after(PATIENT_S)
-        while len(runner.pool.builds) < len(runner.pool._priorities) and not patience.passed:
+        while (runner.pool._queue or runner.pool._running) and not patience.passed:
             runner.pool.wait(1)
     assert first.pool._threads and not second.pool._threads
 

@@ -158,7 +158,7 @@ def use_device(monkeypatch):
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr("moe_autotune.measure.builder.is_interpreted", lambda: False)
     monkeypatch.setattr("moe_autotune.warmup.start.CompilerPool", lambda *_: compilers)
-    monkeypatch.setattr(timers.ClockTimer, "prepare", prepare)
+    monkeypatch.setattr(timers.Timer, "prepare", prepare)
     return compilers
 
 

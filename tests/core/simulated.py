@@ -75,6 +75,4 @@ def use_clock(monkeypatch):
         adapter.timed.append(tokens)
         return usual * adapter.noise()
 
-    monkeypatch.setattr(
-        timers.ClockTimer, "prepare", lambda _, work: functools.partial(stopwatch, work)
-    )
+    monkeypatch.setattr(timers.Timer, "prepare", lambda _, work: functools.partial(stopwatch, work))

@@ -295,7 +295,7 @@ def test_a_warmup_ahead_reports_a_layer_that_the_engine_cannot_build(cache):
 
 def test_a_lost_device_is_not_waited_for_again(cache, monkeypatch):
     closed = []
-    monkeypatch.setattr("moe_autotune.measure.timers.ClockTimer.close", lambda _: closed.append(1))
+    monkeypatch.setattr("moe_autotune.measure.timers.Timer.close", lambda _: closed.append(1))
     with pytest.raises(DeviceLostError):
         Compiled(on_launch=raising(DeviceLostError, lambda *launch: True)).start(cache)
     assert closed == []

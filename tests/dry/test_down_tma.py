@@ -31,8 +31,8 @@ def test_the_search_stock_and_an_exported_folder_all_reach_the_path(tmp_path, mo
         """Returns each GEMM's N tile, and whether it read its input through TMA."""
         launches, inputs = [], Inputs(group)
         monkeypatch.setattr(symbols.kernel, "run", lambda *args, **named: launches.append(named))
-        hidden, routing = inputs.blank(tokens)
-        group.run(candidate, 0, hidden, routing.weights, routing.ids)
+        blank = inputs.blank(tokens)
+        group.run(candidate, 0, *blank)
         return [(launch["BLOCK_SIZE_N"], launch["USE_TMA_A"]) for launch in launches]
 
     group, winner = (

@@ -74,9 +74,9 @@ def make_start(group, cache, mode):
 
 
 def serve(group):
-    hidden, routing = Inputs(group).blank(TOKENS)
+    blank = Inputs(group).blank(TOKENS)
     with torch.inference_mode():
-        group.layers[0].run(hidden, routing.weights, routing.ids)
+        group.layers[0].run(*blank)
 
 
 @pytest.mark.only("vllm")

@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 import start as benchmark
-from moe_autotune.commands.serving import serving
+from moe_autotune.commands.serving import COMPLETIONS, serving
+from moe_autotune.monitor.counter import PERIOD_S
 from moe_autotune.offline.plugin import Launch
 from moe_autotune.records import BackendCurve, StepCount, Traffic
 from moe_autotune.store.cache import Cache
@@ -58,7 +59,7 @@ def tune(folder, model, variables):
     return json.loads(to_its_end([*DRY, "moe-autotune", "tune", *ours, "--", *words], variables))
 
 
-def serve(folder, line, variables):
+def serve(folder, line, variables, meanwhile=lambda server: None):
     """Returns the server's lines of ours, and its metrics."""
     launch = Launch([*DRY, "env", *shlex.split(line)], variables)
     with serving(launch, folder / "server.log", print) as server:
@@ -66,7 +67,25 @@ def serve(folder, line, variables):
             if metrics := "\n".join(server.metrics()):
                 break
             time.sleep(1)
+        meanwhile(server)
     return "\n".join(server.plugin_log), metrics
+
+
+def counted_steps(cache):
+    return sum(count[-1] for each in read_cache(cache).read(Traffic) for count in each.counts)
+
+
+def send_requests(server):
+    """The server has no tokenizer, so the prompt is token ids."""
+    sampling = {"max_new_tokens": 20, "ignore_eos": True}
+    path, body = {
+        "vllm": (COMPLETIONS, {"prompt": [5] * 21, "max_tokens": 20, "ignore_eos": True}),
+        "sglang": ("/generate", {"input_ids": [5] * 21, "sampling_params": sampling}),
+    }[ENGINE_NAME]
+    for _ in range(3):
+        with server.response(path, body, 120) as response:
+            response.read()
+    time.sleep(PERIOD_S + 5)  # A killed server has only what it saved in the background.
 
 
 def assert_races_nothing(log):
@@ -92,12 +111,14 @@ def test_the_printed_line_names_the_winner_and_its_pin_holds_after_other_traffic
     curves = {curve.backend: curve for curve in read_cache(tmp_path / "cache").read(BackendCurve)}
     for curve in (curves["auto"], curves["triton"]):
         assert curve.memory_tokens == (1, 2) and 0 < curve.memory_kib[0] <= curve.memory_kib[1]
-    log, metrics = serve(tmp_path, found["command"], variables)
+    log, metrics = serve(tmp_path, found["command"], variables, send_requests)
     assert_races_nothing(log)
+    assert counted_steps(tmp_path / "cache") >= 3 * 20
     on_triton = f'backend="{curves["triton"].kernel}"'
     assert on_triton in metrics and 'chosen_by="operator"' in metrics
     (digest,) = re.findall(r'digest="(\w+)"', metrics)
 
+    # Other replicas of the pool have seen prefill, which this small server cannot.
     steps, now = (StepCount(2, 2, 10**6), StepCount(4096, 4096, 10**6)), time.time()
     shapes = {curve.backend_shape for curve in (curves["auto"], curves["triton"])}
     update_cache(tmp_path / "cache", Cache(Traffic(s, "chat", "w", 1, steps, now) for s in shapes))

@@ -55,7 +55,7 @@ def use_virtual_clock():
         return run_ours(group, candidate, layer, hidden, *routing, **options)
 
     LayerGroup.run, OwnGroup.run = timed, ours_timed
-    timers.ClockTimer.prepare = lambda timer, work: functools.partial(stopwatch, work)
+    timers.Timer.prepare = lambda timer, work: functools.partial(stopwatch, work)
     return clock
 
 
