@@ -70,12 +70,12 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
 
     offline.aim_at(90)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    adapter = standalone_adapter(sweep.shape, torch.device("meta"), _MAX_TOKENS)
+    group = standalone_adapter(sweep.shape, torch.device("meta"), _MAX_TOKENS)
     examples = read_folder(prior_folder) if prior_folder else []
-    prior = prior_of(sweep, adapter.family, examples)
+    prior = prior_of(sweep, group.family, examples)
     # The sweep's stock, because vLLM itself may bundle the winners for this shape.
     stocks = {
-        Bucket(tokens, tokens, 1 / len(sweep.stock)): Candidate(adapter.family.name, c, c)
+        Bucket(tokens, tokens, 1 / len(sweep.stock)): Candidate(group.family.name, c, c)
         for tokens, c in sweep.stock.items()
     }
     parent_hits: list[bool] = []
@@ -83,13 +83,13 @@ def build(sweep: Sweep, prior_folder: Path | None, cores: int, report: Connectio
 
     started, never = time.perf_counter(), Deadline.after(3600)
     pool = CompilerPool(compiler_count(1))
-    runner = Runner(adapter, pool, None, lambda records: None)
+    runner = Runner(group, pool, None, lambda records: None)
     bench = CompilingBench(sweep, LiveBench(runner, never))
-    winners = {r.bucket.tokens: r.winner for r in search(bench, adapter.family, prior, stocks)}
+    winners = {r.bucket.tokens: r.winner for r in search(bench, group.family, prior, stocks)}
     for_the_race = len(pool.builds)
     assert for_the_race >= len(bench.compiled) > len(stocks), "the search did not take its course"
     served = [(winners[t], range(low, high + 1)) for t in winners for low, high in [token_range(t)]]
-    served += [(adapter.stock(t), range(t, t + 1)) for t in range(1, _MAX_TOKENS + 1, 7)]
+    served += [(group.stock(t), range(t, t + 1)) for t in range(1, _MAX_TOKENS + 1, 7)]
     reached = [(c, request_variants(runner, c, counts, never) or {}) for c, counts in served]
     for candidate, counts in reached:
         for variants, tokens in counts.items():

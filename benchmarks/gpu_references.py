@@ -148,20 +148,20 @@ def _tuned(run: RunLayer) -> RunLayer:
 
 def _time_beside_ours(runner: Runner, run: RunLayer, row: Row) -> None:
     """Ours is timed again, as the row may come from another host."""
-    draws = FreshDraws(runner.adapter, row["tokens"])
+    draws = FreshDraws(runner.group, row["tokens"])
     # The default goes first, because it may move the workspace, to which a graph would point.
     stopwatches = {
         "default_backend_ms": draws.stopwatch(runner.timer, run),
         "ours_beside_default_backend_ms": stopwatch_of(runner, pick_of(row), draws),
     }
-    row.update(take_turns(runner.adapter, stopwatches))
+    row.update(take_turns(runner.group, stopwatches))
 
 
 def _add_rooflines(runner: Runner, rows: list[Row]) -> None:
     """They are worked out for the routing draws that the rows were timed on."""
-    shape, (bytes_per_ms, flops_per_ms) = runner.adapter.shape, _peaks(runner)
+    shape, (bytes_per_ms, flops_per_ms) = runner.group.shape, _peaks(runner)
     for row in rows:
-        routings = FreshDraws(runner.adapter, row["tokens"]).routings
+        routings = FreshDraws(runner.group, row["tokens"]).routings
         active = statistics.fmean(len(set(r.ids.flatten().tolist())) for r in routings)
         flops = 2 * row["tokens"] * shape.topk * shape.expert_bytes / shape.weight_bytes
         roofline_ms = max(active * shape.expert_bytes / bytes_per_ms, flops / flops_per_ms)
@@ -177,7 +177,7 @@ def _read(words: tl.tensor, maxima: tl.tensor, TILE: tl.constexpr) -> None:
 
 def _peaks(runner: Runner) -> tuple[float, float]:
     """Measured, not from a data sheet: a kernel that only reads, and a 16-bit matrix product."""
-    group = runner.adapter
+    group = runner.group
     side = 256 if group.environment.interpreted else 8192
     left = torch.randn((side, side), dtype=torch.bfloat16, device=group.device)
     source, product = left.repeat(8, 1), torch.empty_like(left)

@@ -98,10 +98,10 @@ def _time(runner: Runner, jobs: Sequence[Job], path: Path, end: Deadline) -> Non
         file.truncate(len(_whole_lines(path)))
         for first in range(0, len(jobs), size):
             for tokens, config in jobs[first : first + 2 * size]:  # the next batch compiles too
-                bench.prepare(Bucket(tokens, tokens), _candidate(runner.adapter, tokens, config))
+                bench.prepare(Bucket(tokens, tokens), _candidate(runner.group, tokens, config))
             # By token count, because the bench makes new inputs whenever that changes.
             for tokens, config in sorted(jobs[first : first + size], key=lambda job: job[0]):
-                candidate = _candidate(runner.adapter, tokens, config)
+                candidate = _candidate(runner.group, tokens, config)
                 ready = wait_until_built(runner, candidate, tokens, end)
                 if end.passed:
                     return
@@ -117,7 +117,7 @@ def _add_the_best(runner: Runner, rows: list[Row], path: Path) -> None:
     finalists = {}
     for tokens, times in read_sweep(path).microseconds.items():
         fastest = (
-            _candidate(runner.adapter, tokens, c) for c in sorted(times, key=times.__getitem__)
+            _candidate(runner.group, tokens, c) for c in sorted(times, key=times.__getitem__)
         )
         # A config that ran at one count may since have crashed at another.
         finalists[tokens] = [c for c in fastest if runner.rules.may_run(c, tokens)][:_FINALISTS]
@@ -137,7 +137,7 @@ def _candidate(group: LayerGroup, tokens: int, config: Config) -> Candidate:
 
 
 def _sweep_row(runner: Runner, tokens: int, config: Config, latency_ms: float | None) -> Row:
-    adapter, shape = runner.adapter, runner.adapter.shape
+    group, shape = runner.group, runner.group.shape
     return {
         "num_tokens": tokens,
         "num_experts": shape.num_experts,
@@ -148,10 +148,10 @@ def _sweep_row(runner: Runner, tokens: int, config: Config, latency_ms: float | 
         "quant_block": shape.quant_block,
         "kernel_time": latency_ms and round(latency_ms * 1000, 2),
         "config": config.to_dict(),
-        "stock": config == adapter.stock(tokens).up,
-        "device": adapter.environment.device,
+        "stock": config == group.stock(tokens).up,
+        "device": group.environment.device,
         "limits": {
             "backend" if name == "platform" else name: value
-            for name, value in dataclasses.asdict(adapter.limits).items()
+            for name, value in dataclasses.asdict(group.limits).items()
         },
     }

@@ -94,9 +94,9 @@ def time_side_by_side(
             runner.prepare(candidate, tokens, Priority.RACE)
     medians = {}
     for tokens, candidates in fields.items():
-        draws = FreshDraws(runner.adapter, tokens)
+        draws = FreshDraws(runner.group, tokens)
         medians[tokens] = take_turns(
-            runner.adapter, {c: stopwatch_of(runner, c, draws) for c in dict.fromkeys(candidates)}
+            runner.group, {c: stopwatch_of(runner, c, draws) for c in dict.fromkeys(candidates)}
         )
     return medians
 
@@ -104,7 +104,7 @@ def time_side_by_side(
 def stopwatch_of(runner: Runner, candidate: Candidate, draws: FreshDraws) -> Stopwatch:
     runner.prepare(candidate, draws.tokens, Priority.RACE)
     wait_until_built(runner, candidate, draws.tokens, _NEVER)
-    run = functools.partial(runner.adapter.run, candidate, 0)
+    run = functools.partial(runner.group.run, candidate, 0)
     stopwatch = runner.attempt(candidate, draws.tokens, lambda: draws.stopwatch(runner.timer, run))
     if stopwatch is None:
         raise RuntimeError(f"{label(candidate)} failed at {draws.tokens} tokens")

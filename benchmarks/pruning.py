@@ -39,11 +39,11 @@ def against_compiler(capability: int, count: int, rng: random.Random) -> dict[st
     shapes = [_PLAIN, _FP8] if capability >= 89 else [_PLAIN]  # sm_80 has no fp8
     tally = dict.fromkeys(("configs", "kept", "kept_fit", "kept_spill", "overflows", "wrong"), 0)
     for shape in shapes:
-        adapter = standalone_adapter(shape, torch.device("meta"), TOKENS)
-        family, limits = TritonFamily(shape, adapter.limits), adapter.limits
+        group = standalone_adapter(shape, torch.device("meta"), TOKENS)
+        family, limits = TritonFamily(shape, group.limits), group.limits
         configs = rng.sample(family.space([]), count // len(shapes))
         pool = CompilerPool(compiler_count(1))
-        runner = Runner(adapter, pool, None, lambda records: None)
+        runner = Runner(group, pool, None, lambda records: None)
         needs = [runner.prepare(Candidate(NAME, c, c), TOKENS, Priority.RACE) for c in configs]
         verdicts = zip(
             family.worth_compiling(configs, TOKENS), family.overflows(configs), strict=True

@@ -16,18 +16,18 @@ _REPLAYS = 3
 def profile_latency_ms(
     runner: Runner, candidate: Candidate, tokens: int, distribution: str
 ) -> float | None:
-    adapter = runner.adapter
-    interpreted = adapter.environment.interpreted
+    group = runner.group
+    interpreted = group.environment.interpreted
 
     def measure() -> float:
         # The token count is the seed, so that tuned and stock rows get the same draws.
-        inputs = Inputs(adapter, tokens, runner.observed, permuted=False)
+        inputs = Inputs(group, tokens, runner.observed, permuted=False)
         hidden = inputs.hidden(tokens)
         draws = [inputs.logits(tokens, distribution) for _ in range(_DRAWS)]
 
         def run(calls: int = _DRAWS) -> None:
             for logits in draws[:calls]:
-                adapter.run(candidate, 0, hidden, *adapter.select(hidden, logits))
+                group.run(candidate, 0, hidden, *group.select(hidden, logits))
 
         if not interpreted:
             run(calls=1)

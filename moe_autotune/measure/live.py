@@ -26,12 +26,12 @@ def race_routing(runner: Runner, bucket: Bucket) -> str:
 
 def race_skew(runner: Runner, bucket: Bucket) -> tuple[float, float]:
     """Returns this rank's mean active experts and busiest load in a race at this bucket."""
-    adapter, tokens = runner.adapter, bucket.real_tokens
+    group, tokens = runner.group, bucket.real_tokens
     if skew := runner.observed.at(tokens):
         return skew.active, skew.loads[0]
-    inputs = Inputs(adapter, bucket.tokens)
+    inputs = Inputs(group, bucket.tokens)
     draws = (inputs.draw(tokens, RACE_ROUTING).flatten() for _ in range(_SKEW_DRAWS))
-    loads = [np.bincount(ids)[: adapter.shape.local_experts] for ids in draws]
+    loads = [np.bincount(ids)[: group.shape.local_experts] for ids in draws]
     return float(np.mean([(each > 0).sum() for each in loads])), float(np.mean([*map(max, loads)]))
 
 
@@ -65,7 +65,7 @@ class LiveBench:
         if not self.samples:
             # This raises on dummy weights, before "stock won" is recorded for servers with real
             # ones.
-            self.check(bucket, self._runner.adapter.stock(bucket.tokens))
+            self.check(bucket, self._runner.group.stock(bucket.tokens))
         self.samples += 1
         return self.time(bucket, candidate, routing)
 
@@ -85,7 +85,7 @@ class LiveBench:
         first = candidate not in self._stopwatches or (candidate, routing) not in self._launched
         self._launched.add((candidate, routing))
         latency_ms = self._runner.attempt(candidate, bucket.tokens, timed, first=first)
-        if latency_ms and candidate == self._runner.adapter.stock(bucket.tokens):
+        if latency_ms and candidate == self._runner.group.stock(bucket.tokens):
             self._stock_ms[bucket].append(latency_ms)
         return latency_ms
 
@@ -94,11 +94,11 @@ class LiveBench:
 
         If they do not, something else is using the device.
         """
-        timings, adapter = self._stock_ms[bucket], self._runner.adapter
-        spread = _INTERPRETER_SPREAD if adapter.environment.interpreted else _MAX_SPREAD
+        timings, group = self._stock_ms[bucket], self._runner.group
+        spread = _INTERPRETER_SPREAD if group.environment.interpreted else _MAX_SPREAD
         for fresh in (_STEADY_TIMINGS - len(timings), _STEADY_TIMINGS):
             for _ in range(fresh):
-                self.sample(bucket, adapter.stock(bucket.tokens))
+                self.sample(bucket, group.stock(bucket.tokens))
             fastest = sorted(timings[-_STEADY_TIMINGS:])[:-_STALLS_FORGIVEN]
             if not fastest or fastest[-1] <= spread * fastest[0]:
                 return True
@@ -122,17 +122,17 @@ class LiveBench:
     def _make_inputs(self, bucket: Bucket) -> RaceInputs:
         runner = self._runner
         distribution = self._distribution or race_routing(runner, bucket)
-        return RaceInputs(runner.adapter, runner.observed, bucket, distribution, self.calls(bucket))
+        return RaceInputs(runner.group, runner.observed, bucket, distribution, self.calls(bucket))
 
     def _stopwatch(self, inputs: RaceInputs, candidate: Candidate) -> Stopwatch:
-        runner, adapter = self._runner, self._runner.adapter
+        runner, group = self._runner, self._runner.group
         hidden, draws = inputs.hidden, inputs.draws
 
         def run(calls: int = len(draws)) -> None:
             for i, routing in enumerate(draws[:calls]):
-                adapter.run(candidate, i % adapter.num_layers, hidden, *routing)
+                group.run(candidate, i % group.num_layers, hidden, *routing)
 
-        if not adapter.environment.interpreted:
+        if not group.environment.interpreted:
             # One eager call comes first, because a capture cannot load a kernel or survive its
             # error.
             run(calls=1)
@@ -140,7 +140,7 @@ class LiveBench:
 
     def calls(self, bucket: Bucket) -> int:
         """Returns the number of layer calls in one timing."""
-        adapter = self._runner.adapter
-        if adapter.environment.interpreted:
+        group = self._runner.group
+        if group.environment.interpreted:
             return 1
-        return draws_per_timing(adapter.shape, adapter.limits.l2_bytes, bucket.real_tokens)
+        return draws_per_timing(group.shape, group.limits.l2_bytes, bucket.real_tokens)

@@ -50,11 +50,11 @@ class OwnBench(LiveBench):
 
     def _time_over_stock(self, bench: LiveBench, tokens: int, candidate: Candidate) -> float | None:
         """Every row is real here, as a graph that is usually padded may also be full."""
-        adapter, full, ratios = self._runner.adapter, Bucket(tokens, tokens), []
+        group, full, ratios = self._runner.group, Bucket(tokens, tokens), []
         try:
-            for routing in range(1 if adapter.environment.interpreted else _PAIRS):
+            for routing in range(1 if group.environment.interpreted else _PAIRS):
                 ours = bench.time(full, candidate, routing)
-                theirs = bench.time(full, adapter.stock(tokens), routing)
+                theirs = bench.time(full, group.stock(tokens), routing)
                 self.samples += 2
                 if not (ours and theirs):
                     return None

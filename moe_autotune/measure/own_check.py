@@ -28,7 +28,7 @@ _USUAL_LIMIT = 10.0
 
 
 def compare_own(
-    adapter: OwnGroup,
+    group: OwnGroup,
     inputs: Inputs,
     attempt: Attempt,
     candidate: Candidate,
@@ -36,20 +36,20 @@ def compare_own(
     tokens: int,
 ) -> Match | None:
     """Compare on fresh inputs of the usual size, and then on ones that reach the clamps."""
-    stock, quantization = adapter.stock(tokens), adapter.shape.quantization
-    if not (made := attempt(stock, tokens, lambda: _make_inputs(adapter, inputs, layer, tokens))):
+    stock, quantization = group.stock(tokens), group.shape.quantization
+    if not (made := attempt(stock, tokens, lambda: _make_inputs(group, inputs, layer, tokens))):
         return None
     experts, usual, loud, (weights, ids) = made
 
     def our_output(hidden: torch.Tensor, real: int) -> torch.Tensor:
         given, given_ids = hidden.clone(), ids.clone()
         given[real:] = torch.nan
-        if adapter.skips_padding:
+        if group.skips_padding:
             given_ids[real:] = -1
-        return adapter.run(candidate, layer, given, weights, given_ids, as_served=True)[:real]
+        return group.run(candidate, layer, given, weights, given_ids, as_served=True)[:real]
 
     def judge(hidden: torch.Tensor, ours: torch.Tensor, by_backend: bool) -> Match:
-        theirs = adapter.run(stock, layer, hidden, weights, ids)[: len(ours)]
+        theirs = group.run(stock, layer, hidden, weights, ids)[: len(ours)]
         if by_backend:
             match = compare_outputs(ours, theirs, quantization, two_backends=True)
             if match is not Match.SAME:
@@ -80,9 +80,9 @@ def compare_own(
 
 
 def _make_inputs(
-    adapter: OwnGroup, inputs: Inputs, layer: int, tokens: int
+    group: OwnGroup, inputs: Inputs, layer: int, tokens: int
 ) -> tuple[Experts, torch.Tensor, torch.Tensor, RoutingDraw]:
-    experts = adapter.experts(layer)
+    experts = group.experts(layer)
     usual, loud = (inputs.hidden(tokens) for _ in range(2))
     routing = inputs.routing(usual, RACE_ROUTING, tokens)
     padding = 0, experts.hidden_size - usual.size(1)

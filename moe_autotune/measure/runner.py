@@ -58,22 +58,22 @@ class Runner:
 
     def __init__(
         self,
-        adapter: LayerGroup,
+        group: LayerGroup,
         pool: CompilerPool,
         journal: Journal | None,
         save: Callable[[list[Record]], None],
         barred: Collection[Candidate] = (),
     ) -> None:
-        self.adapter, self.pool = adapter, pool
-        self.inputs, self.observed = Inputs(adapter), Observed(adapter.shape)
-        self.timer = make_timer(adapter.device, interpreted=adapter.environment.interpreted)
-        self.builder = Builder(adapter.kernels, adapter.limits, pool)
-        self.rules = Rules(adapter.stock, adapter.family, set(barred), adapter.fits)
+        self.group, self.pool = group, pool
+        self.inputs, self.observed = Inputs(group), Observed(group.shape)
+        self.timer = make_timer(group.device, interpreted=group.environment.interpreted)
+        self.builder = Builder(group.kernels, group.limits, pool)
+        self.rules = Rules(group.stock, group.family, set(barred), group.fits)
         self.failure = ""
         """Why the engine cannot run this layer at all. Once it is set, nothing more is run."""
         self._journal, self._save = journal, save
         # With a fixed seed, inputs on which a correct winner differs would bar it at every start.
-        self._check_inputs = Inputs(adapter, seed=secrets.randbits(32))
+        self._check_inputs = Inputs(group, seed=secrets.randbits(32))
         self._variants: dict[tuple[Candidate, int], Variants] = {}
 
     def use_once(self, tokens: int) -> None:
@@ -81,11 +81,11 @@ class Runner:
 
         A Triton GEMM is left to the compiler processes. Marlin's is among the engine's builds.
         """
-        stock = self.adapter.stock(tokens)
+        stock = self.group.stock(tokens)
         if stock.family == UNTUNED:
             self.prepare(stock, tokens, Priority.SERVING)
             self.attempt(stock, tokens, functools.partial(self._run_blank, stock, tokens))
-        elif self.adapter.kernels:
+        elif self.group.kernels:
             self._find_variants(stock, tokens)
         elif not self.failure:
             self._contain(stock, tokens, functools.partial(self._run_blank, stock, tokens))
@@ -94,7 +94,7 @@ class Runner:
 
     def scratch_bytes(self, tokens: int) -> int:
         """Returns the memory that stock takes for a moment at this count, or 0 if it cannot run."""
-        stock, module = self.adapter.stock(tokens), torch.get_device_module(self.adapter.device)
+        stock, module = self.group.stock(tokens), torch.get_device_module(self.group.device)
         self.use_once(tokens)
         taken = [0]
 
@@ -102,7 +102,7 @@ class Runner:
             blank = self.inputs.blank(tokens)
             module.reset_peak_memory_stats()
             # The output is still held when the memory is read, so it does not count as scratch.
-            output = self.adapter.run(stock, 0, *blank)
+            output = self.group.run(stock, 0, *blank)
             taken.append(module.max_memory_allocated() - module.memory_allocated())
             del output
 
@@ -163,7 +163,7 @@ class Runner:
         rejection is saved only if the next layer shows a difference too, on fresh inputs.
         """
         # Each token count begins at another layer.
-        layers, is_ours = itertools.count(tokens), self.adapter.environment.is_ours
+        layers, is_ours = itertools.count(tokens), self.group.environment.is_ours
         match = self._first_conclusive(candidate, layers, tokens, real_tokens)
         if match is Match.UNKNOWN:
             if not is_ours:
@@ -183,7 +183,7 @@ class Runner:
         self, candidate: Candidate, layers: Iterator[int], tokens: int, real_tokens: int
     ) -> Match | None:
         """Compare on the next of `layers` that proves anything. Returns None if a launch fails."""
-        count = self.adapter.num_layers
+        count = self.group.num_layers
         for layer in itertools.islice(layers, min(count, _CHECK_LAYERS)):
             match = self._compare(candidate, layer % count, tokens, real_tokens)
             if match is not Match.UNKNOWN:
@@ -193,7 +193,7 @@ class Runner:
     def _compare(
         self, candidate: Candidate, layer: int, tokens: int, real_tokens: int
     ) -> Match | None:
-        stock, own = self.adapter.stock(tokens), as_own(self.adapter)
+        stock, own = self.group.stock(tokens), as_own(self.group)
         if own and candidate != stock:
             return compare_own(own, self._check_inputs, self.attempt, candidate, layer, tokens)
 
@@ -203,14 +203,14 @@ class Runner:
             return hidden, *self._check_inputs.routing(hidden, RACE_ROUTING, real_tokens)
 
         def output(of: Candidate) -> torch.Tensor:
-            return self.adapter.run(of, layer, *inputs())[:real_tokens].clone()
+            return self.group.run(of, layer, *inputs())[:real_tokens].clone()
 
         # The candidate goes first, on fresh inputs: one that skips tiles would otherwise inherit
         # the right values from the scratch buffers that stock has just filled.
         ours = self.attempt(candidate, tokens, lambda: output(candidate))
         if ours is None:
             return None
-        weights = self.adapter.shape.quantization
+        weights = self.group.shape.quantization
         return self.attempt(stock, tokens, lambda: compare_outputs(ours, output(stock), weights))
 
     def close(self, serving: Iterable[str]) -> None:
@@ -233,7 +233,7 @@ class Runner:
         return self._variants[candidate, tokens]
 
     def _run_blank(self, candidate: Candidate, tokens: int) -> None:
-        self.adapter.run(candidate, 0, *self.inputs.blank(tokens))
+        self.group.run(candidate, 0, *self.inputs.blank(tokens))
 
     def _contain(
         self, candidate: Candidate, tokens: int, work: Callable[[], T], quick_s: float = math.inf
@@ -261,7 +261,7 @@ class Runner:
         return None
 
     def _fail(self, reason: str) -> None:
-        self.failure, name = reason, group_name(self.adapter.environment, self.adapter.shape)
+        self.failure, name = reason, group_name(self.group.environment, self.group.shape)
         log.warn_once(f"not tuned any further [{name}]: {reason}")
 
     def _reject(
@@ -275,16 +275,16 @@ class Runner:
     ) -> None:
         if self.rules.is_stock(candidate, tokens):
             log.warn_once(f"cannot run the stock config by itself: {reason}")
-        elif candidate.family == UNTUNED and self.adapter.environment.is_ours:
+        elif candidate.family == UNTUNED and self.group.environment.is_ours:
             self._fail(f"the backend does not run by itself: {reason}")
-        elif self.adapter.why_untuned:
+        elif self.group.why_untuned:
             self.rules.barred.add(candidate)
-            log.warn_once(f"cannot measure {self.adapter.kernel_source} by itself: {reason}")
+            log.warn_once(f"cannot measure {self.group.kernel_source} by itself: {reason}")
         elif candidate not in self.rules.barred:
             self.rules.barred.add(candidate)
             log.debug(f"rejected {label(candidate)}: {reason}")
             if not routine:
                 log.warn_once(f"rejected a candidate because {reason}")
             if lasting:
-                scope = self.adapter.environment, self.adapter.shape
+                scope = self.group.environment, self.group.shape
                 self._save([Rejection(*scope, candidate, reason, time.time())])

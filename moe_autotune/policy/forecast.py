@@ -6,11 +6,10 @@ A server's leading rank carries the forecast out, and every command only renders
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, TypeAlias
 
 from moe_autotune.errors import CacheError
 from moe_autotune.families import own_names
-from moe_autotune.families.base import KernelFamily
 from moe_autotune.policy.bans import ruled_out
 from moe_autotune.policy.buckets import plan_ahead, plan_buckets
 from moe_autotune.policy.leads import Leads, imports_for, inherited_by
@@ -24,7 +23,6 @@ from moe_autotune.records import (
     Bucket,
     Candidate,
     Decision,
-    Environment,
     LayerShape,
     LiftedBan,
     Routing,
@@ -34,24 +32,13 @@ from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.cache import Cache
 
+if TYPE_CHECKING:  # The live group imports torch, which no command needs.
+    from moe_autotune.engine.group import LayerGroup
+    from moe_autotune.policy.recorded import RecordedGroup
+
+Group: TypeAlias = "LayerGroup | RecordedGroup"
 _AS_SPREAD = 0.9
 """A winner that needs spread tokens is served down to this share of its race's active experts."""
-
-
-class Group(Protocol):
-    """What a forecast needs to know of a `LayerGroup`, or of a `RecordedGroup`."""
-
-    environment: Environment
-    shape: LayerShape
-    max_tokens: int
-    skips_padding: bool
-
-    @property
-    def family(self) -> KernelFamily: ...
-
-    def stock(self, tokens: int) -> Candidate: ...
-
-    def fits(self, candidate: Candidate, tokens: int) -> bool: ...
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from moe_autotune.policy.tables import table_with, text_of
 from moe_autotune.records import Candidate, Decision, StockRange, Table, after
 from moe_autotune.search.bench import State
 from moe_autotune.warmup.audit import stock_ranges
-from moe_autotune.warmup.group import Context, GroupState
 from moe_autotune.warmup.team import Team
+from moe_autotune.warmup.tuning import Context, Tuning
 
 _EXHAUSTIVE_TOKENS = 256
 _PERIOD = 16
@@ -29,29 +29,29 @@ _RECORD_EVERY_S = 600
 
 def install(team: Team, context: Context) -> None:
     """Every rank installs its leader's decisions, and the leader records what it then serves."""
-    for group in team.groups:
-        team.follow(group)
-        _install_winners(group, context.budget.end)
-        if not group.adapter.why_untuned:
-            adapter, winners = group.adapter, _candidates(group.summary.winners)
-            text = text_of(winners, adapter.stock, adapter.max_tokens)
-            table = table_with(group.scope, text, time.time())
-            group.summary.digest = table.digest
-            is_known = group.decisions or group.forecast.pin or group.is_rescued
-            if group.leads and (is_known or _in_front_of(group)):
-                _record_table(group, table)
+    for tuning in team.tunings:
+        team.follow(tuning)
+        _install_winners(tuning, context.budget.end)
+        if not tuning.group.why_untuned:
+            group, winners = tuning.group, _candidates(tuning.summary.winners)
+            text = text_of(winners, group.stock, group.max_tokens)
+            table = table_with(tuning.scope, text, time.time())
+            tuning.summary.digest = table.digest
+            is_known = tuning.decisions or tuning.forecast.pin or tuning.is_rescued
+            if tuning.leads and (is_known or _in_front_of(tuning)):
+                _record_table(tuning, table)
     team.say_served()
 
 
-def _record_table(group: GroupState, table: Table) -> None:
+def _record_table(tuning: Tuning, table: Table) -> None:
     """A rollout starts hundreds of replicas on one table, and the cache needs to hear it once."""
-    known = group.cache.read(StockRange, *group.scope)
+    known = tuning.cache.read(StockRange, *tuning.scope)
     latest = max((each.at for each in known), default=0)
-    last = max(group.cache.read(Table, *group.scope), key=lambda each: each.at, default=None)
+    last = max(tuning.cache.read(Table, *tuning.scope), key=lambda each: each.at, default=None)
     is_recent = last and last.digest == table.digest and 0 <= table.at - last.at < _RECORD_EVERY_S
-    if is_recent and {*stock_ranges(group.adapter, latest)} == {r for r in known if r.at == latest}:
+    if is_recent and {*stock_ranges(tuning.group, latest)} == {r for r in known if r.at == latest}:
         return
-    group.save([table, *stock_ranges(group.adapter, after(table.at, [latest]))])
+    tuning.save([table, *stock_ranges(tuning.group, after(table.at, [latest]))])
 
 
 @contextlib.contextmanager
@@ -60,33 +60,32 @@ def stock_on_failure(team: Team) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for group in team.groups:
-            group.adapter.install({})
-            group.variants = Variants()
+        for tuning in team.tunings:
+            tuning.group.install({})
+            tuning.variants = Variants()
         raise
 
 
-def compile_ahead(group: GroupState, decisions: Iterable[Decision], deadline: Deadline) -> None:
+def compile_ahead(tuning: Tuning, decisions: Iterable[Decision], deadline: Deadline) -> None:
     """Start building these winners in the background, so that they are ready for `install`."""
     for decision in decisions:
-        alone = Served({decision.tokens: decision}, group.runner.rules)
-        counts = alone.winners(
-            range(decision.low, min(decision.high, group.adapter.max_tokens) + 1)
-        )
-        reached = request_variants(group.runner, decision.winner, list(counts), deadline)
+        alone = Served({decision.tokens: decision}, tuning.runner.rules)
+        counts = alone.winners(range(decision.low, min(decision.high, tuning.group.max_tokens) + 1))
+        reached = request_variants(tuning.runner, decision.winner, list(counts), deadline)
         for tokens in (reached or {}).values():  # The output check needs stock's variants too.
-            group.runner.prepare(decision.stock, tokens, Priority.SERVING)
+            tuning.runner.prepare(decision.stock, tokens, Priority.SERVING)
 
 
-def _install_winners(group: GroupState, deadline: Deadline) -> None:
+def _install_winners(tuning: Tuning, deadline: Deadline) -> None:
     """A winner that fails its check, or is not built by the deadline, is replaced by stock."""
-    adapter, runner, pin = group.adapter, group.runner, group.forecast.pin
-    served = what_is_served(group.decisions.values(), runner.rules, group.context.settings.workload)
+    group, runner, pin = tuning.group, tuning.runner, tuning.forecast.pin
+    workload = tuning.context.settings.workload
+    served = what_is_served(tuning.decisions.values(), runner.rules, workload)
     served = dataclasses.replace(served, pinned=pin.ranges if pin else ())
     counts: dict[Source, list[int]] = defaultdict(list)
-    for tokens, source in served.winners(range(1, adapter.max_tokens + 1)).items():
+    for tokens, source in served.winners(range(1, group.max_tokens + 1)).items():
         counts[source].append(tokens)
-    urgent = (served.decisions.get(tokens) for tokens in group.summary.planned)
+    urgent = (served.decisions.get(tokens) for tokens in tuning.summary.planned)
 
     probes = {}
     for source in dict.fromkeys([*(d for d in urgent if d and d in counts), *counts]):
@@ -94,29 +93,29 @@ def _install_winners(group: GroupState, deadline: Deadline) -> None:
         if reached is not None:
             probes[source] = reached
             for tokens in reached.values():
-                runner.prepare(adapter.stock(tokens), tokens, Priority.SERVING)
+                runner.prepare(group.stock(tokens), tokens, Priority.SERVING)
     passed = [s for s in probes if _verify(runner, s.winner, probes[s].values(), deadline)]
     # A candidate that failed in one bucket is not trusted in another.
     passed = [source for source in passed if source.winner not in runner.rules.barred]
 
     winners = {tokens: source for source in passed for tokens in counts[source]}
     kept = [variants for source in passed for variants in probes[source]]
-    in_front = _in_front_of(group)
-    if (winners or in_front or group.is_rescued) and not adapter.environment.is_ours:
+    in_front = _in_front_of(tuning)
+    if (winners or in_front or tuning.is_rescued) and not group.environment.is_ours:
         kept += _load_stock(runner, {*winners, *in_front}, deadline)
-    adapter.install(_candidates(winners))
-    group.summary.buckets_tuned = len(passed)
+    group.install(_candidates(winners))
+    tuning.summary.buckets_tuned = len(passed)
     if pin:
         # A table joins neighbouring buckets that have one winner, so the cache tells them apart.
-        known = (d for d in group.cache.read(Decision, *group.scope) if d.low <= adapter.max_tokens)
-        raced = {d.tokens for d in known if min(d.tokens, adapter.max_tokens) in winners}
-        group.summary.buckets_tuned = max(len(raced), len(passed))
-    group.summary.winners, group.variants = winners, Variants(itertools.chain.from_iterable(kept))
+        known = (d for d in tuning.cache.read(Decision, *tuning.scope) if d.low <= group.max_tokens)
+        raced = {d.tokens for d in known if min(d.tokens, group.max_tokens) in winners}
+        tuning.summary.buckets_tuned = max(len(raced), len(passed))
+    tuning.summary.winners, tuning.variants = winners, Variants(itertools.chain.from_iterable(kept))
 
 
-def _in_front_of(group: GroupState) -> Collection[int]:
+def _in_front_of(tuning: Tuning) -> Collection[int]:
     """Returns the counts at which our own kernels, which are installed first, serve the layers."""
-    return group.front.summary.winners if group.front else ()
+    return tuning.front.summary.winners if tuning.front else ()
 
 
 def _candidates(winners: Mapping[int, Source]) -> dict[int, Candidate]:
@@ -147,7 +146,7 @@ def request_variants(
     Returns a token count for each set of variants, or None if the candidate cannot be served.
     """
     reached: dict[Variants, int] = {}
-    probes = probe_counts(counts, runner.adapter.shape.num_experts)
+    probes = probe_counts(counts, runner.group.shape.num_experts)
     # The roundest count is most often the bucket's own, for which stock is compiled already.
     for tokens in sorted(probes, key=lambda tokens: -(tokens & -tokens)):
         variants = None if deadline.passed else runner.prepare(candidate, tokens, Priority.SERVING)
@@ -168,7 +167,7 @@ def _verify(runner: Runner, winner: Candidate, counts: Iterable[int], deadline: 
     """Check the output, even of a cached winner. This also puts each variant on the device."""
     return all(
         wait_until_built(runner, winner, tokens, deadline)
-        and wait_until_built(runner, runner.adapter.stock(tokens), tokens, deadline)
+        and wait_until_built(runner, runner.group.stock(tokens), tokens, deadline)
         and runner.check(winner, tokens, tokens)
         for tokens in counts
     )
@@ -179,11 +178,11 @@ def _load_stock(runner: Runner, tuned: Collection[int], deadline: Deadline) -> l
 
     The engine's own warmup may have reached them only through counts that now run a winner.
     """
-    adapter = runner.adapter
+    group = runner.group
     counts: dict[Candidate, list[int]] = defaultdict(list)
-    for tokens in range(1, adapter.max_tokens + 1):
+    for tokens in range(1, group.max_tokens + 1):
         if tokens not in tuned:
-            counts[adapter.stock(tokens)].append(tokens)
+            counts[group.stock(tokens)].append(tokens)
     wanted = {stock: request_variants(runner, stock, counts[stock], deadline) for stock in counts}
     loaded = []
     for stock, reached in wanted.items():

@@ -22,13 +22,13 @@ def is_tiny(shape: LayerShape) -> bool:
     return shape.expert_bytes * shape.local_experts <= _MOST_BYTES
 
 
-def wide_tiles(adapter: "LayerGroup") -> list[Candidate]:
+def wide_tiles(group: "LayerGroup") -> list[Candidate]:
     """Returns nothing on a GPU, or for the engine's kernel on a tiny layer."""
-    if adapter.environment.interpreted and isinstance(adapter.family, OwnFamilies):
-        return [candidate for member in adapter.family.members for candidate in member.widest()]
-    if not adapter.environment.interpreted or is_tiny(adapter.shape):
+    if group.environment.interpreted and isinstance(group.family, OwnFamilies):
+        return [candidate for member in group.family.members for candidate in member.widest()]
+    if not group.environment.interpreted or is_tiny(group.shape):
         return []
     rest = {knobs.BLOCK_M: 16, knobs.GROUP_M: 1, knobs.WARPS: 8, knobs.STAGES: 2}
     tiles = (Config({knobs.BLOCK_N: n, knobs.BLOCK_K: k, **rest}) for n, k in _WIDE_TILES)
-    configs = filter(None, map(adapter.family.adapt, tiles))
-    return [Candidate(adapter.family.name, config, config) for config in dict.fromkeys(configs)]
+    configs = filter(None, map(group.family.adapt, tiles))
+    return [Candidate(group.family.name, config, config) for config in dict.fromkeys(configs)]

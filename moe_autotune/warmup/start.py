@@ -21,7 +21,6 @@ from moe_autotune.store.file import open_in_time
 from moe_autotune.store.writer import CacheWriter
 from moe_autotune.warmup.audit import runs_on_default
 from moe_autotune.warmup.budget import Budget
-from moe_autotune.warmup.group import Context, GroupState, link
 from moe_autotune.warmup.install import install, stock_on_failure
 from moe_autotune.warmup.plan import plan
 from moe_autotune.warmup.profile import profile
@@ -29,6 +28,7 @@ from moe_autotune.warmup.race import race
 from moe_autotune.warmup.ranks import Ranks
 from moe_autotune.warmup.rescue import rescue
 from moe_autotune.warmup.team import Team
+from moe_autotune.warmup.tuning import Context, Tuning, link
 
 FindGroups = Callable[[], Sequence[LayerGroup]]
 
@@ -57,8 +57,8 @@ def warm_up(
         profile(team, context)
         summaries = _summarize(team, context)
     if ranks.have_all_finished:
-        for group in team.groups:
-            group.record_success()
+        for tuning in team.tunings:
+            tuning.record_success()
     return summaries
 
 
@@ -69,31 +69,31 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
     When the block ends, the compiler processes and all scratch memory are released.
     """
     budget, settings = context.budget, context.settings
-    team, groups = Team(ranks, budget), []
+    team, tunings = Team(ranks, budget), []
     with ranks.together(lambda: budget.end_of_grace) as folder, contextlib.ExitStack() as cleanup:
         cleanup.callback(team.leave)
         with budget.engine_may_build():
-            adapters = find()
-        if adapters:
+            groups = find()
+        if groups:
             cleanup.enter_context(without_gradients(inference_mode=context.server.inference_mode))
             may_begin_anew = settings.mode is not Mode.USE
             cache = open_in_time(settings.cache, settings.budget_s, may_begin_anew=may_begin_anew)
             cleanup.callback(context.writer.flush)
             pool = CompilerPool(compiler_count(ranks.on_host), folder)
-            groups = [GroupState(adapter, context, cache, pool) for adapter in adapters]
-            link(groups)
-            for group in groups:
-                cleanup.push(functools.partial(group.close, groups))
+            tunings = [Tuning(group, context, cache, pool) for group in groups]
+            link(tunings)
+            for tuning in tunings:
+                cleanup.push(functools.partial(tuning.close, tunings))
             cleanup.callback(gc.collect)
             cleanup.callback(pool.close)
         # The backends' groups come last, and their stock must be settled before ours races it.
-        for group in reversed(groups):
-            group.make_first_use_builds(budget)
-            rescue(group, budget.end_of_race)
-        team.meet(groups)
+        for tuning in reversed(tunings):
+            tuning.make_first_use_builds(budget)
+            rescue(tuning, budget.end_of_race)
+        team.meet(tunings)
         # This runs first when the block ends, so that no other rank waits for the cleanups above.
         cleanup.callback(team.leave)
-        if groups and budget.engine_builds_s:
+        if tunings and budget.engine_builds_s:
             log.info(
                 f"the engine took {budget.engine_builds_s:.1f} s to build and load the kernels "
                 "that it needs on first use, as it would without tuning; the budget starts now"
@@ -103,12 +103,13 @@ def _prepared(find: FindGroups, context: Context, ranks: Ranks) -> Iterator[Team
 
 def _summarize(team: Team, context: Context) -> list[Summary]:
     team.compare_tables()
-    for group in team.groups:
-        group.summary.seconds, group.summary.failure = context.budget.spent_s, group.runner.failure
-        group.summary.barred = set(group.runner.rules.barred)
-        if group.leads and group.summary.winners:
-            group.summary.replaces_default = runs_on_default(group.adapter, context.server)
-        log_verdict(group.summary, leads=group.leads)
-        if group.leads and group.adapter.declined:
-            log.info(group.adapter.declined)
-    return [group.summary for group in team.led]
+    for tuning in team.tunings:
+        tuning.summary.seconds = context.budget.spent_s
+        tuning.summary.failure = tuning.runner.failure
+        tuning.summary.barred = set(tuning.runner.rules.barred)
+        if tuning.leads and tuning.summary.winners:
+            tuning.summary.replaces_default = runs_on_default(tuning.group, context.server)
+        log_verdict(tuning.summary, leads=tuning.leads)
+        if tuning.leads and tuning.group.declined:
+            log.info(tuning.group.declined)
+    return [tuning.summary for tuning in team.led]

@@ -51,9 +51,9 @@ def test_a_quantized_candidate_is_built_outside_the_server(tmp_path, name):
     assert cache_hits == [True, True]
     # What pruning takes for the least that a config needs is no more than it does need.
     needed = max(runner.pool.builds[key].shared_bytes for key in variants)
-    family = type(runner.adapter.family)
-    limits = dataclasses.replace(runner.adapter.limits, shared_bytes=needed)
-    assert not family(runner.adapter.shape, limits).overflows([ours.up])[0]
+    family = type(runner.group.family)
+    limits = dataclasses.replace(runner.group.limits, shared_bytes=needed)
+    assert not family(runner.group.shape, limits).overflows([ours.up])[0]
 
 
 @pytest.mark.only("sglang")

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 
 from moe_autotune.commands.cache import bans
+from moe_autotune.policy.recorded import RecordedGroup
 from moe_autotune.records import DAY_S, Decision, Measurement, StepCount, StockRange, Traffic
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache, update_cache
-from moe_autotune.warmup.next_start import RecordedGroup
 from tests.core.simulated import SHAPE, Simulated, use_clock
 from tests.samples import STOCK
 

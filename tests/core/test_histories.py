@@ -14,6 +14,7 @@ from moe_autotune.commands.doctor.winners import Versions, winners_finding
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
 from moe_autotune.formats.engine_config import read_config_file
+from moe_autotune.policy.recorded import RecordedGroup
 from moe_autotune.records import Ban, LayerShape, Table
 from moe_autotune.reporting.layers import CacheFile, layers_of
 from moe_autotune.reporting.models import ModelNames
@@ -21,7 +22,7 @@ from moe_autotune.server import Server
 from moe_autotune.settings import Mode, Settings
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.next_start import NextStart, RecordedGroup
+from moe_autotune.warmup.next_start import NextStart
 from moe_autotune.warmup.ranks import Ranks
 from tests.core.launches import Calendar, kill, launch, stop
 from tests.core.simulated import Simulated, use_clock

@@ -22,8 +22,8 @@ AHEAD = {"moe_autotune.offline", "moe_autotune.emulation"}
 ENGINE = re.compile(r"vllm|sglang|(?<![a-z])sgl(?![a-z])", re.IGNORECASE)
 ORDER = [
     *("cli", "api", "commands", "reporting", "tuner", "backends"),
-    *("offline", "warmup", "monitor", "measure", "emulation", "engine"),
-    *("search", "policy", "families", "kernels", "formats", "store"),
+    *("offline", "warmup", "monitor", "measure", "emulation", "search"),
+    *("policy", "engine", "families", "kernels", "formats", "store"),
 ]
 """A part may import the parts after it, and the top-level modules, which come last."""
 FRONT_DOORS = {"moe_autotune", "moe_autotune.__main__"}

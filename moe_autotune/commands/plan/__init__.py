@@ -27,6 +27,7 @@ from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.server_command import cache_options, layout_note
 from moe_autotune.policy.bans import measurements
 from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID, plan_buckets
+from moe_autotune.policy.recorded import RecordedGroup
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.quantization import is_tunable
 from moe_autotune.records import (
@@ -39,7 +40,7 @@ from moe_autotune.server import Deployment, Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache, Scope
 from moe_autotune.store.file import read_cache
-from moe_autotune.warmup.next_start import NextStart, RecordedGroup
+from moe_autotune.warmup.next_start import NextStart
 
 _ANY_SERVER = Limits(TOKEN_GRID[-1], (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)))
 """The limits where the engine and the GPU are not known. They are usual ones for a large GPU."""

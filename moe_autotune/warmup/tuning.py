@@ -1,4 +1,4 @@
-"""What the steps of a start share: the start's context, and the state of each layer group."""
+"""What the steps of a start share: the start's context, and the tuning of each layer group."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -49,20 +49,20 @@ class Context:
     budget: Budget
 
 
-class GroupState:
-    """What one start knows about one layer group. Each step reads it and adds to it."""
+class Tuning:
+    """One start's work on one layer group. Each step reads it and adds to it."""
 
     def __init__(
-        self, adapter: LayerGroup, context: Context, cache: Cache, pool: CompilerPool
+        self, group: LayerGroup, context: Context, cache: Cache, pool: CompilerPool
     ) -> None:
-        self.adapter, self.context = adapter, context
-        self.scope = adapter.environment, adapter.shape
+        self.group, self.context = group, context
+        self.scope = group.environment, group.shape
         self.name, self.mode = group_name(*self.scope), context.settings.mode
-        self.front: GroupState | None = None
+        self.front: Tuning | None = None
         """The group of our own kernels that stands in front of all of this one's layers."""
-        self.beneath: GroupState | None = None
+        self.beneath: Tuning | None = None
         """The backend's group, if this is one of our own kernels."""
-        if adapter.why_untuned and self.mode is Mode.TUNE:
+        if group.why_untuned and self.mode is Mode.TUNE:
             self.mode = Mode.OBSERVE
         self.journal = Journal(context.settings.cache, *self.scope)
         self.saves = self.leads = self.device_is_busy = False
@@ -77,7 +77,7 @@ class GroupState:
         self._has_crashed, self._faulty = bool(suspects.of_own_kernels), suspects.faulty_kernels
         self._has_journal = self._can_keep_journal()
         journal = self.journal if self._has_journal else None
-        self.runner = Runner(adapter, pool, journal, self.save, suspects.candidates)
+        self.runner = Runner(group, pool, journal, self.save, suspects.candidates)
         self.cache = cache
         """This rank's own cache, as it was last read. Only the leader's has a say."""
         self.forecast = Forecast()
@@ -85,7 +85,7 @@ class GroupState:
         self.decisions: dict[int, Decision] = {}
         """The decisions by bucket. The summary holds this same dictionary."""
         self.summary = Summary(
-            *self.scope, self.mode, adapter.why_untuned, adapter.max_tokens, self.decisions
+            *self.scope, self.mode, group.why_untuned, group.max_tokens, self.decisions
         )
         self.summary.set_aside = [*self._in_use(cache).intersection(suspects.barred)]
         self.to_race: list[Bucket] = []
@@ -125,7 +125,7 @@ class GroupState:
         """Call this once every rank has come through the start."""
         if self._has_journal and (winners := {s.winner for s in self.summary.winners.values()}):
             # A backend that our winners were checked against has been in the journal too.
-            winners |= {stock for stock in [self.adapter.stock(1)] if stock.family == UNTUNED}
+            winners |= {stock for stock in [self.group.stock(1)] if stock.family == UNTUNED}
             with logging_errors("not recording that the winners have come through a start"):
                 self.journal.record_success(winners, self._deaths)
 
@@ -146,17 +146,17 @@ class GroupState:
 
     def make_first_use_builds(self, budget: Budget) -> None:
         """Trigger the ops that an engine builds on their first call, which can take minutes."""
-        if not (self.adapter.why_untuned or self.adapter.environment.interpreted):
-            for tokens in token_ladder(self.adapter.max_tokens):
+        if not (self.group.why_untuned or self.group.environment.interpreted):
+            for tokens in token_ladder(self.group.max_tokens):
                 with budget.engine_may_build():
                     self.runner.use_once(tokens)
-            if (own := as_own(self.adapter)) and own.max_tokens >= LEAST_GROUPED_TOKENS:
+            if (own := as_own(self.group)) and own.max_tokens >= LEAST_GROUPED_TOKENS:
                 with budget.engine_may_build():
                     own.backend_bytes = self.runner.scratch_bytes(own.max_tokens)
 
     def close(
         self,
-        groups: Iterable["GroupState"],
+        tunings: Iterable["Tuning"],
         kind: object,
         error: BaseException | None,
         traceback: object,
@@ -166,7 +166,7 @@ class GroupState:
         The start's `groups` share their kernels, so this one may have loaded what another serves.
         """
         if not isinstance(error, DeviceLostError):
-            self.runner.close(key for group in groups for key in group.variants)
+            self.runner.close(key for tuning in tunings for key in tuning.variants)
 
     def _in_use(self, cache: Cache) -> set[Subject]:
         """Returns what a start would run but for the journal, which also has what is long gone."""
@@ -192,15 +192,15 @@ class GroupState:
                 return True
             except CacheError as error:
                 say(f"{describe(error)}; only applying what the cache holds")
-        if self.mode is Mode.TUNE or self.adapter.why_untuned:
+        if self.mode is Mode.TUNE or self.group.why_untuned:
             self.mode = Mode.USE
         return False
 
 
-def link(groups: Sequence[GroupState]) -> None:
+def link(tunings: Sequence[Tuning]) -> None:
     """Tell each group of our own kernels and its backend's group of each other."""
-    by_scope = {group.scope: group for group in groups}
-    for own in (group for group in groups if group.adapter.environment.is_ours):
-        own.beneath = by_scope.get((own.adapter.environment.beneath, own.adapter.shape))
-        if own.beneath and own.beneath.adapter.num_layers == own.adapter.num_layers:
+    by_scope = {tuning.scope: tuning for tuning in tunings}
+    for own in (tuning for tuning in tunings if tuning.group.environment.is_ours):
+        own.beneath = by_scope.get((own.group.environment.beneath, own.group.shape))
+        if own.beneath and own.beneath.group.num_layers == own.group.num_layers:
             own.beneath.front = own
