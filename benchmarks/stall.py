@@ -26,6 +26,7 @@ from moe_autotune.monitor import counter
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.monitor.summary import Summary
 from moe_autotune.policy.buckets import TOKEN_GRID, token_ladder, token_range
+from moe_autotune.policy.forecast import Forecast
 from moe_autotune.records import Decision, Environment, LayerShape, Measurement, Traffic
 from moe_autotune.settings import Mode
 from moe_autotune.store.file import read_cache
@@ -81,7 +82,9 @@ def serve(path: Path, *, just_tuned: bool) -> tuple[counter.StepCounter, CacheWr
         )
     reporter = Reporter("default", writer)
     group: Any = SimpleNamespace(shape=SHAPE, kernel_source="vllm_marlin_moe")
-    summary = Summary(ENVIRONMENT, SHAPE, Mode.TUNE, "", MOST_TOKENS, decisions, winners=winners)
+    summary = Summary(
+        ENVIRONMENT, SHAPE, Mode.TUNE, "", MOST_TOKENS, decisions, Forecast(), winners=winners
+    )
     reporter.add(summary, group, sample_routing=False)
     counter.TICK_S = 86_400  # `measure` does the ticking.
     steps = reporter.start()

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from moe_autotune.policy.forecast import Forecast
 from moe_autotune.policy.served import Source
 from moe_autotune.records import Candidate, Decision, Environment, LayerShape, group_name
 from moe_autotune.settings import Mode
 from moe_autotune.store.deaths import Subject
+
+if TYPE_CHECKING:  # It imports numpy, which the command line starts without.
+    from moe_autotune.policy.forecast import Forecast
 
 
 class Verdict(StrEnum):
@@ -45,6 +48,8 @@ class Summary:
     max_tokens: int
     decisions: dict[int, Decision]
     """The decisions by bucket, from this start's races and from the cache."""
+    forecast: "Forecast"
+    """What the start went by, such as a pin."""
     planned: list[int] = field(default_factory=list)
     """The buckets that this server needs, the most urgent first."""
     wanted: set[int] = field(default_factory=set)
@@ -59,8 +64,6 @@ class Summary:
     """The candidates that may not run, whether this start rejected them or found them barred."""
     digest: str = ""
     """A digest of the configs that are served at all token counts."""
-    forecast: Forecast = field(default_factory=Forecast)
-    """What the start went by, such as a pin."""
     replaces_default: bool = False
     """Whether the winners replace a default config, which the engine has warned of in its log."""
     ranks_differing: int = 0

@@ -85,7 +85,7 @@ class Tuning:
         self.decisions: dict[int, Decision] = {}
         """The decisions by bucket. The summary holds this same dictionary."""
         self.summary = Summary(
-            *self.scope, self.mode, group.why_untuned, group.max_tokens, self.decisions
+            *self.scope, self.mode, group.why_untuned, group.max_tokens, self.decisions, Forecast()
         )
         self.summary.set_aside = [*self._in_use(cache).intersection(suspects.barred)]
         self.to_race: list[Bucket] = []

@@ -18,6 +18,7 @@ from moe_autotune.commands.cache import bans
 from moe_autotune.deadline import Deadline
 from moe_autotune.monitor.reporter import Reporter
 from moe_autotune.monitor.summary import Summary
+from moe_autotune.policy.forecast import Forecast
 from moe_autotune.policy.observed import band_of, step_sums
 from moe_autotune.policy.served import weighted_gain
 from moe_autotune.records import Decision, Measurement, Routing, Start, Table, Traffic
@@ -238,7 +239,9 @@ def test_the_gain_is_weighted_by_time_and_counts_on_stock_gain_nothing():
 
 
 def test_the_metrics_give_the_share_of_steps_that_winners_served():
-    summary = Summary(ENVIRONMENT, SHAPE, Mode.TUNE, "", 8, {}, winners={1: decision(1)})
+    summary = Summary(
+        ENVIRONMENT, SHAPE, Mode.TUNE, "", 8, {}, Forecast(), winners={1: decision(1)}
+    )
     reporter = Reporter("default", CacheWriter(Path("unused")))
     reporter.add(summary, Simulated(), sample_routing=False)
     values = {name: value for name, _, value in reporter._samples({1: 3, 8: 1})}
