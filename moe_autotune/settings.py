@@ -1,33 +1,18 @@
 """Every option, from the environment and from an engine's own flag."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from moe_autotune import log
 from moe_autotune.errors import SettingError
 
-T = TypeVar("T")
-
 SWITCH = "MOE_AUTOTUNE"
 MAX_BUDGET_S = 86_400
-HELP = {
-    "cache": "The cache file.",
-    "budget": "Seconds that a start may spend (60).",
-    "mode": "tune, use, observe or off.",
-    "workload": "A name that keeps the traffic of different pools apart.",
-    "routing": "1 to sample the experts' loads while serving, and tune for them.",
-    "pin": "Digests of the config tables to serve, with commas between.",
-    "kernels": "all, or engine to leave the plugin's own kernels out.",
-}
-"""Each setting, with a line for the help of an engine that has a flag for it."""
-NAMES = tuple(HELP)
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -71,25 +56,24 @@ class Settings:
 
 
 def default_cache() -> Path:
-    return _Sources(os.environ, {}).get("cache", _path) or _user_cache()
+    return _read("cache", os.environ) or _user_cache()
 
 
 def named_workload() -> str:
     """Returns the workload that `MOE_AUTOTUNE_WORKLOAD` names, or "" if it is not set."""
-    return _Sources(os.environ, {}).get("workload", _text) or ""
+    return _read("workload", os.environ) or ""
 
 
 def settings_for_command(
     cache: Path | None, workload: str = "", *, environ: Mapping[str, str] = os.environ
 ) -> Settings:
     """Returns what a server would go by in this environment, if the plugin were on."""
-    sources = _Sources(environ, {})
     return Settings(
-        cache or sources.get("cache", _path) or _user_cache(),
-        mode=Mode.USE if sources.get("mode", _mode) is Mode.USE else Mode.TUNE,
-        workload=workload or sources.get("workload", _text) or Settings.workload,
-        pin=sources.get("pin", _digests) or Settings.pin,
-        kernels=sources.get("kernels", _kernels) or Settings.kernels,
+        cache or _read("cache", environ) or _user_cache(),
+        mode=Mode.USE if _read("mode", environ) is Mode.USE else Mode.TUNE,
+        workload=workload or _read("workload", environ) or Settings.workload,
+        pin=_read("pin", environ) or Settings.pin,
+        kernels=_read("kernels", environ) or Settings.kernels,
     )
 
 
@@ -106,51 +90,37 @@ def load_settings(
         raise SettingError(f"{SWITCH}={environ[SWITCH]!r}: must be 1 or 0")
     if switch in _OFF or flag is False or not (switch or listed or flag is not None):
         return None
-    sources = _Sources(environ, _flag_options(flag))
-    mode = sources.get("mode", _mode) or Mode.TUNE
-    if mode is Mode.OFF:
+    options = _flag_options(flag)
+    if _read("mode", environ, options) is Mode.OFF:
         return None
     _warn_of_unknown_variables(environ)
-    return Settings(
-        cache=sources.get("cache", _path) or _user_cache(),
-        budget_s=sources.get("budget", _seconds) or Settings.budget_s,
-        mode=mode,
-        workload=sources.get("workload", _text) or Settings.workload,
-        routing=sources.get("routing", _switch) or Settings.routing,
-        pin=sources.get("pin", _digests) or Settings.pin,
-        kernels=sources.get("kernels", _kernels) or Settings.kernels,
-    )
+    given = {name: value for name in NAMES if (value := _read(name, environ, options))}
+    cache, budget_s = given.pop("cache", None), given.pop("budget", Settings.budget_s)
+    return Settings(cache or _user_cache(), budget_s, **given)
 
 
-def check_value(name: str, value: str) -> None:
-    """Raises ValueError, saying what the setting must be."""
-    parsers = _path, _seconds, _mode, _text, _switch, _digests, _kernels
-    dict(zip(NAMES, parsers, strict=True))[name](value)
+def check_value(name: str, value: object) -> Any:
+    """Returns the parsed value, or raises ValueError, saying what the setting must be."""
+    parse, _ = _SETTINGS[name]
+    return parse(value)
 
 
 def is_switched_off() -> bool:
     return os.environ.get(SWITCH, "").strip().lower() in _OFF
 
 
-@dataclass(frozen=True)
-class _Sources:
-    """The two places that a setting can come from. The engine's flag wins over the environment."""
-
-    environ: Mapping[str, str]
-    options: Mapping[str, object]
-
-    def get(self, name: str, parse: Callable[[object], T]) -> T | None:
-        if name in self.options:
-            label, value = f"moe_autotune.{name}", self.options[name]
-        else:
-            label = f"{SWITCH}_{name.upper()}"
-            value = self.environ.get(label, "")
-            if not value.strip():
-                return None
-        try:
-            return parse(value)
-        except ValueError as error:
-            raise SettingError(f"{label}={value!r}: {error}") from None
+def _read(name: str, environ: Mapping[str, str], options: Mapping[str, object] = {}) -> Any:
+    """Returns None if the setting is not given. The engine's flag wins over the environment."""
+    if name in options:
+        label, value = f"moe_autotune.{name}", options[name]
+    else:
+        label = f"{SWITCH}_{name.upper()}"
+        if not (value := environ.get(label, "")).strip():
+            return None
+    try:
+        return check_value(name, value)
+    except ValueError as error:
+        raise SettingError(f"{label}={value!r}: {error}") from None
 
 
 def _flag_options(flag: object) -> dict[str, object]:
@@ -171,9 +141,8 @@ def _warn_of_unknown_variables(environ: Mapping[str, str]) -> None:
     # This is no error, because Kubernetes sets MOE_AUTOTUNE_PORT and others for a service of this
     # name.
     known = [f"{SWITCH}_{name.upper()}" for name in NAMES]
-    if unknown := sorted(
-        key for key in environ if key.startswith(f"{SWITCH}_") and key not in known
-    ):
+    ours = {key for key in environ if key.startswith(f"{SWITCH}_")}
+    if unknown := sorted(ours.difference(known)):
         log.warn_once(f"ignoring {', '.join(unknown)}; the settings are {', '.join(known)}")
 
 
@@ -236,3 +205,17 @@ def _user_cache() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("moe-autotune") / "cache.msgpack"
+
+
+_SETTINGS: dict[str, tuple[Callable[[object], object], str]] = {
+    "cache": (_path, "The cache file."),
+    "budget": (_seconds, "Seconds that a start may spend (60)."),
+    "mode": (_mode, "tune, use, observe or off."),
+    "workload": (_text, "A name that keeps the traffic of different pools apart."),
+    "routing": (_switch, "1 to sample the experts' loads while serving, and tune for them."),
+    "pin": (_digests, "Digests of the config tables to serve, with commas between."),
+    "kernels": (_kernels, "all, or engine to leave the plugin's own kernels out."),
+}
+"""Each setting, with its parser and a line for the help of an engine that has a flag for it."""
+HELP = {name: line for name, (_, line) in _SETTINGS.items()}
+NAMES = tuple(_SETTINGS)
