@@ -9,14 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError
-from moe_autotune.formats.text import (
-    MAX_NESTED_BYTES,
-    decode,
-    parse_json,
-    place_of,
-    quoted,
-    read_bytes,
-)
+from moe_autotune.formats.text import parse_json, place_of, quoted, read_nested
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Knob
 
@@ -98,7 +91,7 @@ def parse_config_file(path: Path, text: str, content: Mapping[str, Any]) -> Conf
 
 
 def read_config_file(path: Path) -> ConfigFile:
-    text = decode(path, read_bytes(path, MAX_NESTED_BYTES))
+    text = read_nested(path)
     return parse_config_file(path, text, parse_json(path, text))
 
 

@@ -66,9 +66,8 @@ def latency_rows(
             chosen[identity(rows[0])] = rows
     for rows in ours.values():
         both = (*chosen.get(identity(rows[0]), ()), *rows)
-        chosen[identity(rows[0])] = sorted(
-            {(r.num_tokens, r.distribution): r for r in both}.values()
-        )
+        by_point = {(row.num_tokens, row.distribution): row for row in both}
+        chosen[identity(rows[0])] = sorted(by_point.values())
     return [row for rows in sorted(chosen.values(), key=lambda c: curve_of(c[0])) for row in rows]
 
 

@@ -11,7 +11,7 @@ from moe_autotune.errors import InputError, describe
 from moe_autotune.formats.model_layers import Json, moe_layers
 from moe_autotune.formats.model_sizes import shapes_of, unread_sizes
 from moe_autotune.formats.model_weights import Weights, weights_of
-from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, parse_json, read_bytes
+from moe_autotune.formats.text import read_object
 from moe_autotune.records import LayerShape
 
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config", "moe")
@@ -84,13 +84,13 @@ class Hub:
 def read_model(model: str, hub: Hub | None = None) -> Model:
     """`model` is a `config.json`, a folder that has one, or a Hugging Face id."""
     path, quantization_path = _locate(model, hub or Hub())
-    levels = list(_levels(_read(path)))
+    levels = list(_levels(read_object(path)))
     shapes = shapes_of(path, levels)
     if not shapes:
         raise InputError(f"{model} is a dense model, with no MoE layer to tune; serve it as it is")
     # A setting of an inner config holds before that of an outer one.
     config = {name: value for level in levels for name, value in level.items() if value}
-    beside = _read(quantization_path) if quantization_path else {}
+    beside = read_object(quantization_path) if quantization_path else {}
     stated = config.get("quantization_config") or config.get("compression_config")
     try:
         quantization = stated or beside.get("quantization")
@@ -120,15 +120,10 @@ def read_model(model: str, hub: Hub | None = None) -> Model:
     )
 
 
-def _read(path: Path) -> Json:
-    return parse_json(path, decode(path, read_bytes(path, MAX_NESTED_BYTES)))
-
-
 def _levels(config: Json) -> Iterator[Json]:
     yield config
-    if inner := next(
-        (config[n] for n in _NESTED if config.get(n) and type(config[n]) is dict), None
-    ):
+    nested = (config.get(name) for name in _NESTED)
+    if inner := next((each for each in nested if each and type(each) is dict), None):
         yield from _levels(inner)
 
 

@@ -19,6 +19,8 @@ _BLOCKS = {
 """The module that holds a layer's experts, with the model types that call it so."""
 _PROJECTIONS = ("", ".0.down_proj", ".0.w2")
 _MOST_LAYERS = 1024
+_MARKS = ("hybrid_override_pattern", "layers_block_type", "mlp_layer_types", "moe_layer_freq")
+"""The settings that may have a mark for each layer."""
 _SPARSE = (1, "E", "moe", "sparse")
 
 
@@ -42,12 +44,7 @@ def moe_layers(config: Json) -> list[Experts]:
 
 
 def _indices(config: Json) -> list[int]:
-    for name in (
-        "hybrid_override_pattern",
-        "layers_block_type",
-        "mlp_layer_types",
-        "moe_layer_freq",
-    ):
+    for name in _MARKS:
         marks = config.get(name)
         if isinstance(marks, list | str) and any(mark in _SPARSE for mark in marks):
             return [layer for layer, mark in enumerate(marks[:_MOST_LAYERS]) if mark in _SPARSE]

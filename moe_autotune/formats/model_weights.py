@@ -89,11 +89,9 @@ def _unknown(name: str) -> Weights:
 
 
 def _by_method(config: Json, method: str, expert_dtype: str | None) -> list[_Rule]:
+    stored = expert_dtype or config.get("store_dtype") or config.get("expert_dtype")
     # Such a checkpoint has fp4 experts, although its other weights are fp8.
-    if (expert_dtype or config.get("store_dtype") or config.get("expert_dtype")) in (
-        "fp4",
-        "mxfp4",
-    ):
+    if stored in ("fp4", "mxfp4"):
         return [(_every, Weights("w4a8_mxfp4_mxfp8", 32))]
     if method in _FIXED:
         return [(_every, _FIXED[method])]

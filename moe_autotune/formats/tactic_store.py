@@ -6,7 +6,7 @@ from typing import Any
 
 from moe_autotune.errors import InputError
 from moe_autotune.formats.tactics import Dialect, TacticCache, read_json
-from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, parse_json, read_bytes
+from moe_autotune.formats.text import read_object
 
 _MANIFEST, _ENTRIES = "manifest.json", "entries"
 
@@ -30,17 +30,13 @@ def read_entry(path: Path) -> TacticCache:
 
 def _read(folder: Path, entries: Iterable[Path]) -> TacticCache:
     """Returns the entries in the form of FlashInfer's single file, whose keys are the same."""
-    metadata = _json(folder / _MANIFEST) if is_store(folder) else {}
+    metadata = read_object(folder / _MANIFEST) if is_store(folder) else {}
     tactics, content = [], dict[str, Any](_metadata=metadata)
     for path in entries:
-        if not is_entry(entry := _json(path)):
+        if not is_entry(entry := read_object(path)):
             raise InputError(f"{path} lacks the key, the runner or the tactic of a store's entry")
         one = {str(entry["key"]): [entry["runner"], entry["tactic"]]}
         tactics += read_json(path, "", one, Dialect.FLASHINFER).tactics
         content |= one
     tactics.sort(key=lambda tactic: (tactic.op, tactic.shapes))
     return TacticCache(Dialect.FLASHINFER, tactics, metadata, content)
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return parse_json(path, decode(path, read_bytes(path, MAX_NESTED_BYTES)))

@@ -36,6 +36,11 @@ def decode(path: Path, data: bytes) -> str:
     return text.replace("\n\ufeff", "\n")
 
 
+def read_nested(path: Path) -> str:
+    """Returns the text of a file that is to be parsed as JSON."""
+    return decode(path, read_bytes(path, MAX_NESTED_BYTES))
+
+
 def check_nesting(path: Path, text: str) -> None:
     if len(text) > MAX_NESTED_BYTES:
         raise InputError(f"{path} is larger than {MAX_NESTED_BYTES >> 20} MiB")
@@ -56,6 +61,10 @@ def parse_json(path: Path, text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return parse_json(path, read_nested(path))
 
 
 def unique(path: Path, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
