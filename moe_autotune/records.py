@@ -167,6 +167,10 @@ class LayerShape:
         """Returns how many local experts receive a token, on average, under uniform routing."""
         return float(self.local_experts * (1 - (1 - self.topk / self.num_experts) ** tokens))
 
+    def rows_per_expert(self, tokens: float) -> float:
+        """Returns how many tokens each of those experts receives, on average."""
+        return tokens * self.topk / self.ep_size / self.active_experts(tokens)
+
     def __str__(self) -> str:
         shared = f" + {self.fused_shared} shared" if self.fused_shared else ""
         weights = f"{self.quantization or self.dtype} {self.quant_detail}".strip()

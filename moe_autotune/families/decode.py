@@ -64,10 +64,9 @@ class DecodeFamily(SplitFamily):
             *(idle, idle**2 / 4, brief, brief * math.log2(waits), loads, max(0.0, loads - 3), *own),
         ]
         # An expert that is larger than L2 is read again for each token that shares it.
-        sharing = tokens * shape.topk / shape.ep_size / shape.active_experts(tokens)
-        rereads = knobs["ORDER"] * math.log(max(1.0, sharing))
+        rereads = knobs["ORDER"] * math.log(max(1.0, shape.rows_per_expert(tokens)))
         size = min(1.0, shape.expert_bytes / _LARGE_EXPERT_BYTES)
-        return [*terms, *(term * (shape.weight_bytes == 1) for term in terms), rereads * size]
+        return [*terms, *(term * self._is_fp8 for term in terms), rereads * size]
 
     def _point(self, knobs: dict[str, int]) -> list[float]:
         inner = knobs["SLOTS"] if "SLOTS" in knobs else math.sqrt(knobs["UNROLL"])

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping
 from types import MappingProxyType
 
-from moe_autotune.families.base import DOWN, UP, DeviceLimits
+from moe_autotune.families.base import DOWN, UP
 from moe_autotune.families.own_names import GROUPED, LEAST_GROUPED_TOKENS
 from moe_autotune.families.split import WARPS, SplitFamily, numbers
-from moe_autotune.records import Candidate, Config, LayerShape
+from moe_autotune.records import Candidate, Config
 
 _FP8_BLOCK = 128
 _TALL_ROWS = 64
@@ -33,21 +33,17 @@ class GroupedFamily(SplitFamily):
     name, counts, most_configs = GROUPED, range(LEAST_GROUPED_TOKENS, sys.maxsize), 40
     values = MappingProxyType({UP: _KNOBS, DOWN: {**_KNOBS, "TILES": (1, 2, 4, 8)}})
 
-    def __init__(self, shape: LayerShape, limits: DeviceLimits) -> None:
-        super().__init__(shape, limits)
-        self._is_fp8 = shape.weight_bytes == 1
-
     def shared_knobs(self, config: Config) -> Hashable:
         return config["BM"]
 
     def may_win(self, config: Config, tokens: int) -> bool:
-        rows = self._rows_per_expert(tokens)
+        rows = self.shape.rows_per_expert(tokens)
         return min(rows, _TALL_ROWS) <= int(config["BM"]) <= max(16, 8 * rows)
 
     def features(self, gemm: str, config: Config, tokens: int) -> list[float]:
         shape, knobs = self.shape, numbers(config)
         m, n, stages, tiles = knobs["BM"], knobs["BN"], knobs["STAGES"], knobs.get("TILES", 1)
-        (outputs, depth), rows = self._sizes(gemm), self._rows_per_expert(tokens)
+        (outputs, depth), rows = self._sizes(gemm), shape.rows_per_expert(tokens)
         # Routing is skewed, so some experts overflow a block well before the mean one does.
         blocks = (1 + (2.5 * rows / m) ** 2) ** 0.5 if rows < m / 2 else rows / m + 1.1
         busy = rows / (rows + _TALL_ROWS)
@@ -74,10 +70,6 @@ class GroupedFamily(SplitFamily):
             return max(fitting, key=lambda c: (c["BN"], c["BK"], c.get("TILES", 1)))
 
         return [Candidate(GROUPED, config(UP, m), config(DOWN, m)) for m in (16, 32)]
-
-    def _rows_per_expert(self, tokens: int) -> float:
-        shape = self.shape
-        return tokens * shape.topk / shape.ep_size / shape.active_experts(tokens)
 
     def _matrices(self, gemm: str) -> int:
         return 2 if gemm == UP and self.shape.gated else 1

@@ -1,6 +1,5 @@
 """The config space of Marlin MoE, which ships compiled. Its limits are those of the op's source."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -89,7 +88,7 @@ class MarlinFamily:
     def estimate(self, configs: Sequence[Config], tokens: int) -> tuple[Floats, Floats]:
         """Assume that each block reads its expert's weights, and multiplies its padding too."""
         shape, m = self._shape, _block_sizes(configs)
-        rows = tokens * shape.topk / shape.ep_size / shape.active_experts(tokens)
+        rows = shape.rows_per_expert(tokens)
         blocks = np.maximum(1, np.minimum(rows / m + 0.5, np.ceil(tokens / m)))
         time = blocks * (_ROWS_PER_WEIGHT_READ + m)
         return time * shape.up_columns, time * shape.sharded_intermediate
@@ -113,7 +112,7 @@ class MarlinFamily:
 
 def _tiled(m: int) -> list[Config]:
     wide = (128, 128, 1) if m <= 16 else (64, 256, 1)
-    tiles = itertools.chain([wide], _NARROW_TILES)
+    tiles = wide, *_NARROW_TILES
     return [Config({BLOCK_M: m, **dict(zip(TILE_KNOBS, tile, strict=True))}) for tile in tiles]
 
 

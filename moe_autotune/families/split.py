@@ -1,31 +1,29 @@
 """What the families of our own kernels share. Each of their two GEMMs has a config space."""
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from moe_autotune.families.base import DOWN, GEMMS, UP, DeviceLimits, Floats, KernelFamily
+from moe_autotune.families.base import DOWN, GEMMS, UP, DeviceLimits, Floats, KernelFamily, Space
 from moe_autotune.families.fitted import COEFFICIENTS
 from moe_autotune.records import Candidate, Config, Knob, LayerShape
 
 WARPS = "num_warps"
 
 
-class SplitFamily(ABC):
+class SplitFamily(Space):
     """The `Space` of one of our kernels, for one shape on one device."""
 
-    name: str
-    counts: range
-    most_configs: int
     values: ClassVar[Mapping[str, Mapping[str, Sequence[Knob]]]]
     """For each GEMM, its knobs with the values that the kernel can take."""
 
     def __init__(self, shape: LayerShape, limits: DeviceLimits) -> None:
         """`shape` must have the weights' sizes with the engine's padding."""
         self.shape, self.limits = shape, limits
+        self._is_fp8 = shape.weight_bytes == 1
 
     @functools.cached_property
     def spaces(self) -> dict[str, list[Config]]:
@@ -50,9 +48,8 @@ class SplitFamily(ABC):
         return [Candidate(self.name, up, down) for up, a in ups for down, b in downs if a == b]
 
     def coordinates(self, configs: Sequence[Config]) -> Floats:
-        return np.array([self._point(numbers(config)) for config in configs], ndmin=2)[
-            : len(configs)
-        ]
+        points = [self._point(numbers(config)) for config in configs]
+        return np.array(points) if points else np.empty((0, 0))
 
     def estimate(self, gemm: str, configs: Sequence[Config], tokens: int) -> Floats:
         weights = np.array(COEFFICIENTS[self.name][gemm])

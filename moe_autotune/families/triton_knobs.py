@@ -27,20 +27,13 @@ def as_launched(knobs: Mapping[str, Knob], platform: str = "cuda") -> Config:
 
 def is_complete(config: Config) -> bool:
     """Whether the config has every knob that a launch needs, whatever the shape."""
-    return all(_is_size(config.get(knob)) for knob in REQUIRED)
+    return not faults_of(config)
 
 
 def faults_of(config: Config) -> list[str]:
     """Returns a clause for each knob that keeps the config from being complete."""
-    return [
-        f"{knob} is {config.get(knob, 'missing')}"
-        for knob in REQUIRED
-        if not _is_size(config.get(knob))
-    ]
-
-
-def _is_size(value: Knob | None) -> bool:
-    return type(value) is int and value > 0
+    values = {knob: config.get(knob, "missing") for knob in REQUIRED}
+    return [f"{knob} is {v}" for knob, v in values.items() if type(v) is not int or v <= 0]
 
 
 def label(candidate: Candidate) -> str:

@@ -100,8 +100,7 @@ class Work(NamedTuple):
 def work_of(
     tiles: Tiles, shape: LayerShape, limits: DeviceLimits, tokens: int, columns: int
 ) -> Work:
-    experts = shape.active_experts(tokens)
-    rows = tokens * shape.topk / shape.ep_size / experts
+    experts, rows = shape.active_experts(tokens), shape.rows_per_expert(tokens)
     blocks_per_expert = np.maximum(1, np.minimum(rows / tiles.m + 0.5, np.ceil(tokens / tiles.m)))
     programs = np.ceil(experts * blocks_per_expert) * np.ceil(columns / tiles.n)
     per_processor = np.ceil(programs / limits.processors)
