@@ -16,6 +16,7 @@ import msgpack
 
 from moe_autotune.records import Ban
 from moe_autotune.store.codec import Plain, decode, id_of, pack
+from moe_autotune.store.deaths import journal_of
 from moe_autotune.store.tables import is_ban
 
 # A rejection's key is a packed string of three ids, and its record is a small map.
@@ -24,7 +25,7 @@ _MOST_RECORD_BYTES = 4096
 
 
 def copy_of(cache: Path) -> Path:
-    return Path(f"{os.path.realpath(cache)}.journal", "bans.msgpack")
+    return journal_of(os.path.realpath(cache)) / "bans.msgpack"
 
 
 def salvaged(damaged: bytes) -> Iterator[Ban]:

@@ -244,6 +244,7 @@ class Cache:
     def size(self) -> int:
         return sum(len(self._table(name)) for name in NAMES)
 
+    @without_collection()
     def _read(
         self,
         kind: type[R],
@@ -252,12 +253,11 @@ class Cache:
         complain: Callable[[str], None],
     ) -> list[R]:
         records, resolve = [], self._resolve
-        with without_collection():
-            for plain in self._select(kind, environment, shape):
-                try:
-                    records.append(decode(kind, plain, resolve))
-                except (ValueError, TypeError) as error:
-                    complain(f"a malformed entry in the cache's {TABLES[kind][0]}: {error}")
+        for plain in self._select(kind, environment, shape):
+            try:
+                records.append(decode(kind, plain, resolve))
+            except (ValueError, TypeError) as error:
+                complain(f"a malformed entry in the cache's {TABLES[kind][0]}: {error}")
         return records
 
     def _is_lifted(self, rejection: Plain) -> bool:
@@ -300,13 +300,12 @@ class Cache:
         """Index the table on first use, because a command reads it once for each layer group."""
         indexes = self._indexes.setdefault(name, {})
         if fields not in indexes:
-            with without_collection():
-                table = self._table(name)
-                index: _Index = defaultdict(list)
-                in_order = map(table.__getitem__, sorted(table))
-                # A group's records are neighbours, as its ids begin their keys.
-                for ids, run in itertools.groupby(in_order, lambda p: [*map(p.get, fields)]):
-                    index[tuple(map(str, ids))] += run
+            table = self._table(name)
+            index: _Index = defaultdict(list)
+            in_order = map(table.__getitem__, sorted(table))
+            # A group's records are neighbours, as its ids begin their keys.
+            for ids, run in itertools.groupby(in_order, lambda p: [*map(p.get, fields)]):
+                index[tuple(map(str, ids))] += run
             indexes[fields] = dict(index)
         return indexes[fields]
 

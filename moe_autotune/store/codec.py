@@ -1,7 +1,5 @@
 """Converts records to plain msgpack values and back, and checks every type that it reads."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

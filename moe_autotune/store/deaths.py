@@ -81,11 +81,16 @@ class Deaths:
         return [death for name in names for death in self.by_scope.get(name, ())]
 
     def _read(self, cache: Path) -> None:
-        for path in filter(Path.is_file, Path(f"{os.path.realpath(cache)}.journal").glob("*.json")):
+        for path in filter(Path.is_file, journal_of(os.path.realpath(cache)).glob("*.json")):
             scope = path.name.rpartition("-")[0]
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
                 if death := _death_in(path, proven_in(path.with_name(scope + PROVEN))):
                     self.by_scope[scope].append(death)
+
+
+def journal_of(real_cache: str | Path) -> Path:
+    """It lies beside the file that a link leads to, so that all links share one journal."""
+    return Path(f"{real_cache}.journal")
 
 
 def scope_name(environment: Environment, shape: LayerShape) -> str:

@@ -16,6 +16,7 @@ from moe_autotune.errors import CacheError, DamagedCacheError, describe
 from moe_autotune.records import RETENTION_S, Ban
 from moe_autotune.store import bans
 from moe_autotune.store.cache import Cache
+from moe_autotune.store.deaths import journal_of
 from moe_autotune.store.envelope import has_header
 from moe_autotune.store.lock import locked, open_lock
 from moe_autotune.store.sharing import copy_permissions, make_folders, share, share_folder
@@ -76,7 +77,7 @@ def read_in_time(path: Path) -> Cache:
     return call_within(READ_TIMEOUT_S, lambda: read_cache(path))
 
 
-def open_in_time(path: Path, seconds: float, *, may_begin_anew: bool = False) -> Cache:
+def open_in_time(path: Path, seconds: float, *, may_begin_anew: bool) -> Cache:
     try:
         return call_within(
             min(READ_TIMEOUT_S, seconds), lambda: open_cache(path, may_begin_anew=may_begin_anew)
@@ -132,7 +133,7 @@ def changing(path: Path, *, any_size: bool = False, patience: float = 1) -> Iter
 def _bans_in(path: Path) -> Cache:
     """Returns the bans that a file holds, even if it is damaged, and none if it cannot be read."""
     try:
-        data = _read_bytes(path, any_size=False)
+        data = _read_bytes(path)
     except (OSError, CacheError):
         return Cache()
     try:
@@ -149,7 +150,7 @@ def _copy_bans(cache: Cache, real: Path) -> None:
             return
         data = held.to_bytes()
         with contextlib.suppress(OSError):
-            if _read_bytes(path, any_size=False) == data:
+            if _read_bytes(path) == data:
                 return
         make_folders(path.parent)
         share_folder(path.parent, real)
@@ -181,7 +182,7 @@ def _looks_like_ours(path: Path) -> bool:
     return False
 
 
-def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES, *, any_size: bool) -> bytes:
+def _read_bytes(path: Path, tries: int = _STALE_HANDLE_TRIES, *, any_size: bool = False) -> bytes:
     try:
         # Opening a pipe would wait for a writer, and reading a device might never end.
         found = path.stat()
@@ -264,7 +265,7 @@ def verify_usable(path: Path) -> None:
     verify_writable(path)
     real = Path(os.path.realpath(path))
     verify_folder(real.parent, "write the cache")
-    verify_folder(real.with_name(f"{real.name}.journal"), "keep the crash journal")
+    verify_folder(journal_of(real), "keep the crash journal")
     with contextlib.suppress(FileNotFoundError):
         os.close(open_lock(real))
     with contextlib.suppress(FileNotFoundError):

@@ -23,6 +23,7 @@ from moe_autotune.store.deaths import (
     Subject,
     encoded,
     in_time,
+    journal_of,
     of_tactics,
     proven_in,
     scope_name,
@@ -42,7 +43,7 @@ def record_stops(cache: Path) -> None:
 
     def mark() -> None:
         real = Path(os.path.realpath(cache))
-        if (folder := Path(f"{real}.journal")).is_dir():
+        if (folder := journal_of(real)).is_dir():
             create_shared(folder / f"{this_launch().id}{STOPPED}", real).close()
 
     watch_for_stops(lambda: in_time(cache, mark))
@@ -66,8 +67,7 @@ class Journal:
 
     @property
     def folder(self) -> Path:
-        """It lies beside the file that a link leads to, so that all links share one journal."""
-        return Path(f"{self._real_cache}.journal")
+        return journal_of(self._real_cache)
 
     def verify_writable(self) -> None:
         self._remove(self._write(f"{uuid.uuid4().hex}.probe", "probe"))
