@@ -1,6 +1,7 @@
 """The installed engine, brought up in a command's own process."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import sys
@@ -95,12 +96,16 @@ def _folder(model: Model, *, trust_remote_code: bool) -> Iterator[str]:
 def building(
     engine: EngineDescription, model: Model, target: Target, device: "torch.device", max_tokens: int
 ) -> Iterator["Built"]:
-    """Have the engine build the model's first rank, and yield its layer groups."""
+    """Have the engine build the model's first rank, and yield its layer groups.
+
+    If `max_tokens` is 0, the largest batch is that of the server.
+    """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(_folder(model, trust_remote_code=target.trust_remote_code))
         local = target._replace(model=folder)
         try:
-            built = stack.enter_context(plugin_of(engine).build(local, device, max_tokens))
+            offline = importlib.import_module(f"moe_autotune_{engine.name}.offline")
+            built = stack.enter_context(offline.build(local, device, max_tokens))
         except AutotuneError:
             raise
         except SystemExit as error:

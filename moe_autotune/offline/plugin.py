@@ -2,10 +2,9 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.engine.hookpoints import HookPoints
@@ -14,11 +13,6 @@ from moe_autotune.offline.defaults import Defaults
 from moe_autotune.offline.flags import Flags, ServerFlags
 from moe_autotune.offline.options import Option
 from moe_autotune.server import Deployment
-
-if TYPE_CHECKING:
-    import torch
-
-    from moe_autotune.offline.first_rank import Built
 
 TOP_TOKENS = 5
 """`ab` asks for the log-probabilities of this many tokens a step, which is OpenAI's limit."""
@@ -79,23 +73,17 @@ class Launch:
 
 
 class Plugin(Protocol):
-    """A plugin's module `for_commands`. Importing it must not import the engine."""
+    """A plugin's module `for_commands`. Importing it must not import the engine.
+
+    A plugin also has a module `offline`, which may import it, for `installed.building`.
+    """
 
     DEFAULTS: Defaults
+    OPTIONS: Mapping[str, Option]
     POINTS: HookPoints
 
     def emulate(self) -> None:
         """Prepare this process to run the engine on a CPU, before the engine is imported."""
-
-    def build(
-        self, target: Target, device: "torch.device", tokens: int
-    ) -> AbstractContextManager["Built"]:
-        """Have the engine build the model's first rank, for batches of up to `tokens`.
-
-        If that is 0, the largest batch is that of the server.
-        """
-
-    OPTIONS: Mapping[str, Option]
 
     def read_flags(self, flags: Flags, variables: Mapping[str, str]) -> ServerFlags: ...
 

@@ -2,32 +2,19 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from moe_autotune.offline.flags import Flags
-from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup, Target
+from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, Launch, Setup
 from moe_autotune_sglang import FLAG, emulation
 from moe_autotune_sglang.defaults import DEFAULTS as DEFAULTS
 from moe_autotune_sglang.flags import OPTIONS as OPTIONS
 from moe_autotune_sglang.flags import read_flags as read_flags
 from moe_autotune_sglang.symbols import POINTS as POINTS
 
-if TYPE_CHECKING:
-    import torch
-
-    from moe_autotune.offline.first_rank import Built
-
 _WARMUP_CONTEXT = 64
 """SGLang's own warmup request needs this context, where a token is a byte."""
 
 emulate = emulation.enter
-
-
-def build(target: Target, device: "torch.device", tokens: int) -> AbstractContextManager["Built"]:
-    from moe_autotune_sglang import offline
-
-    return offline.build(target, device, tokens)
 
 
 def flags_against_ab(flags: Flags) -> dict[str, str]:

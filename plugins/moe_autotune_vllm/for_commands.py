@@ -3,37 +3,16 @@
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from moe_autotune.offline.flags import Flags
-from moe_autotune.offline.plugin import (
-    NO_PLAIN_HTTP,
-    NO_TEXT,
-    NOT_ALONE,
-    TOP_TOKENS,
-    Launch,
-    Setup,
-    Target,
-)
+from moe_autotune.offline.plugin import NO_PLAIN_HTTP, NO_TEXT, NOT_ALONE, TOP_TOKENS, Launch, Setup
 from moe_autotune_vllm import NAME, emulation
 from moe_autotune_vllm.defaults import DEFAULTS as DEFAULTS
 from moe_autotune_vllm.flags import OPTIONS as OPTIONS
 from moe_autotune_vllm.flags import read_flags as read_flags
 from moe_autotune_vllm.symbols import POINTS as POINTS
 
-if TYPE_CHECKING:
-    import torch
-
-    from moe_autotune.offline.first_rank import Built
-
 emulate = emulation.enter
-
-
-def build(target: Target, device: "torch.device", tokens: int) -> AbstractContextManager["Built"]:
-    from moe_autotune_vllm import offline
-
-    return offline.build(target, device, tokens)
 
 
 def flags_against_ab(flags: Flags) -> dict[str, str]:
