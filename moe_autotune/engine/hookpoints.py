@@ -5,14 +5,20 @@ import pkgutil
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from moe_autotune.errors import UnsupportedError
 
-WITHOUT_MARLIN = "Marlin layers are only measured"
-WITHOUT_OWN_KERNELS = "our own kernels cannot serve"
-WITHOUT_FILES = "winners cannot be exported as config files"
-WITHOUT_OFFLINE = "`tune` cannot build a model"
+
+class Loss(StrEnum):
+    """What is lost if an engine lacks a set of optional names."""
+
+    MARLIN = "Marlin layers are only measured"
+    FILES = "winners cannot be exported as config files"
+    OFFLINE = "`tune` cannot build a model"
+    FRONT = "our own kernels cannot serve"
+    LAUNCHER = "a stopped start counts as a crash"
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class HookPoints:
         engine: str,
         oldest: tuple[int, ...],
         needed: Mapping[str, Name],
-        optional: Mapping[str, Mapping[str, Name]] | None = None,
+        optional: Mapping[Loss, Mapping[str, Name]] | None = None,
         unchecked: Mapping[str, Name] | None = None,
     ) -> None:
         """`needed` must include a name called `version`, which gives the engine's version.

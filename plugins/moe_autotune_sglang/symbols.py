@@ -3,14 +3,7 @@
 import operator
 from typing import Any
 
-from moe_autotune.engine.hookpoints import (
-    WITHOUT_FILES,
-    WITHOUT_MARLIN,
-    WITHOUT_OFFLINE,
-    WITHOUT_OWN_KERNELS,
-    HookPoints,
-    Name,
-)
+from moe_autotune.engine.hookpoints import HookPoints, Loss, Name
 
 _MOE = "sglang.srt.layers.moe"
 _TRITON = f"{_MOE}.moe_runner.triton_utils"
@@ -134,8 +127,7 @@ _OPTIONS = {
 }
 """Where releases since 1.0 keep an option's resolved value."""
 
-_OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
-_OPTIONAL[WITHOUT_OWN_KERNELS] = FRONT
+_OPTIONAL = {Loss.MARLIN: MARLIN, Loss.FILES: FILES, Loss.OFFLINE: OFFLINE, Loss.FRONT: FRONT}
 POINTS = HookPoints("SGLang", (0, 5, 14), SERVER, _OPTIONAL, unchecked=_OLD)
 verify = POINTS.verify
 

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from moe_autotune.engine.hookpoints import (
-    WITHOUT_FILES,
-    WITHOUT_MARLIN,
-    WITHOUT_OFFLINE,
-    WITHOUT_OWN_KERNELS,
-    HookPoints,
-    Name,
-)
+from moe_autotune.engine.hookpoints import HookPoints, Loss, Name
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TRITON, _MARLIN = f"{_MOE}.experts.triton_moe", f"{_MOE}.experts.marlin_moe"
@@ -115,9 +108,8 @@ OFFLINE = {
 }
 """These names are needed only by `tune`."""
 
-_OPTIONAL = {WITHOUT_MARLIN: MARLIN, WITHOUT_FILES: FILES, WITHOUT_OFFLINE: OFFLINE}
-_OPTIONAL[WITHOUT_OWN_KERNELS] = FRONT
-_OPTIONAL["a stopped start counts as a crash"] = LAUNCHER
+_OPTIONAL = {Loss.MARLIN: MARLIN, Loss.FILES: FILES, Loss.OFFLINE: OFFLINE, Loss.FRONT: FRONT}
+_OPTIONAL[Loss.LAUNCHER] = LAUNCHER
 POINTS = HookPoints("vLLM", (0, 30), SERVER, _OPTIONAL, unchecked=CHOICE)
 verify = POINTS.verify
 
