@@ -24,12 +24,29 @@ class Probed(Exception):
 
 
 @dataclass(eq=False)
-class Front:
-    """Where a layer's hook looks for the winners of our kernels, by token count."""
+class Slot:
+    """Where a layer's hook looks for its winners, by token count."""
 
     winners: Mapping[int, Candidate] = field(default_factory=dict)
     observe: Callable[[torch.Tensor], None] | None = None
     """If set, it is given the top-k ids of every call."""
+    routing_dtypes: tuple[torch.dtype, torch.dtype] | None = None
+    """The types of the router's top-k weights and ids, on which kernels specialize."""
+
+    @contextlib.contextmanager
+    def serving(self, winners: Mapping[int, Candidate]) -> Iterator[None]:
+        """Serve these winners in this block, in place of the installed ones."""
+        installed, self.winners = self.winners, winners
+        try:
+            yield
+        finally:
+            self.winners = installed
+
+
+@dataclass(eq=False)
+class Front(Slot):
+    """The slot of our own kernels, with all else that their hook needs to know of the layer."""
+
     why_declined: str = ""
     """Why our kernels cannot serve the layer, if the plugin knows that without a probe."""
     attach: Callable[[], None] = lambda: None
@@ -39,8 +56,6 @@ class Front:
     allocate: grouped.Allocate = grouped.allocate
     workspace_bytes: Callable[[], int] = int
     """A function that returns how much `allocate` can give from the engine's own workspace."""
-    routing_dtypes: tuple[torch.dtype, torch.dtype] | None = None
-    """The types of the router's top-k weights and ids, on which kernels specialize."""
     form: Hashable = None
     """The form of the calls for which the winners are compiled and checked."""
     overlaps: bool = False
@@ -84,15 +99,6 @@ class Front:
             assert self.align
             grouped.run(*call, output, self.align, self.allocate, overlap=self.overlaps)
         return output
-
-    @contextlib.contextmanager
-    def serving(self, winners: Mapping[int, Candidate]) -> Iterator[None]:
-        """Serve these winners in this block, in place of the installed ones."""
-        installed, self.winners = self.winners, winners
-        try:
-            yield
-        finally:
-            self.winners = installed
 
     def probe(self, run: Callable[[], object]) -> Probed:
         """Returns what `run` offers the hook. Raises UnsupportedError if we cannot compute that."""

@@ -107,13 +107,9 @@ class LayerGroup:
     ) -> torch.Tensor:
         """Run one layer's local experts through serving's own lookup, on this rank alone."""
         live, tokens = self.layers[layer], hidden.size(0)
-        serving = live.slot.winners
-        live.slot.winners = {} if candidate == self._engines_own(tokens) else {tokens: candidate}
-        try:
-            with live.front.serving({}):
-                return live.run(padded_for(live, hidden), weights, ids)
-        finally:
-            live.slot.winners = serving
+        winners = {} if candidate == self._engines_own(tokens) else {tokens: candidate}
+        with live.slot.serving(winners), live.front.serving({}):
+            return live.run(padded_for(live, hidden), weights, ids)
 
     def install(self, winners: Mapping[int, Candidate]) -> None:
         """Serve these winners from now on, by token count. Every other count gets stock."""

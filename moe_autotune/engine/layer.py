@@ -7,18 +7,9 @@ from typing import Any, Protocol
 import torch
 
 from moe_autotune.engine.description import EngineDescription
-from moe_autotune.engine.front import Front
+from moe_autotune.engine.front import Front, Slot
 from moe_autotune.families import Features, untuned
 from moe_autotune.records import Candidate, LayerShape
-
-
-@dataclass
-class Slot:
-    """Where a layer's launch hooks look for its winners, by token count."""
-
-    winners: Mapping[int, Candidate] = field(default_factory=dict)
-    observe: Callable[[torch.Tensor], None] | None = None
-    """If set, it is given the top-k ids of every call."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from moe_autotune.engine.front import Front
-from moe_autotune.engine.layer import Backend, Slot, on_other_backend
+from moe_autotune.engine.layer import Backend, on_other_backend
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.families import triton
 from moe_autotune.records import LayerShape
@@ -16,7 +16,7 @@ from moe_autotune_sglang.description import DESCRIPTION
 from moe_autotune_sglang.launch import Reached, hook_marlin, probing
 from moe_autotune_sglang.layer import SglangLayer
 from moe_autotune_sglang.layouts import WITH_GLOBAL_IDS
-from moe_autotune_sglang.slots import slot_of
+from moe_autotune_sglang.slots import LayerSlot, slot_of
 
 _SELF_ROUTING = ("flashinfer_trtllm", "flashinfer_mxfp4")
 _TRTLLM_PADDING = 128
@@ -52,7 +52,7 @@ def _describe(
         in_front = (
             front.front_on(module, name) if runs_alone and is_other else Front(why_declined=why)
         )
-        layer = SglangLayer(module, device, shape, backend, Slot(), in_front)
+        layer = SglangLayer(module, device, shape, backend, LayerSlot(front=in_front))
         layer.ids_are_local = name not in WITH_GLOBAL_IDS
         return layer
 
@@ -90,7 +90,7 @@ def _describe(
     else:
         slot.front.why_declined = "the layout of Marlin's weights is not known"
         described = backends.on_marlin(shape, reached)
-    return SglangLayer(module, device, *described, slot, slot.front)
+    return SglangLayer(module, device, *described, slot)
 
 
 def _routes_by_itself(module: Any, router: Any) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.front import Front
-from moe_autotune.engine.layer import Backend, Slot
+from moe_autotune.engine.layer import Backend
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
+from moe_autotune_sglang.slots import LayerSlot
 
 
 class SglangLayer:
@@ -24,11 +24,10 @@ class SglangLayer:
         device: torch.device,
         shape: LayerShape,
         backend: Backend,
-        slot: Slot,
-        front: Front,
+        slot: LayerSlot,
     ) -> None:
         self.module, self.device, self.shape = module, device, shape
-        self.backend, self.slot, self.front = backend, slot, front
+        self.backend, self.slot, self.front = backend, slot, slot.front
         self.padded_hidden_size: int = module.moe_runner_config.hidden_size
         first = module.moe_ep_rank * shape.local_experts
         self.local_expert_ids: Sequence[int] = range(first, first + shape.local_experts)

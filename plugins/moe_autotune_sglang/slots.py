@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.front import Front
-from moe_autotune.engine.layer import Slot
+from moe_autotune.engine.front import Front, Slot
 
 
 @dataclass

@@ -9,10 +9,9 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.engine.layer import Slot
+from moe_autotune.engine.front import Slot
 from moe_autotune.families import marlin
 from moe_autotune.records import Candidate, Config, Knob
 from moe_autotune_vllm import symbols
@@ -28,18 +27,10 @@ _active: ContextVar[tuple[Candidate, Any] | None] = ContextVar("moe_autotune", d
 """The candidate of the experts' current call, and the weights that mark its down GEMM."""
 
 
-@dataclass
-class ExpertsSlot(Slot):
-    """A `Slot` that also remembers the types in which the model passes its routing."""
-
-    routing_dtypes: tuple[Any, Any] | None = None
-    """The types of the router's top-k weights and ids. Kernels specialize on them."""
-
-
-def slot_of(experts: Any) -> ExpertsSlot:
+def slot_of(experts: Any) -> Slot:
     """The layer's config holds the slot, since reloading weights makes a new experts object."""
-    slots: dict[type, ExpertsSlot] = vars(experts.moe_config).setdefault(_SLOTS, {})
-    return slots.get(type(experts)) or slots.setdefault(type(experts), ExpertsSlot())
+    slots: dict[type, Slot] = vars(experts.moe_config).setdefault(_SLOTS, {})
+    return slots.get(type(experts)) or slots.setdefault(type(experts), Slot())
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from moe_autotune.engine.device import current_platform
-from moe_autotune.engine.layer import Backend, Slot, switched_on
+from moe_autotune.engine.front import Slot
+from moe_autotune.engine.layer import Backend, switched_on
 from moe_autotune.families import Features, as_held, marlin, triton
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
@@ -42,11 +43,11 @@ class ExpertsLayer:
         self.shape = shape_of(experts.moe_config, experts.quant_config)
         self.padded_hidden_size: int = experts.moe_config.hidden_dim
         self.device = w1.device
-        self.slot: Slot = slot_of(experts)
+        self.slot = slot_of(experts)
         self.front = front_of(experts.moe_config)
         self.local_expert_ids = local_expert_ids(self.shape, expert_map)
         self.skips_padding: bool = symbols.envs.VLLM_MOE_SKIP_PADDING
-        seen = slot_of(experts).routing_dtypes or self.front.routing_dtypes
+        seen = self.slot.routing_dtypes or self.front.routing_dtypes
         self._dtypes = seen or (torch.float32, torch.int32)
         self.signature: Hashable = w1.stride(), w2.stride(), router_weight_on_input, self._dtypes
         self.backend = untuned or (self._marlin() if is_marlin(experts) else self._triton())

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.engine.layer import Slot
+from moe_autotune.engine.front import Slot
 from moe_autotune.measure.routing import ids_of
 from moe_autotune.monitor.sampler import RoutingSampler
 from moe_autotune.policy.observed import Observed, band_of, step_sums
