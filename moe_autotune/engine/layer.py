@@ -18,7 +18,7 @@ class Backend:
 
     kernel_source: str
     """The backend's name in the `kernel_source` column of latency rows."""
-    stock: Callable[[int], Candidate]
+    stock: Callable[[int], Candidate] = lambda tokens: untuned.AS_IT_IS
     """A function that returns stock for a token count. Stock also names the kernel family."""
     held_shape: LayerShape | None = None
     """The shape with the padding that the weights have, if the backend is tuned."""
@@ -35,18 +35,6 @@ class Backend:
     """The engine's options that change this kernel, where they are not at their defaults."""
     is_used_at: Callable[[int], bool] = bool
     """Whether a token count reaches this kernel. Some backends use it for small batches only."""
-
-    @classmethod
-    def untuned(
-        cls, kernel_source: str, why: str, advice: str = "", *, runs_alone: bool
-    ) -> "Backend":
-        return cls(
-            kernel_source,
-            lambda _: untuned.AS_IT_IS,
-            why_untuned=why,
-            advice=advice,
-            runs_alone=runs_alone,
-        )
 
 
 def switched_on(switches: Mapping[str, object]) -> frozenset[str]:

@@ -48,7 +48,8 @@ def _describe(
     is_other = name not in ("triton", "marlin", "")
 
     def untuned(why: str, advice: str = "", *, runs_alone: bool = True) -> SglangLayer:
-        backend = Backend.untuned(backends.source_of(name), why, advice, runs_alone=runs_alone)
+        source = backends.source_of(name)
+        backend = Backend(source, why_untuned=why, advice=advice, runs_alone=runs_alone)
         in_front = (
             front.front_on(module, name) if runs_alone and is_other else Front(why_declined=why)
         )

@@ -63,9 +63,7 @@ def _describe(module: Any, device: torch.device) -> Layer:
     is_ours = type(experts) in (symbols.TritonExperts, symbols.TritonWNA16Experts)
     is_ours = is_ours or is_marlin(experts)
     if is_ours or _falls_back_on_triton(module, experts):
-        if why := _why_hands_off(module, device):
-            return OpaqueLayer(module, device, Backend.untuned(source, why, runs_alone=False))
-        why, advice = _why_untuned(module, exchange), ""
+        why, advice = _why_hands_off(module, device) or _why_untuned(module, exchange), ""
     else:
         shape = shape_of(config, module.quant_method.moe_quant_config)
         why, advice = on_other_backend(DESCRIPTION, name, shape)
@@ -73,24 +71,22 @@ def _describe(module: Any, device: torch.device) -> Layer:
     # Behind any other exchange of tokens, or as a legacy method, the experts may communicate
     # themselves. They could also grow the workspace for good, since they expect only their own
     # share of the tokens.
-    layout = config.moe_parallel_config
+    is_gathering = exchange == f"{_GATHERING}Modular"
     runs_alone = (
-        exchange.startswith((_ALONE, _GATHERING))
-        and not getattr(layout, "use_passthrough_all2all", False)
+        (exchange.startswith(_ALONE) or is_gathering)
+        and not getattr(config.moe_parallel_config, "use_passthrough_all2all", False)
         and not _why_hands_off(module, device)
     )
-    if why and not (runs_alone and exchange == f"{_GATHERING}Modular"):
-        runs_alone = runs_alone and exchange.startswith(_ALONE)
-        return OpaqueLayer(
-            module, device, Backend.untuned(source, why, advice, runs_alone=runs_alone)
-        )
+    untuned = Backend(source, why_untuned=why, advice=advice, runs_alone=runs_alone)
+    if why and not (runs_alone and is_gathering):
+        return OpaqueLayer(module, device, untuned)
     return ExpertsLayer(
         experts,
         module.w13_weight,
         module.w2_weight,
         module.expert_map,
         module.apply_router_weight_on_input,
-        Backend.untuned(source, why, advice, runs_alone=True) if why else None,
+        untuned if why else None,
         None if is_ours else source,
     )
 
