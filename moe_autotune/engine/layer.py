@@ -11,6 +11,9 @@ from moe_autotune.engine.front import Front, Slot
 from moe_autotune.families import Features, untuned
 from moe_autotune.records import Candidate, LayerShape
 
+TopK = tuple[torch.Tensor, torch.Tensor]
+"""For each token, the weights and the ids of its experts."""
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -65,9 +68,7 @@ class Layer(Protocol):
     signature: Hashable
     """Whatever else decides a kernel's variant. The layers of one group have equal signatures."""
 
-    def select(
-        self, hidden: torch.Tensor, logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def select(self, hidden: torch.Tensor, logits: torch.Tensor) -> TopK:
         """Returns top-k weights and ids from the engine's kernel, in the types that serving uses.
 
         A backend that routes by itself gets the logits back, in place of the weights.
@@ -85,3 +86,11 @@ class Layer(Protocol):
 
         `hidden` stays unchanged, unless the run is `as_served` and the engine serves in place.
         """
+
+
+def run_on_zeros(layer: Layer) -> None:
+    """Send one token through the layer, so that a probe reaches its hook."""
+    dtype, device = getattr(torch, layer.shape.dtype), layer.device
+    hidden = torch.zeros((1, layer.padded_hidden_size), dtype=dtype, device=device)
+    logits = torch.zeros((1, layer.shape.num_experts), device=device)
+    layer.run(hidden, *layer.select(hidden, logits))

@@ -13,7 +13,7 @@ import torch
 from moe_autotune import kernels, log
 from moe_autotune.engine.front import Probed
 from moe_autotune.engine.group import LayerGroup, padded_for
-from moe_autotune.engine.layer import Layer
+from moe_autotune.engine.layer import Layer, run_on_zeros
 from moe_autotune.errors import UnsupportedError, describe
 from moe_autotune.families import as_held, own_families, own_names
 from moe_autotune.families.base import DeviceLimits
@@ -154,10 +154,7 @@ def _probe(group: LayerGroup, layer: Layer) -> Probed:
     """Raises UnsupportedError, with the reason, if our kernels cannot serve the layer."""
     if why := layer.front.why_declined or ("" if group.runs_alone else group.backend.why_untuned):
         raise UnsupportedError(why)
-    dtype, device = getattr(torch, layer.shape.dtype), layer.device
-    hidden = torch.zeros((1, layer.padded_hidden_size), dtype=dtype, device=device)
-    routing = layer.select(hidden, torch.zeros((1, layer.shape.num_experts), device=device))
-    probed = layer.front.probe(lambda: layer.run(hidden, *routing))
+    probed = layer.front.probe(lambda: run_on_zeros(layer))
     _verify_device(group.limits, probed.experts)
     if probed.experts.is_gated != layer.shape.gated:
         raise UnsupportedError("the weights' sizes do not agree with the layer's activation")

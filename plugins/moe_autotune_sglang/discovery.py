@@ -13,7 +13,7 @@ from moe_autotune.families import triton
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import backends, front, symbols
 from moe_autotune_sglang.description import DESCRIPTION
-from moe_autotune_sglang.launch import Reached, hook_marlin, probing
+from moe_autotune_sglang.launch import hook_marlin, probe
 from moe_autotune_sglang.layer import SglangLayer
 from moe_autotune_sglang.layouts import WITH_GLOBAL_IDS
 from moe_autotune_sglang.slots import LayerSlot, slot_of
@@ -74,7 +74,7 @@ def _describe(
 
     kind = shape, type(module.quant_method)
     try:
-        reached = None if kind in failures else _probe(untuned(""))
+        reached = None if kind in failures else probe(untuned(""))
     except Exception as error:  # noqa: BLE001 - an unknown kernel must cost only its layer
         failures[kind] = describe(error)
     if kind in failures:
@@ -99,23 +99,6 @@ def _routes_by_itself(module: Any, router: Any) -> bool:
     if output_format := getattr(router, "output_format", None):
         return bool(output_format.name == "BYPASSED")
     return _backend_name(module) in _SELF_ROUTING
-
-
-def _probe(layer: SglangLayer) -> Reached | None:
-    """Run the layer until it chooses a config. Returns None if it never reaches one of our hooks.
-
-    Quantization methods name and wrap their weights in many ways, and only the kernel call shows
-    them all in one form.
-    """
-    dtype, device = getattr(torch, layer.shape.dtype), layer.device
-    hidden = torch.zeros((1, layer.padded_hidden_size), dtype=dtype, device=device)
-    routing = layer.select(hidden, torch.zeros((1, layer.shape.num_experts), device=device))
-    try:
-        with probing():
-            layer.run(hidden, *routing)
-    except Reached as reached:
-        return reached.with_traceback(None)
-    return None
 
 
 def _why_hands_off(module: Any, device: torch.device, redundant: int) -> str:

@@ -4,16 +4,16 @@ They lie inside its custom ops, which torch.compile does not trace. There a laye
 its weights. A layer without winners, as under LoRA, goes on reading SGLang's own table.
 """
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from moe_autotune.engine.layer import Layer, run_on_zeros
 from moe_autotune.families import marlin, triton, triton_knobs
 from moe_autotune.records import Candidate
 from moe_autotune_sglang import symbols
@@ -41,14 +41,20 @@ class Reached(Exception):
     """A function that returns the engine's own choice for a token count."""
 
 
-@contextlib.contextmanager
-def probing() -> Iterator[None]:
-    """A layer that is run in this block raises `Reached`, if it is on a kernel that we tune."""
+def probe(layer: Layer) -> Reached | None:
+    """Run the layer until it chooses a config. Returns None if it never reaches one of our hooks.
+
+    Quantization methods name and wrap their weights in many ways, and only the kernel call shows
+    them all in one form.
+    """
     token = _probing.set(True)
     try:
-        yield
+        run_on_zeros(layer)
+    except Reached as reached:
+        return reached.with_traceback(None)
     finally:
         _probing.reset(token)
+    return None
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.engine.layer import Backend
+from moe_autotune.engine.layer import Backend, TopK
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
 from moe_autotune_sglang.slots import LayerSlot
@@ -54,9 +54,7 @@ class SglangLayer:
             self._weights_dtype = weights.dtype
             self.signature = self.signature, weights.dtype
 
-    def select(
-        self, hidden: torch.Tensor, logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def select(self, hidden: torch.Tensor, logits: torch.Tensor) -> TopK:
         if self.router is not None:
             return logits, logits
         shape = self.shape

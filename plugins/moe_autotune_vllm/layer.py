@@ -10,7 +10,7 @@ import torch
 
 from moe_autotune.engine.device import current_platform
 from moe_autotune.engine.front import Slot
-from moe_autotune.engine.layer import Backend, switched_on
+from moe_autotune.engine.layer import Backend, TopK, switched_on
 from moe_autotune.families import Features, as_held, marlin, triton
 from moe_autotune.quantization import w8a8
 from moe_autotune.records import Candidate, LayerShape
@@ -18,6 +18,9 @@ from moe_autotune_vllm import down_tma, symbols
 from moe_autotune_vllm.description import DESCRIPTION
 from moe_autotune_vllm.front import front_of
 from moe_autotune_vllm.launch import slot_of
+
+_USUAL_DTYPES = torch.float32, torch.int32
+"""The types of the top-k weights and ids that vLLM's own router gives."""
 
 
 class ExpertsLayer:
@@ -47,8 +50,7 @@ class ExpertsLayer:
         self.front = front_of(experts.moe_config)
         self.local_expert_ids = local_expert_ids(self.shape, expert_map)
         self.skips_padding: bool = symbols.envs.VLLM_MOE_SKIP_PADDING
-        seen = self.slot.routing_dtypes or self.front.routing_dtypes
-        self._dtypes = seen or (torch.float32, torch.int32)
+        self._dtypes = self.slot.routing_dtypes or self.front.routing_dtypes or _USUAL_DTYPES
         self.signature: Hashable = w1.stride(), w2.stride(), router_weight_on_input, self._dtypes
         self.backend = untuned or (self._marlin() if is_marlin(experts) else self._triton())
         if wrapper_source and not untuned:
@@ -57,11 +59,8 @@ class ExpertsLayer:
                 self.backend, kernel_source=wrapper_source, is_used_at=is_used_at
             )
 
-    def select(
-        self, hidden: torch.Tensor, logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        weights, ids = select_experts(hidden, logits, self.shape.topk)
-        return weights.to(self._dtypes[0]), ids.to(self._dtypes[1])
+    def select(self, hidden: torch.Tensor, logits: torch.Tensor) -> TopK:
+        return _select(hidden, logits, self.shape.topk, self._dtypes)
 
     def run(
         self,
@@ -179,15 +178,11 @@ class OpaqueLayer:
         self.front = front_of(module.moe_config)
         self.local_expert_ids = local_expert_ids(self.shape, module.expert_map_manager.expert_map)
 
-    def select(
-        self, hidden: torch.Tensor, logits: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def select(self, hidden: torch.Tensor, logits: torch.Tensor) -> TopK:
         if self._method.is_monolithic:
             config = self._module.moe_config
             return logits.to(config.router_logits_dtype or config.in_dtype), logits
-        weights, ids = select_experts(hidden, logits, self.shape.topk)
-        dtypes = self.front.routing_dtypes or (weights.dtype, ids.dtype)
-        return weights.to(dtypes[0]), ids.to(dtypes[1])
+        return _select(hidden, logits, self.shape.topk, self.front.routing_dtypes or _USUAL_DTYPES)
 
     def run(
         self,
@@ -221,12 +216,10 @@ def falls_back_at(wrapper: Any, w1: torch.Tensor, w2: torch.Tensor, tokens: int)
     return wrapper._select_experts_impl(hidden, w1, w2) is wrapper.fallback_experts
 
 
-def select_experts(
-    hidden: torch.Tensor, logits: torch.Tensor, topk: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _select(hidden: torch.Tensor, logits: torch.Tensor, topk: int, dtypes: Sequence[Any]) -> TopK:
     # We avoid the model's router, because it records expert load and may be under torch.compile.
     weights, ids, _ = symbols.fused_topk(hidden, logits, topk, renormalize=True)
-    return weights, ids
+    return weights.to(dtypes[0]), ids.to(dtypes[1])
 
 
 def local_expert_ids(shape: LayerShape, expert_map: torch.Tensor | None) -> Sequence[int]:
