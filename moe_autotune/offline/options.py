@@ -45,15 +45,6 @@ class Given(NamedTuple):
     values: list[Any]
 
 
-class Parsed(NamedTuple):
-    """A command line, with the flags of its `--config` file first."""
-
-    given: list[Given]
-    positional: list[str]
-    unknown: list[str]
-    """The flags that the table lacks, which may be of another release."""
-
-
 @functools.cache
 def read_options(package: str) -> dict[str, Option]:
     """Returns a plugin's table, by each option's word."""
@@ -61,7 +52,13 @@ def read_options(package: str) -> dict[str, Option]:
     return {row["word"]: Option(**row) for row in csv.DictReader(lines)}
 
 
-def parse(arguments: Sequence[str], table: Mapping[str, Option]) -> Parsed:
+def parse(
+    arguments: Sequence[str], table: Mapping[str, Option]
+) -> tuple[list[Given], list[str], list[str]]:
+    """Returns the flags, the positional words, and the flags that the table lacks.
+
+    The flags of a `--config` file come first. One that the table lacks may be of another release.
+    """
     words = list(arguments)
     if "--config" in words[:-1]:
         path = words.pop(words.index("--config") + 1)
@@ -87,7 +84,7 @@ def parse(arguments: Sequence[str], table: Mapping[str, Option]) -> Parsed:
             unknown.append(Given(flag, name_of(flag, table), list(values)))
         else:
             (unknown[-1].values if unknown else positional).append(word)
-    return Parsed([*given, *unknown], positional, [each.word for each in unknown])
+    return [*given, *unknown], positional, [each.word for each in unknown]
 
 
 def name_of(flag: str, table: Mapping[str, Option]) -> str:

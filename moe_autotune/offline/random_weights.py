@@ -6,7 +6,7 @@ The values depend on the seed and not on the backend, so that backends' outputs 
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +63,9 @@ def fill(
         for gemm in ("w13", "w2")
     )
     spread = 1 if up.is_floating_point() else 70 if up.dtype == torch.int8 else 10
-    real = _Real.of(layout, up, down) if layout else _Real()
+    up_rows, down_rows = (_rows_first(weight, weight).size(1) for weight in (up, down))
+    real = layout or Layout(down_rows, up_rows, halves=1)
+    shares = min(1, real.hidden_size / down_rows), min(1, real.up_rows / up_rows)
     # Where a rank's share splits an fp8 block, some backends pad it and others take finer blocks.
     # They hold the same values only if each matrix has a single scale.
     is_fp8 = up.dtype == torch.float8_e4m3fn
@@ -73,7 +75,7 @@ def fill(
             # Each tensor has its own seed, since a backend may have tensors that others lack.
             generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), seed))
             values = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
-            for part in real.parts(name, _rows_first(weight, values)):
+            for part in _parts(name, _rows_first(weight, values), real, shares):
                 like = part.new_empty(()) if splits_blocks and "scale" in name else part
                 part.copy_(_draw(name, like, depth**-0.5, spread, generator))
             # A weight is on the meta device if the engine quantizes it at load time.
@@ -83,39 +85,29 @@ def fill(
                 weight.data = values
 
 
-class _Real(NamedTuple):
-    """The shares of a layer's two sizes that are not padding, and the order of its rows."""
+def _parts(
+    name: str, values: torch.Tensor, layout: Layout, shares: Sequence[float]
+) -> Iterator[torch.Tensor]:
+    """Yields views of the values that a checkpoint has, in the checkpoint's order.
 
-    hidden: float = 1
-    intermediate: float = 1
-    halves: int = 1
-    up_first: bool = False
-
-    @classmethod
-    def of(cls, layout: Layout, up: torch.Tensor, down: torch.Tensor) -> "_Real":
-        up_rows, down_rows = (_rows_first(weight, weight).size(1) for weight in (up, down))
-        shares = layout.hidden_size / down_rows, layout.up_rows / up_rows
-        return cls(min(1, shares[0]), min(1, shares[1]), layout.halves, layout.up_first)
-
-    def parts(self, name: str, values: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Yields views of the values that a checkpoint has, in the checkpoint's order."""
-        if not values.numel():
-            return
-        # These are scales of whole tensors. Backends differ in whether they swap the gate's with
-        # the up projection's, so the two are equal.
-        if values.dim() < 3 and "bias" not in name:
-            by_expert = values.view(len(values), -1) if values.dim() else values.view(1, 1)
-            yield by_expert[:, :1]
-            by_expert.copy_(by_expert[:, :1].clone())
-            return
-        is_up = name.startswith("w13")
-        shares = (self.intermediate, self.hidden) if is_up else (self.hidden, self.intermediate)
-        # Drawing one expert at a time keeps the temporary tensors small.
-        for expert in values:
-            halves = expert.chunk(self.halves if is_up else 1)
-            for half in reversed(halves) if self.up_first else halves:
-                ends = zip(half.shape, shares, strict=False)
-                yield half[tuple(slice(math.ceil(round(n * share, 6))) for n, share in ends)]
+    `shares` are those of the hidden and of the intermediate size that are not padding.
+    """
+    if not values.numel():
+        return
+    # These are scales of whole tensors. Backends differ in whether they swap the gate's with the up
+    # projection's, so the two are equal.
+    if values.dim() < 3 and "bias" not in name:
+        by_expert = values.view(len(values), -1) if values.dim() else values.view(1, 1)
+        yield by_expert[:, :1]
+        by_expert.copy_(by_expert[:, :1].clone())
+        return
+    is_up = name.startswith("w13")
+    # Drawing one expert at a time keeps the temporary tensors small.
+    for expert in values:
+        halves = expert.chunk(layout.halves if is_up else 1)
+        for half in reversed(halves) if layout.up_first else halves:
+            ends = zip(half.shape, reversed(shares) if is_up else shares, strict=False)
+            yield half[tuple(slice(math.ceil(round(n * share, 6))) for n, share in ends)]
 
 
 def _rows_first(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
