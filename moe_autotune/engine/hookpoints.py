@@ -50,7 +50,7 @@ class HookPoints:
 
         `optional` has further names, by what is lost without them. `doctor` checks both kinds.
         """
-        self.by_loss = {"": needed, **(optional or {})}
+        self.by_loss = {"": needed} | dict(optional or {})
         self._engine, self._oldest = engine, oldest
         parts = *self.by_loss.values(), unchecked or {}
         self._names = {name: entry for part in parts for name, entry in part.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moe_autotune.engine.front import Slot
 from moe_autotune.engine.layer import Backend, TopK
 from moe_autotune.records import LayerShape
 from moe_autotune_sglang import symbols
@@ -27,7 +28,8 @@ class SglangLayer:
         slot: LayerSlot,
     ) -> None:
         self.module, self.device, self.shape = module, device, shape
-        self.backend, self.slot, self.front = backend, slot, slot.front
+        self.backend, self.front = backend, slot.front
+        self.slot: Slot = slot
         self.padded_hidden_size: int = module.moe_runner_config.hidden_size
         first = module.moe_ep_rank * shape.local_experts
         self.local_expert_ids: Sequence[int] = range(first, first + shape.local_experts)
