@@ -17,8 +17,8 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 
 from moe_autotune.measure.interpreter import adjust_interpreter
+from moe_autotune_vllm.emulation import ops  # noqa: F401 - registers the stand-ins
 from moe_autotune_vllm.emulation.cpu_platform import MEMORY_BYTES
-from moe_autotune_vllm.emulation.ops import register_ops
 
 
 class _TorchOfAmpere:
@@ -38,7 +38,6 @@ def _sample_without_triton(logits: Any, k: Any, p: Any, *args: Any, **kwargs: An
     return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
 
 
-register_ops()
 adjust_interpreter()
 for experts_class in (TritonExperts, TritonWNA16Experts):
     experts_class._supports_current_device = staticmethod(lambda: True)

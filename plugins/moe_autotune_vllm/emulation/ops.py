@@ -1,14 +1,30 @@
-"""torch stand-ins for the compiled ops around vLLM's MoE kernel. The kernel itself is vLLM's."""
+"""Importing this gives the compiled ops around vLLM's own MoE kernel stand-ins in torch."""
 
-import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from moe_autotune.emulation.ops import align_to_blocks, quantize_groups, quantize_with
 
+_Op = TypeVar("_Op", bound=Callable[..., None])
 
+
+def _op(name: str, *written: str) -> Callable[[_Op], _Op]:
+    """Register a function as the op of this name. `written` are the arguments that it writes to."""
+
+    def register(function: _Op) -> _Op:
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=written))
+        torch.library.impl(name, "CPU", function)
+        # It only writes to its arguments, so with meta tensors there is nothing to do.
+        torch.library.impl(name, "Meta", lambda *args, **kwargs: None)
+        return function
+
+    return register
+
+
+@_op("_moe_C::moe_align_block_size", "sorted_ids", "block_experts", "padded_total", "scatter_idx")
 def align_block_size(
     topk_ids: Tensor,
     num_experts: int,
@@ -25,6 +41,7 @@ def align_block_size(
     align_to_blocks(experts, num_experts, block_size, sorted_ids, block_experts, padded_total)
 
 
+@_op("_moe_C::moe_sum", "output")
 def sum_experts(
     rows: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
@@ -33,6 +50,7 @@ def sum_experts(
     output.copy_(rows.sum(dim=1, dtype=torch.float32))
 
 
+@_op("_moe_C::topk_softmax", "weights", "ids", "token_expert_indices")
 def topk_softmax(
     weights: Tensor,
     ids: Tensor,
@@ -52,11 +70,26 @@ def topk_softmax(
         ids.masked_fill_(is_padding[: len(ids), None].bool(), -1)
 
 
+@_op("_C::static_scaled_fp8_quant", "output")
+def quantize_static(
+    output: Tensor, values: Tensor, scale: Tensor, group: list[int] | None = None
+) -> None:
+    quantize_with(values, output, scale)
+
+
+@_op("_C::dynamic_scaled_fp8_quant", "output", "scales")
+@_op("_C::dynamic_per_token_scaled_fp8_quant", "output", "scales")
+def quantize(output: Tensor, values: Tensor, scales: Tensor, bound: Tensor | None = None) -> None:
+    quantize_groups(values, output, scales)
+
+
+@_op("_C::silu_and_mul", "output")
 def silu_and_mul(output: Tensor, gate_and_up: Tensor) -> None:
     gate, up = gate_and_up.float().tensor_split(2, dim=-1)
     output.copy_(gate * torch.sigmoid(gate) * up)
 
 
+@_op("_C::silu_and_mul_per_block_quant", "output", "scales")
 def silu_and_mul_to_fp8_blocks(
     output: Tensor,
     gate_and_up: Tensor,
@@ -74,48 +107,3 @@ def _local_experts(ids: Tensor, expert_map: Tensor | None) -> Tensor:
     """Returns the local expert ids, with -1 for padding and for the experts of another rank."""
     ids = ids.long()
     return ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids].long())
-
-
-_OPS: dict[str, tuple[Callable[..., None], str]] = {
-    "_moe_C::moe_align_block_size": (
-        align_block_size,
-        "Tensor ids, int experts, int block, Tensor(a!) sorted, Tensor(b!) blocks, "
-        "Tensor(c!) total, Tensor? expert_map, Tensor(d!)? scatter_idx=None",
-    ),
-    "_moe_C::moe_sum": (
-        sum_experts,
-        "Tensor rows, Tensor(a!) output, Tensor? topk_ids=None, Tensor? expert_map=None",
-    ),
-    "_moe_C::topk_softmax": (
-        topk_softmax,
-        "Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) indices, Tensor logits, bool renormalize, "
-        "Tensor? bias, Tensor? is_padding=None",
-    ),
-    "_C::static_scaled_fp8_quant": (
-        lambda output, values, scale, group=None: quantize_with(values, output, scale),
-        "Tensor(a!) output, Tensor values, Tensor scale, int[]? group=None",
-    ),
-    "_C::dynamic_scaled_fp8_quant": (
-        lambda output, values, scale: quantize_groups(values, output, scale),
-        "Tensor(a!) output, Tensor values, Tensor(b!) scale",
-    ),
-    "_C::dynamic_per_token_scaled_fp8_quant": (
-        lambda output, values, scales, bound: quantize_groups(values, output, scales),
-        "Tensor(a!) output, Tensor values, Tensor(b!) scales, Tensor? bound",
-    ),
-    "_C::silu_and_mul": (silu_and_mul, "Tensor(a!) output, Tensor gate_and_up"),
-    "_C::silu_and_mul_per_block_quant": (
-        silu_and_mul_to_fp8_blocks,
-        "Tensor(a!) output, Tensor gate_and_up, Tensor(b!) scales, int group_size, "
-        "Tensor? scale_ub=None, bool is_scale_transposed=False",
-    ),
-}
-
-
-@functools.cache
-def register_ops() -> None:
-    for name, (function, arguments) in _OPS.items():
-        torch.library.define(name, f"({arguments}) -> ()")
-        torch.library.impl(name, "CPU", function)
-        # They only write to their arguments, so with meta tensors there is nothing to do.
-        torch.library.impl(name, "Meta", lambda *args, **kwargs: None)
