@@ -108,9 +108,8 @@ class OwnGroup(LayerGroup):
         topk, dtype = self.shape.topk + self.shape.fused_shared, getattr(torch, self.shape.dtype)
         buffers = grouped.scratch_of(self._sizes, tokens, topk, int(candidate.up["BM"]), dtype)
         allowed = max(self.backend_bytes, self.layers[0].front.workspace_bytes())
-        is_addressable = (
-            tokens * self._sizes.hidden_size < 1 << 31
-        )  # The input's offsets are int32.
+        # The input's offsets are int32.
+        is_addressable = tokens * self._sizes.hidden_size < 1 << 31
         return is_addressable and grouped.bytes_of(buffers) <= allowed
 
     def experts(self, layer: int) -> Experts:

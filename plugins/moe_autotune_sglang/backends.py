@@ -69,14 +69,12 @@ def _triton_switches(module: Any, shape: LayerShape) -> frozenset[str]:
     can_sum = shape.topk + shape.fused_shared > 2 and not shape.quantization.endswith("_wo")
     sums = can_sum and symbols.option(None, "enable_fused_moe_sum_all_reduce")
     interleaved = getattr(module.quant_method, "w13_swiglu_interleaved", False)
-    padded = shape.quantization in ("fp8", "int8") and getattr(
-        symbols.fused_moe, "padding_size", False
-    )
+    has_padding = getattr(symbols.fused_moe, "padding_size", False)
     return switched_on(
         {
             "--enable-fused-moe-sum-all-reduce": sums,
             "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED": interleaved,
-            "SGLANG_MOE_PADDING": padded,
+            "SGLANG_MOE_PADDING": has_padding and shape.quantization in ("fp8", "int8"),
         }
     )
 

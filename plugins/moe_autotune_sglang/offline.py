@@ -21,6 +21,8 @@ from moe_autotune_sglang.launch import hook_triton
 from moe_autotune_sglang.plugin import add_our_flags
 from moe_autotune_sglang.scheduler import capture_sizes, largest_batch
 
+_ON_ONE_GPU = {"nnodes": 1, "node_rank": 0, "pp_size": 1, "dist_init_addr": None}
+
 
 @contextlib.contextmanager
 def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Built]:
@@ -30,13 +32,8 @@ def build(target: Target, device: torch.device, max_tokens: int) -> Iterator[Bui
             "upgrade it, or start the server once with --moe-autotune"
         )
     symbols.verify(symbols.SERVER | symbols.OFFLINE)
-    options: dict[str, object] = {
-        "skip_tokenizer_init": True,
-        "nnodes": 1,
-        "node_rank": 0,
-        "pp_size": 1,
-    }
-    options |= {"dist_init_addr": None, **(emulation.OPTIONS if device.type == "cpu" else {})}
+    options: dict[str, object] = {"skip_tokenizer_init": True, **_ON_ONE_GPU}
+    options |= emulation.OPTIONS if device.type == "cpu" else {}
     if target.moe_backend != DEFAULT_BACKEND:
         options["moe_runner_backend"] = target.moe_backend
     if not target.fuse_shared:

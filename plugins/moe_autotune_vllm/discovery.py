@@ -27,10 +27,8 @@ _SOURCES = {
 
 def find_groups(worker: Any) -> list[LayerGroup]:
     """Returns the layer groups of the worker's model and of its draft model."""
-    models = [
-        model for model in (worker.get_model(), worker.get_draft_model()) if model is not None
-    ]
-    modules = [m for model in models for m in model.modules()]
+    models = worker.get_model(), worker.get_draft_model()
+    modules = [m for model in models if model is not None for m in model.modules()]
     modules = [m for m in dict.fromkeys(modules) if isinstance(m, symbols.RoutedExperts)]
     layout = worker.parallel_config
     if not modules and layout.pipeline_parallel_size == 1 and worker.is_driver_worker:

@@ -62,10 +62,8 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
     settings = ours if isinstance(ours, dict) else {}
     sizes = flags.numbers("--cudagraph-capture-sizes") or graphs.get("cudagraph_capture_sizes")
     largest = flags.number("--max-cudagraph-capture-size", default=0)
-    requests, drafted = (
-        flags.number("--max-num-seqs", default=0),
-        draft.get("num_speculative_tokens"),
-    )
+    requests = flags.number("--max-num-seqs", default=0)
+    drafted = draft.get("num_speculative_tokens")
     if not (largest or sizes):
         largest = graphs.get("max_cudagraph_capture_size") or 2 * requests * (1 + (drafted or 0))
     named = flags.text("--quantization")
