@@ -53,6 +53,7 @@ def read_flags(flags: Flags, variables: Mapping[str, str]) -> ServerFlags:
         ),
         "the experts' weights are not all on the GPU": flags.option("cpu_offload_gb"),
         "elastic EP is not supported": flags.text("--elastic-ep-backend") not in ("", "none"),
+        "restored graphs hold other configs": flags.text("--cuda-graph-persistence"),
         "SGLang loads no plugins in the schedulers that it runs on Ray": flags.is_on("--use-ray"),
         "--startup-weight-load-mode overlap loads the weights after tuning": (
             flags.text("--startup-weight-load-mode") == "overlap"

@@ -72,6 +72,7 @@ def test_a_config_file_gives_flags_and_the_command_line_overrides_it(plan, tmp_p
         (f"{SGLANG} --tp 8 --moe-a2a-backend deepep", "by deepep"),
         (f"{SGLANG} --tp 8 --ep 8 --enable-eplb --ep-num-redundant-experts 8", "EPLB"),
         (f"{SGLANG} --lora-paths a b", "LoRA"),
+        (f"{SGLANG} --cuda-graph-persistence load", "restored graphs"),
     ],
 )
 def test_a_server_that_would_be_left_alone_is_not_sent_to_tune(plan, run, command, cause):
