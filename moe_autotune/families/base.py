@@ -83,17 +83,3 @@ class Space(Protocol):
 
     def estimate(self, gemm: str, configs: Sequence[Config], tokens: int) -> Floats:
         """Returns each config's log time, up to a constant. It is infinite if it cannot win."""
-
-
-class Advice(Protocol):
-    """What was learned elsewhere about one family's configs, for one shape on one device."""
-
-    configs: list[Config]
-    """The configs that it knows, which may go beyond the family's own grid."""
-    knows_device: bool
-    """Whether any of it was learned on this kind of device."""
-    weight: float
-    """Its share of the prior's score, from 0 to 1."""
-
-    def scores(self, configs: Sequence[Config], tokens: int) -> Floats:
-        """Returns the log of each config's chance of being among the fastest."""

@@ -88,7 +88,7 @@ class Ranker:
 
 
 class RankerAdvice:
-    """The ranker's `Advice` on one layer and device, which it must cover."""
+    """What the ranker says of one layer and device, which it must cover."""
 
     def __init__(
         self, ranker: Ranker, family: KernelFamily, shape: LayerShape, limits: DeviceLimits
@@ -97,11 +97,12 @@ class RankerAdvice:
         self.configs = grid_configs()
         self.knows_device = gpu_of(limits) in ranker.gpus
         self.weight = _WEIGHT_ON_KNOWN_GPU if self.knows_device else _WEIGHT_ELSEWHERE
+        """Its share of the prior's score, from 0 to 1."""
         self._tiles = Tiles.of(self.configs)
         self._log_chances: dict[int, Floats] = {}
 
     def scores(self, configs: Sequence[Config], tokens: int) -> Floats:
-        """A config outside the grid gets the score of the nearest one in it."""
+        """Returns log chances of being among the fastest. Off the grid, the nearest's holds."""
         if tokens not in self._log_chances:
             self._log_chances[tokens] = self._score_grid(tokens)
         nearest = [

@@ -5,7 +5,7 @@ import json
 
 from moe_autotune import log
 from moe_autotune.errors import describe
-from moe_autotune.families.base import Advice, DeviceLimits, KernelFamily
+from moe_autotune.families.base import DeviceLimits, KernelFamily
 from moe_autotune.families.triton_ranker import Ranker, RankerAdvice, covers
 from moe_autotune.records import LayerShape
 from moe_autotune.search.examples import SHIPPED
@@ -25,7 +25,7 @@ def shipped_ranker() -> Ranker | None:
 
 def advice_of(
     ranker: Ranker | None, family: KernelFamily, shape: LayerShape, limits: DeviceLimits
-) -> Advice | None:
+) -> RankerAdvice | None:
     """Returns None for a layer that is unlike those from which the ranker has learned."""
     if ranker is None or not covers(family, shape, limits):
         return None

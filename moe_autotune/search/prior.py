@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe_autotune.devices import device_distance
-from moe_autotune.families.base import Advice, Floats, KernelFamily
+from moe_autotune.families.base import Floats, KernelFamily
+from moe_autotune.families.triton_ranker import RankerAdvice
 from moe_autotune.records import Candidate, Config, Decision, ImportedConfig, LayerShape
 
 _BLUR = 0.6
@@ -64,7 +65,7 @@ class Prior:
         shape: LayerShape,
         device: str,
         examples: Iterable[Example],
-        advice: Advice | None = None,
+        advice: RankerAdvice | None = None,
     ) -> None:
         self._family, self.shape = family, shape
         self._scored: dict[int, dict[Config, float]] = {}
