@@ -3,7 +3,7 @@
 `plan`, `doctor` and `tune` take a model, or the words of a server's command in its place.
 
 Each raises `AutotuneError` with a line that names the cause, or `OSError` from the file system.
-Each imports what it needs when it is called, which keeps the command line quick.
+What needs numpy is imported only by a call, which keeps the command line quick.
 """
 
 from __future__ import annotations
@@ -13,19 +13,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded
+from moe_autotune.commands.compare import Comparison, compare_files
+from moe_autotune.commands.convert import convert_file
+from moe_autotune.commands.import_files import Imported, import_into
+from moe_autotune.commands.latency import Latency, Wanted, latencies
+from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded, file_or_cache
+from moe_autotune.commands.show import as_json
 from moe_autotune.errors import InputError
+from moe_autotune.formats.documents import WITH_LATENCIES, with_folders_opened
+from moe_autotune.formats.model_config import read_model
+from moe_autotune.formats.text import plain
+from moe_autotune.offline.plugin import Target
+from moe_autotune.offline.server_command import ServerCommand, read_command
 from moe_autotune.server import unwatched
 from moe_autotune.settings import Settings, named_workload, settings_for_command
 
 if TYPE_CHECKING:
-    from moe_autotune.commands.compare import Comparison
     from moe_autotune.commands.doctor import Diagnosis
-    from moe_autotune.commands.import_files import Imported
-    from moe_autotune.commands.latency import Latency
     from moe_autotune.commands.plan import Plan
     from moe_autotune.commands.tune import Tuned
-    from moe_autotune.offline.server_command import ServerCommand
 
 TUNE_BUDGET_S = 3600.0
 
@@ -45,11 +51,10 @@ def plan(
 ) -> Plan:
     """Returns what would be tuned for a `config.json`, a folder or a Hugging Face id."""
     from moe_autotune.commands import plan as command
+    from moe_autotune.commands.plan.for_server import plan_server
     from moe_autotune.commands.plan.outlook import ServerOptions
 
     if not isinstance(model, str | os.PathLike):
-        from moe_autotune.commands.plan.for_server import plan_server
-
         server = _server(model, engine, tp, ep, quantization)
         settings = server.settings(_optional(cache), workload.strip())
         return plan_server(server, max_tokens, settings, engine_version, device.strip())
@@ -73,13 +78,11 @@ def latency(
     cache: AnyPath | None = None,
 ) -> list[Latency]:
     """Returns one MoE layer's time by each curve of these files, or else of the cache."""
-    from moe_autotune.commands import latency as command
-
     paths = _paths(files)
     paths += [existing_cache(cache)[0]] if cache or not paths else []
     counts = [tokens] if isinstance(tokens, int) else tokens
-    wanted = command.Wanted(tp, ep, engine, device, dtype, distribution)
-    return command.latencies(os.fspath(model), paths, counts, wanted, extrapolate=extrapolate)
+    wanted = Wanted(tp, ep, engine, device, dtype, distribution)
+    return latencies(os.fspath(model), paths, counts, wanted, extrapolate=extrapolate)
 
 
 def tune(
@@ -103,18 +106,17 @@ def tune(
     `progress` is given a stage's name, the amount done, and the total amount.
     """
     from moe_autotune.commands import tune as command
-    from moe_autotune.offline.plugin import Target
 
+    def ahead(own: Settings) -> Settings:
+        return Settings(own.cache.absolute(), budget_s, workload=own.workload, kernels=own.kernels)
+
+    options = tp, ep, quantization, moe_backend, trust_remote_code
     if not isinstance(model, str | os.PathLike):
-        server = _server(model, engine, tp, ep, quantization, moe_backend, trust_remote_code)
-        own = server.settings(_optional(cache), workload.strip())
-        settings = Settings(
-            own.cache.absolute(), budget_s, workload=own.workload, kernels=own.kernels
-        )
+        server = _server(model, engine, *options)
+        settings = ahead(server.settings(_optional(cache), workload.strip()))
         return command.tune_server(server, settings, tokens, max_tokens, progress)
-    target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-    own = settings_for_command(cache_path(cache), workload.strip())
-    settings = Settings(own.cache.absolute(), budget_s, workload=own.workload, kernels=own.kernels)
+    target = Target(os.fspath(model), *options)
+    settings = ahead(settings_for_command(cache_path(cache), workload.strip()))
     return command.tune(engine, target, settings, tokens, max_tokens, progress)
 
 
@@ -135,7 +137,6 @@ def doctor(
     If a model is given, the engine takes over the process, as it does in `tune`.
     """
     from moe_autotune.commands import doctor as command
-    from moe_autotune.offline.plugin import Target
 
     if isinstance(model, str | os.PathLike):
         target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
@@ -152,7 +153,6 @@ def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html"
     If `output` is None, the report goes to standard output.
     """
     from moe_autotune.commands.report import write_report
-    from moe_autotune.formats.documents import WITH_LATENCIES, with_folders_opened
 
     paths = with_folders_opened(_paths(files), WITH_LATENCIES)
     write_report(paths or [existing_cache(None)[0]], _optional(output))
@@ -160,17 +160,7 @@ def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html"
 
 def show(file: AnyPath | None = None) -> dict[str, Any]:
     """Returns what `show --json` prints for any known file, by default for the cache."""
-    from moe_autotune.commands import show as command
-    from moe_autotune.commands.show import files
-    from moe_autotune.formats.documents import read_document
-    from moe_autotune.formats.text import plain
-    from moe_autotune.store.cache import Cache
-    from moe_autotune.warmup.next_start import NextStart
-
-    path, held = (expanded(file), read_document(expanded(file))) if file else existing_cache(None)
-    if isinstance(held, Cache):
-        return dict(plain(command.as_json(NextStart(held, settings_for_command(path)))))
-    return dict(plain(files.as_json(held)))
+    return dict(plain(as_json(*file_or_cache(file))))
 
 
 def convert(source: AnyPath, target: AnyPath | None) -> None:
@@ -178,9 +168,7 @@ def convert(source: AnyPath, target: AnyPath | None) -> None:
 
     If `target` is None, the result goes to standard output.
     """
-    from moe_autotune.commands import convert as command
-
-    command.convert(expanded(source), _optional(target))
+    convert_file(expanded(source), _optional(target))
 
 
 def compare(
@@ -191,12 +179,8 @@ def compare(
     Without `b`, both sides are from `a`, which is by default the cache. They are then its stock and
     its tuned rows, unless `only_a` and `only_b` differ.
     """
-    from moe_autotune.commands import compare as command
-
     first = expanded(a) if a else existing_cache(None)[0]
-    if b:
-        return command.compare(first, expanded(b), only_a, only_b)
-    return command.compare_within(first, only_a, only_b)
+    return compare_files(first, _optional(b), only_a, only_b)
 
 
 def import_files(
@@ -208,13 +192,9 @@ def import_files(
     cache: AnyPath | None = None,
 ) -> Imported:
     """Import shape logs and tactic caches as traffic, and engines' config files as candidates."""
-    from moe_autotune.commands import import_files as command
-    from moe_autotune.formats.model_config import read_model
-
     only = read_model(os.fspath(model)) if model else None
-    return command.import_files(
-        _paths(files), cache_path(cache), only, _name_of(workload), skip_bad=skip_bad
-    )
+    workload = workload.strip() or named_workload() or Settings.workload
+    return import_into(cache_path(cache), _paths(files), only, workload, skip_bad=skip_bad)
 
 
 def export(
@@ -252,8 +232,6 @@ def export(
 
 def _server(words: Sequence[str], engine: str, *options: object) -> ServerCommand:
     """`options` are those that a server's command replaces, which must be at their defaults."""
-    from moe_autotune.offline.server_command import read_command
-
     server = read_command([os.fspath(word) for word in words])
     if engine.lower() not in ("", server.engine.name):
         raise InputError(f"the command starts {server.engine.title}; leave out --engine")
@@ -263,10 +241,6 @@ def _server(words: Sequence[str], engine: str, *options: object) -> ServerComman
             fix="leave out --tp, --ep, --quantization, --moe-backend and --trust-remote-code",
         )
     return server
-
-
-def _name_of(workload: str) -> str:
-    return workload.strip() or named_workload() or Settings.workload
 
 
 def _optional(path: AnyPath | None) -> Path | None:

@@ -13,6 +13,7 @@ from moe_autotune.cli import options
 from moe_autotune.cli.printing import say, say_json, say_table
 from moe_autotune.commands.paths import expanded
 from moe_autotune.errors import InputError
+from moe_autotune.offline.server_command import read_command
 
 if TYPE_CHECKING:
     from moe_autotune.commands.ab.verdict import AtLoad, Outcome
@@ -66,7 +67,6 @@ def ab(
     from moe_autotune.commands import ab as runs
     from moe_autotune.commands.ab import sides
     from moe_autotune.commands.ab.load import EMULATED, USUAL, Sizes, read_prompts
-    from moe_autotune.offline.server_command import read_command
 
     if bool(command) == bool(urls):
         raise InputError("give either the server's command after `--`, or --urls A B")

@@ -3,19 +3,17 @@
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from moe_autotune import api
 from moe_autotune.cli.options import CacheOption, JsonOption, WorkloadOption, output_path
 from moe_autotune.cli.printing import say, say_json, say_table
+from moe_autotune.commands.compare import Comparison, is_stock_against_tuned
 from moe_autotune.commands.compare.points import Key
 from moe_autotune.commands.paths import cache_path, existing_cache
 from moe_autotune.errors import AutotuneError, InputError
-
-if TYPE_CHECKING:
-    from moe_autotune.commands.compare import Comparison
 
 
 def convert(
@@ -70,7 +68,7 @@ def compare(
         raise InputError("--min-matched must be a share from 0 to 1, such as 0.95")
     a = a or existing_cache(cache)[0]
     result = api.compare(a, b, only_a=only_a, only_b=only_b)
-    is_within = not b and not (only_a and only_b and only_a != only_b)
+    is_within = is_stock_against_tuned(b, only_a, only_b)
     sides = (f"{a}, stock", f"{a}, tuned") if is_within else (f"{a} {only_a}", f"{b or a} {only_b}")
     unmatched = {"only_a": result.only_a, "only_b": result.only_b}
     if as_json:
@@ -94,7 +92,7 @@ def compare(
         _guard(result, fail_above)
 
 
-def _guard(result: "Comparison", limit: float) -> None:
+def _guard(result: Comparison, limit: float) -> None:
     rated = sum(row.ratio is not None for row in result.rows)
     if not rated or result.unit == "calls":
         raise AutotuneError("no latency of A has a match in B, so a regression cannot be ruled out")
@@ -106,7 +104,7 @@ def _guard(result: "Comparison", limit: float) -> None:
         )
 
 
-def _print_comparison(result: "Comparison", sides: tuple[str, str], *, summary: bool) -> None:
+def _print_comparison(result: Comparison, sides: tuple[str, str], *, summary: bool) -> None:
     headings = "layer", "tokens", "routing", f"A {result.unit}", f"B {result.unit}", "B / A"
     say(*(f"{side} is {what}".strip() for side, what in zip("AB", sides, strict=True)))
     if result.rows and not summary:

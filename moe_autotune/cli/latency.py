@@ -3,18 +3,17 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from moe_autotune import api
 from moe_autotune.cli import options
 from moe_autotune.cli.printing import say, say_json, say_table
+from moe_autotune.commands.latency import Latency
 from moe_autotune.errors import AutotuneError
 from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
-
-if TYPE_CHECKING:
-    from moe_autotune.commands.latency import Latency
+from moe_autotune.reporting.labels import file_labels
 
 _HEADINGS = ("device", "engine", "kernel", "routing", "source", "tokens", "ms", "how")
 _FOOTNOTES = {
@@ -72,8 +71,8 @@ def latency(
         )
 
 
-def _print(model: str, answers: list["Latency"]) -> None:
-    names = _short_names({answer.file for answer in answers})
+def _print(model: str, answers: list[Latency]) -> None:
+    names = file_labels({answer.file for answer in answers})
     for layer, group in itertools.groupby(answers, lambda answer: answer.layer):
         say(f"One MoE layer of {model}: {layer}")
         say_table(_HEADINGS, (_cells(answer, names[answer.file]) for answer in group))
@@ -84,19 +83,7 @@ def _print(model: str, answers: list["Latency"]) -> None:
         say(f"The rows of {INTERPRETER_DEVICE} were {INTERPRETER_NOTE}.")
 
 
-def _short_names(files: set[Path]) -> dict[Path, str]:
-    """Returns each file's name, with as few of its folders as tell it from the others."""
-
-    def name(file: Path) -> str:
-        others = [other.parts for other in files - {file}]
-        depths = range(1, len(file.parts))
-        unique = (n for n in depths if all(other[-n:] != file.parts[-n:] for other in others))
-        return str(Path(*file.parts[-next(unique, 0) :]))
-
-    return {file: name(file) for file in files}
-
-
-def _cells(answer: "Latency", file: str) -> tuple[object, ...]:
+def _cells(answer: Latency, file: str) -> tuple[object, ...]:
     low, high = answer.basis[0], answer.basis[-1]
     how = {
         "measured": "measured",

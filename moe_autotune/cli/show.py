@@ -9,12 +9,10 @@ import typer
 from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import say, say_json, say_table
 from moe_autotune.commands import show as command
-from moe_autotune.commands.paths import existing_cache, expanded
+from moe_autotune.commands.paths import existing_cache, file_or_cache
 from moe_autotune.commands.show import files, text
 from moe_autotune.errors import CacheError
-from moe_autotune.formats.documents import read_document
 from moe_autotune.records import Table
-from moe_autotune.settings import settings_for_command
 from moe_autotune.store.cache import Cache
 
 
@@ -25,37 +23,23 @@ def show(
     digest: Annotated[str, typer.Option(help="Only the table that a server logged by this.")] = "",
 ) -> None:
     """List a cache's winners, rejected candidates and traffic, or what another file holds."""
-    if file and not digest:
-        path, contents = expanded(file), read_document(expanded(file))
-    else:
-        path, contents = existing_cache(file or cache)
-    if not isinstance(contents, Cache):
-        _print_foreign(path, contents, as_json=as_json)
-        return
     if digest:
-        _print_table(contents, path, digest, as_json=as_json)
+        _print_table(*existing_cache(file or cache), digest, as_json=as_json)
         return
-    from moe_autotune.warmup.next_start import NextStart
-
-    start = NextStart(contents, settings_for_command(path))
+    path, document = file_or_cache(file, cache)
     if as_json:
-        say_json(command.as_json(start))
-        return
-    say(*text.listing(start))
+        say_json(command.as_json(path, document))
+    elif isinstance(document, Cache):
+        say(*text.listing(command.next_start(path, document)))
+    else:
+        title, headings, sections = files.as_listing(document)
+        say(f"{path} is {title}")
+        for heading, rows in sections.items():
+            say(*["", heading] if heading else [""])
+            say_table(headings, rows)
 
 
-def _print_foreign(path: Path, document: files.Foreign, *, as_json: bool) -> None:
-    if as_json:
-        say_json(files.as_json(document))
-        return
-    title, headings, sections = files.as_listing(document)
-    say(f"{path} is {title}")
-    for heading, rows in sections.items():
-        say(*["", heading] if heading else [""])
-        say_table(headings, rows)
-
-
-def _print_table(cache: Cache, path: Path, digest: str, *, as_json: bool) -> None:
+def _print_table(path: Path, cache: Cache, digest: str, *, as_json: bool) -> None:
     table = next((t for t in cache.read(Table) if t.digest == digest.strip().lower()), None)
     if table is None:
         raise CacheError(f"{path} has no table with the digest {digest!r}")

@@ -14,6 +14,7 @@ from moe_autotune.cli import options
 from moe_autotune.cli.printing import printable, say, say_json
 from moe_autotune.cli.tune_backends import say_backends
 from moe_autotune.errors import AutotuneError
+from moe_autotune.offline.server_command import shell_line
 from moe_autotune.server import Progress
 
 if TYPE_CHECKING:
@@ -78,8 +79,6 @@ def tune(
 
 
 def _say_result(tuned: Sequence["Tuned"], state: str) -> None:
-    from moe_autotune.offline.server_command import shell_line
-
     for group in tuned:
         if group.backends:
             say_backends(group)

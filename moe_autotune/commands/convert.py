@@ -12,7 +12,7 @@ from moe_autotune.policy.bans import measurements
 from moe_autotune.store.cache import Cache
 
 
-def convert(source: Path, target: Path | None) -> None:
+def convert_file(source: Path, target: Path | None) -> None:
     """Write to standard output if `target` is None. Of a cache, only the latency rows are taken."""
     document = read_document(source)
     if isinstance(document, Cache):

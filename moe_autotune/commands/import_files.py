@@ -59,8 +59,8 @@ class Imported:
     """Each entry of both lists is a line that names a file."""
 
 
-def import_files(
-    paths: Sequence[Path], cache: Path, model: Model | None, workload: str, *, skip_bad: bool
+def import_into(
+    cache: Path, paths: Sequence[Path], model: Model | None, workload: str, *, skip_bad: bool
 ) -> Imported:
     """Without `skip_bad`, one bad file leaves the cache as it was."""
     changes, imported, now = Cache(), Imported([], []), 0.0

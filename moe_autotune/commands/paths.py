@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 
 from moe_autotune.errors import AutotuneError, CacheError
+from moe_autotune.formats.documents import Document, read_document
 from moe_autotune.settings import default_cache
 from moe_autotune.store.cache import Cache
 from moe_autotune.store.file import read_cache
@@ -29,3 +30,8 @@ def existing_cache(given: AnyPath | None, *, any_size: bool = False) -> tuple[Pa
     if path.is_file() and not path.stat().st_size:
         raise CacheError(f"the cache {path} is an empty file; nothing has been saved to it")
     return path, read_cache(path, any_size=any_size)
+
+
+def file_or_cache(file: AnyPath | None, cache: AnyPath | None = None) -> tuple[Path, Document]:
+    """Returns a file of any known kind, or else the cache."""
+    return (expanded(file), read_document(expanded(file))) if file else existing_cache(cache)

@@ -21,10 +21,9 @@ from moe_autotune.warmup.next_start import NextStart
 
 @without_collection()
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
-    paths = list(dict.fromkeys(paths))
     caches, sources = list[CacheFile](), list[Source]()
-    names = file_labels(paths)
-    for path, name in zip(paths, names, strict=True):
+    names = file_labels(dict.fromkeys(paths))
+    for path, name in names.items():
         document = read_document(path)
         if output and output.exists() and output.samefile(path):
             raise InputError(f"{output} is one of the report's files; choose another for -o")
@@ -41,4 +40,4 @@ def write_report(paths: Sequence[Path], output: Path | None) -> None:
     layers, curves = layers_of(caches, models, now), curves_of(sources, models)
     if not layers and not curves:
         raise InputError(f"{paths[0]} holds nothing to plot yet; run `tune`, or start a server")
-    write_file(output, render(names, layers, curves, now).encode(errors="replace"))
+    write_file(output, render([*names.values()], layers, curves, now).encode(errors="replace"))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -32,7 +32,7 @@ def distinct_labels(parts: Mapping[Thing, Sequence[str]]) -> dict[Thing, str]:
     return labels
 
 
-def file_labels(paths: Sequence[Path]) -> list[str]:
+def file_labels(paths: Collection[Path]) -> dict[Path, str]:
     """A report is passed around, so it names only the folders that tell two files apart."""
 
     def label(path: Path) -> str:
@@ -41,7 +41,7 @@ def file_labels(paths: Sequence[Path]) -> list[str]:
                 return str(Path(*path.parts[-count:]))
         return str(path)
 
-    return [label(path) for path in paths]
+    return {path: label(path) for path in paths}
 
 
 def environment_labels(environments: Iterable[Environment]) -> dict[Environment, str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.commands.import_files import import_files
+from moe_autotune.commands.import_files import import_into
 from moe_autotune.formats.documents import read_document
 from moe_autotune.records import ImportedConfig
 from moe_autotune.store.file import read_cache
@@ -19,7 +19,7 @@ def folder_of(package):
 
 def test_every_config_file_is_imported_or_refused_with_a_reason(tmp_path):
     files = sorted(folder_of(NAME).rglob("E=*.json"))
-    imported = import_files([folder_of(NAME)], tmp_path / "cache", None, "default", skip_bad=True)
+    imported = import_into(tmp_path / "cache", [folder_of(NAME)], None, "default", skip_bad=True)
     assert len(imported.taken) + len(imported.refused) == len(files) > 300
     assert len(imported.refused) < 20
     reasons = ("not a config of the Triton kernel", "is for the down GEMM alone", "another kernel")

@@ -74,35 +74,19 @@ class Comparison:
         return sorted(rated, key=lambda row: -abs(math.log(row.ratio or 1)))[:count]
 
 
-def compare_within(path: Path, only_a: str, only_b: str) -> Comparison:
-    """Compare two parts of one file: those that the words choose, or else stock and tuned."""
-    if only_a and only_b and only_a != only_b:
-        return compare(path, path, only_a, only_b)
-    if not isinstance(cache := read_document(path), Cache):
-        raise InputError(
-            f"{path} is {KINDS[type(cache)]}, which does not tell stock from tuned; "
-            "give a second file, or --only-a and --only-b"
-        )
-    kinds = {m.tuned for m in measurements(cache) if m.latency_ms is not None}
-    if False not in kinds:
-        raise InputError(
-            f"{path} has no stock latency rows; start the server once with "
-            "MOE_AUTOTUNE_MODE=observe, which measures them"
-        )
-    if True not in kinds:
-        raise InputError(f"{path} has no tuned latency rows; run `tune`, or start a server")
-    words = only_a or only_b
-    return _compare(path, path, cache, cache, f"stock {words}", f"tuned {words}")
+def is_stock_against_tuned(b: Path | None, only_a: str, only_b: str) -> bool:
+    """Whether neither a second file nor different words say what the two sides are."""
+    return not b and not (only_a and only_b and only_a != only_b)
 
 
-def compare(a: Path, b: Path, only_a: str = "", only_b: str = "") -> Comparison:
+def compare_files(a: Path, b: Path | None, only_a: str, only_b: str) -> Comparison:
+    """Without `b`, both sides are parts of `a`."""
     first = read_document(a)
-    return _compare(a, b, first, first if a == b else read_document(b), only_a, only_b)
-
-
-def _compare(
-    a: Path, b: Path, first: Document, second: Document, only_a: str, only_b: str
-) -> Comparison:
+    if is_stock_against_tuned(b, only_a, only_b):
+        _verify_has_stock_and_tuned(a, first)
+        only_a, only_b = f"stock {only_a or only_b}", f"tuned {only_a or only_b}"
+    b = b or a
+    second = first if a == b else read_document(b)
     notes: list[str] = []
     has_latencies = all(isinstance(each, Cache | LatencyTable) for each in (first, second))
     if not has_latencies and type(first) is not type(second):
@@ -132,6 +116,22 @@ def _compare(
     return Comparison(
         [_pair(*pair) for pair in matched], *only, notes, _UNITS.get(type(first), "ms")
     )
+
+
+def _verify_has_stock_and_tuned(path: Path, cache: Document) -> None:
+    if not isinstance(cache, Cache):
+        raise InputError(
+            f"{path} is {KINDS[type(cache)]}, which does not tell stock from tuned; "
+            "give a second file, or --only-a and --only-b"
+        )
+    kinds = {m.tuned for m in measurements(cache) if m.latency_ms is not None}
+    if False not in kinds:
+        raise InputError(
+            f"{path} has no stock latency rows; start the server once with "
+            "MOE_AUTOTUNE_MODE=observe, which measures them"
+        )
+    if True not in kinds:
+        raise InputError(f"{path} has no tuned latency rows; run `tune`, or start a server")
 
 
 def _chosen(path: Path, document: Document, other: Document, only: str) -> list[Point]:

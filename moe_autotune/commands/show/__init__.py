@@ -4,10 +4,13 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune.backends.advice import flags_of
 from moe_autotune.backends.forecast import BackendRace, backend_races, choice_for
+from moe_autotune.commands.show import files
+from moe_autotune.formats.documents import Document
 from moe_autotune.policy.bans import count_latencies
 from moe_autotune.policy.traffic import Load
 from moe_autotune.records import (
@@ -22,6 +25,8 @@ from moe_autotune.records import (
     Traffic,
     TunedTactic,
 )
+from moe_autotune.settings import settings_for_command
+from moe_autotune.store.cache import Cache
 from moe_autotune.store.codec import short_id
 from moe_autotune.store.deaths import TACTICS, Subject, Tactics
 
@@ -29,8 +34,16 @@ if TYPE_CHECKING:
     from moe_autotune.warmup.next_start import NextStart
 
 
-def as_json(start: "NextStart") -> dict[str, Any]:
-    cache = start.cache
+def next_start(path: Path, cache: Cache) -> "NextStart":
+    from moe_autotune.warmup.next_start import NextStart
+
+    return NextStart(cache, settings_for_command(path))
+
+
+def as_json(path: Path, document: Document) -> dict[str, Any]:
+    if not isinstance(document, Cache):
+        return files.as_json(document)
+    start = next_start(path, cache := document)
     decisions = [each for scope in cache.scopes(Decision) for each in decisions_of(start, *scope)]
     bans = (Rejection(b.environment, b.shape, b.candidate, BANNED, b.at) for b in cache.read(Ban))
     return {
