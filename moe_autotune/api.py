@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from moe_autotune.commands.compare import Comparison, compare_files
 from moe_autotune.commands.convert import convert_file
+from moe_autotune.commands.export import export_formats, export_selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.commands.import_files import Imported, import_into
 from moe_autotune.commands.latency import Latency, Wanted, latencies
 from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded, file_or_cache
@@ -215,18 +217,13 @@ def export(
 
     If `output` is None, text goes to standard output.
     """
-    from moe_autotune.commands import export as command
-    from moe_autotune.commands.export.filters import Filters
-
-    if format.lower() not in ("", *command.export_formats()):
-        raise InputError(f"{format!r} is no format; use {', '.join(command.export_formats())}")
-    return command.export(
-        *existing_cache(cache),
-        format.lower(),
-        _optional(output),
-        Filters(engine, version, device, model, stock, workload.strip() or named_workload()),
-        _optional(aiconfigurator),
-        system,
+    if format.lower() not in ("", *export_formats()):
+        raise InputError(f"{format!r} is no format; use {', '.join(export_formats())}")
+    path, held = existing_cache(cache)
+    workload = workload.strip() or named_workload()
+    selection = Selection(path, held, engine, version, device, model, stock, workload)
+    return export_selection(
+        selection, format.lower(), _optional(output), _optional(aiconfigurator), system
     )
 
 

@@ -5,8 +5,8 @@ import importlib
 import pytest
 import torch
 
-from moe_autotune.commands.export import export
-from moe_autotune.commands.export.filters import Filters
+from moe_autotune.commands.export import export_selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.families import marlin
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.measure.builder import Priority
@@ -88,7 +88,7 @@ def test_a_quantized_layer_is_tuned_and_exported_and_gives_stocks_output(tmp_pat
     rows = latency_rows(cache.read(Measurement))
     assert {(r.moe_dtype, r.hidden_size, r.inter_size) for r in rows} == {(moe_dtype, 128, 128)}
 
-    export(tmp_path / "cache", cache, NAME, tmp_path / "files", Filters())
+    export_selection(Selection(tmp_path / "cache", cache), NAME, tmp_path / "files", None, "")
     model.groups(TOKENS)[0].install({})
     model.look_up_configs_in(tmp_path / "files")
     ours, configs = launches_of(lambda: model.serve(layer, *inputs()))

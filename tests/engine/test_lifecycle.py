@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from moe_autotune.commands.export import export
-from moe_autotune.commands.export.filters import Filters
+from moe_autotune.commands.export import export_selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Traffic
 from moe_autotune.store.cache import Cache
@@ -177,7 +177,7 @@ def test_without_the_plugin_the_engine_launches_the_exported_configs(
     cache, path = Cache.from_bytes(first.cache.to_bytes()), tmp_path / "tuned.msgpack"
     lost = first.decisions[16]
     cache.add([dataclasses.replace(lost, winner=lost.stock, at=time.time())])
-    notes = export(path, cache, NAME, tmp_path / "configs of ours", Filters())
+    notes = export_selection(Selection(path, cache), NAME, tmp_path / "configs of ours", None, "")
     (setting,) = (shlex.split(note)[-1] for note in notes if note.startswith("serve with"))
     run = start(model, tmp_path, dict([setting.split("=", 1)]), prompts=PROMPTS)
     assert run.patched == []

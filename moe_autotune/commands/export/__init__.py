@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from moe_autotune.commands.export.filters import Filters, Selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.commands.export.tactics import export_tactics
 from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import AutotuneError
@@ -28,31 +28,24 @@ def export_formats() -> list[str]:
     return ["csv", "parquet", "aiconfigurator", *known_engines(), "shapes", "flashinfer"]
 
 
-def export(
-    path: Path,
-    cache: Cache,
-    form: str,
-    output: Path | None,
-    filters: Filters,
-    aiconfigurator: Path | None = None,
-    system: str = "",
+def export_selection(
+    selection: Selection, form: str, output: Path | None, aiconfigurator: Path | None, system: str
 ) -> list[str]:
     """Without `output`, text goes to standard output. Returns what to tell the user."""
-    selection = Selection(cache, filters)
     if not form:
         form = "parquet" if output and output.suffix.lower() == ".parquet" else "csv"
-    if filters.stock and form in (*known_engines(), "shapes", "flashinfer"):
+    if selection.stock and form in (*known_engines(), "shapes", "flashinfer"):
         raise AutotuneError(f"--stock chooses latency rows, and --format {form} has none")
-    if output and output.exists() and output.samefile(path):
+    if output and output.exists() and output.samefile(selection.path):
         raise AutotuneError(f"{output} is the cache itself; choose another file for -o")
     if form == "shapes":
-        log = _shape_log(path, selection)
+        log = _shape_log(selection)
         write_file(output, log.to_bytes())
         return [f"wrote {len(log.counts)} shapes to {output}"] if output else []
     if form == "flashinfer":
-        return export_tactics(selection, path, output)
+        return export_tactics(selection, output)
     if form == "csv" or (form == "parquet" and output):
-        rows = latency_rows(_measurements(path, selection))
+        rows = latency_rows(selection.measurements())
         write_file(output, table_bytes(LatencyTable(rows), parquet=form == "parquet"))
         return [f"wrote {len(rows)} rows to {output}"] if output else []
     if output is None:
@@ -61,34 +54,25 @@ def export(
     if form == "aiconfigurator":
         from moe_autotune.commands.export.aiconfigurator import export_root
 
-        measurements = _measurements(path, selection)
-        return export_root(selection, measurements, output, aiconfigurator, system)
+        return export_root(selection, output, aiconfigurator, system)
     from moe_autotune.commands.export.configs import export_configs
 
-    return export_configs(selection, path, known_engines()[form], output)
+    return export_configs(selection, known_engines()[form], output)
 
 
-def _measurements(path: Path, selection: Selection) -> list[Measurement]:
-    if measurements := selection.measurements():
-        return measurements
-    has_others = latency_rows(bans.measurements(selection.cache))
-    problem = "that match these filters" if has_others else "yet"
-    raise AutotuneError(f"{path} has no latency rows {problem}; `show` lists what it holds")
-
-
-def _shape_log(path: Path, selection: Selection) -> ShapeLog:
-    cache, filters, now = selection.cache, selection.filters, time.time()
+def _shape_log(selection: Selection) -> ShapeLog:
+    path, cache, now = selection.path, selection.cache, time.time()
     # Traffic has no environment, so an environment's filters choose the shapes that were timed in
     # it.
     timed = [(m.environment, m.shape, m.kernel_source) for m in cache.read(Measurement)]
     timed += [(d.environment, d.shape, d.winner.family) for d in cache.read(Decision)]
     kernels = {shape: kernel for where, shape, kernel in timed if selection.has(where, shape)}
-    by_environment = filters.engine or filters.version or filters.device
+    by_environment = selection.engine or selection.version or selection.device
     counts = Counter[Call]()
     for traffic in cache.read(Traffic):
         shape = traffic.shape
         chosen = shape in kernels if by_environment else selection.has_shape(shape)
-        if chosen and filters.workload in ("", traffic.name) and fade(traffic.at, now):
+        if chosen and selection.workload in ("", traffic.name) and fade(traffic.at, now):
             op = _OPS["marlin" in kernels.get(shape, "")]
             sizes = shape.local_experts, shape.hidden_size, shape.sharded_intermediate, shape.topk
             for count in traffic.counts:

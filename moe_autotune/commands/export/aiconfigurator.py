@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from moe_autotune.commands.export.filters import Selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.latency import (
     WITH_SHARED,
@@ -35,15 +35,9 @@ _MARKER = ".moe-autotune"
 _SHARED_FILES = ("attention_lane_defaults.yaml", "perf_data_reuse_manifest.yaml")
 
 
-def export_root(
-    selection: Selection,
-    measurements: Sequence[Measurement],
-    root: Path,
-    installed: Path | None,
-    system: str,
-) -> list[str]:
+def export_root(selection: Selection, root: Path, installed: Path | None, system: str) -> list[str]:
     """Write the root, and return what to tell the user. `installed` is where AIConfigurator is."""
-    measurements = _of_one_environment(measurements)
+    measurements = _of_one_environment(selection.measurements())
     environment, root = measurements[0].environment, root.absolute()
     engine, version = environment.engine, environment.engine_version
     if not re.fullmatch(r"\w+ \w[\w.+-]*", f"{engine} {version}", re.ASCII):
@@ -72,10 +66,10 @@ def export_root(
     curves: dict[LatencyRow, list[LatencyRow]] = defaultdict(list)
     for row in rows:
         curves[curve_of(row)].append(row)
-    models = {curve_of(latency_rows([m])[0]): selection.model_of(m.shape) for m in measurements}
+    shapes = {curve_of(latency_rows([m])[0]): m.shape for m in measurements}
     for key, curve in curves.items():
         notes += [f"[{layer_text(key)}]", *_gaps(curve)]
-        notes.append(f"  {_command(root, system, key, models[key])}")
+        notes.append(f"  {_command(root, system, key, selection.models.get(shapes[key], ''))}")
     return notes
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from moe_autotune.commands.export.filters import Selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.formats.documents import write_output
@@ -16,14 +16,12 @@ from moe_autotune.settings import Settings, settings_for_command
 from moe_autotune.warmup.next_start import NextStart
 
 
-def export_configs(
-    selection: Selection, cache: Path, engine: EngineDescription, folder: Path
-) -> list[str]:
+def export_configs(selection: Selection, engine: EngineDescription, folder: Path) -> list[str]:
     """Write a file for each layer group, and return what to tell the user."""
-    files, notes = dict[Path, bytes](), list[str]()
+    cache, files, notes = selection.path, dict[Path, bytes](), list[str]()
     names = {Settings.workload, *(d.workload for d in selection.cache.read(Decision))}
     names |= {t.name for t in selection.cache.read(Traffic)}
-    if (workload := selection.filters.workload) and workload not in names:
+    if (workload := selection.workload) and workload not in names:
         raise AutotuneError(f"{cache} has no workload {workload!r}; use {', '.join(sorted(names))}")
     start = NextStart(selection.cache, settings_for_command(cache, workload))
     latest_first = sorted(selection.cache.read(StockRange), key=lambda each: -each.at)

@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from moe_autotune.commands.export.filters import Selection
+from moe_autotune.commands.export.selection import Selection
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.documents import write_file
 from moe_autotune.formats.tuned_tactics import as_file
 from moe_autotune.records import TunedTactic
 
 
-def export_tactics(selection: Selection, path: Path, output: Path | None) -> list[str]:
+def export_tactics(selection: Selection, output: Path | None) -> list[str]:
     tactics = [
         t for t in selection.cache.read(TunedTactic) if selection.has(t.environment, t.shape)
     ]
     if not tactics:
         raise AutotuneError(
-            f"{path} has no FlashInfer tactics that match; a start or `tune` records them "
+            f"{selection.path} has no FlashInfer tactics that match; a start or `tune` records them "
             "when the model runs on FlashInfer"
         )
     # A file describes one GPU and one set of libraries, and FlashInfer loads it only on those.
