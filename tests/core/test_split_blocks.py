@@ -5,7 +5,7 @@ import json
 import pytest
 
 import moe_autotune
-from moe_autotune.commands.plan.outlook import check_layout
+from moe_autotune.commands.plan.layout import check_layout
 from moe_autotune.engine.description import known_engines
 from moe_autotune.formats.model_config import read_model
 from tests.core.test_model_configs import FLOAT8, FP8, QWEN

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from moe_autotune.backends.advice import advice_for
 from moe_autotune.backends.forecast import backend_races
+from moe_autotune.commands.plan.bundled import bundled_files
+from moe_autotune.commands.plan.layout import check_layout
 from moe_autotune.commands.plan.outlook import (
     Outlook,
     ServerOptions,
     as_loaded,
-    bundled_files,
-    check_layout,
     engine_for,
     outlook_of,
 )
@@ -30,12 +30,7 @@ from moe_autotune.policy.buckets import MOST_TOKENS, TOKEN_GRID, plan_buckets
 from moe_autotune.policy.recorded import RecordedGroup
 from moe_autotune.policy.traffic import traffic_of
 from moe_autotune.quantization import is_tunable
-from moe_autotune.records import (
-    Decision,
-    LayerShape,
-    ModelName,
-    Traffic,
-)
+from moe_autotune.records import DEFAULT_BACKEND, Decision, LayerShape, ModelName, Traffic
 from moe_autotune.server import Deployment, Server
 from moe_autotune.settings import Settings
 from moe_autotune.store.cache import Cache, Scope
@@ -101,21 +96,32 @@ def plan(
     made = plan_model(read_model(model), tp, ep, max_tokens, settings, options)
     if min(tp, ep) > 1:
         made.notes.append(layout_note(tp, ep))
-    if not (made.outlook and made.outlook.next_command):
+    if made.outlook is None or made.outlook.next_why:
         return made
-    if is_finished(made, made.outlook):
-        why = "nothing is left to tune; start the server with MOE_AUTOTUNE=1 and this cache"
-        outlook = dataclasses.replace(made.outlook, next_command="", next_why=why)
-        return dataclasses.replace(made, outlook=outlook)
-    kept = cache_options(settings)
-    if made.outlook.backend is None:
-        kept = kept[:2] if "--cache" in kept else []  # The command is `doctor`.
-    elif max_tokens:
-        kept += ["--max-tokens", str(max_tokens)]
-    command = f"{made.outlook.next_command} {shlex.join(kept)}".strip()
-    return dataclasses.replace(
-        made, outlook=dataclasses.replace(made.outlook, next_command=command)
-    )
+    words, why = _next_step(made, made.outlook, max_tokens, settings, options.quantization)
+    outlook = dataclasses.replace(made.outlook, next_command=shlex.join(words), next_why=why)
+    return dataclasses.replace(made, outlook=outlook)
+
+
+def _next_step(
+    made: Plan, outlook: Outlook, max_tokens: int | None, settings: Settings, quantization: str
+) -> tuple[list[str], str]:
+    """Returns a command, and what it is for."""
+    if is_finished(made, outlook):
+        return [], "nothing is left to tune; start the server with MOE_AUTOTUNE=1 and this cache"
+    flags = {"--tp": made.shape.tp_size, "--ep": made.shape.ep_size, "--quantization": quantization}
+    given = [str(word) for pair in flags.items() if pair[1] not in ("", 1) for word in pair]
+    arguments, kept = [made.model, "--engine", outlook.engine, *given], cache_options(settings)
+    if outlook.backend is None:
+        kept = kept[:2] if "--cache" in kept else []  # `doctor` takes no workload.
+        why = "on that GPU, it shows the backend that the engine takes"
+        return ["moe-autotune", "doctor", *arguments, *kept], why
+    kept += ["--max-tokens", str(max_tokens)] if max_tokens else []
+    why = "or start the server with MOE_AUTOTUNE=1, which tunes for a minute of its first starts"
+    if not outlook.tuned:
+        arguments += ["--moe-backend", "best"]
+        why = "it times every backend that the engine accepts, and prints the flag for the fastest"
+    return ["moe-autotune", "tune", *arguments, *kept], why
 
 
 def plan_model(
@@ -134,9 +140,8 @@ def plan_model(
     shape, cache, notes = found.sharded(tp, ep), read_cache(settings.cache), list(found.doubts)
     outlook, limits, stock = None, None, None
     if engine:
-        shape = check_layout(
-            engine, shape, found, options.device, (deployment or Deployment()).backend
-        )
+        backend = deployment.backend if deployment else DEFAULT_BACKEND
+        shape = check_layout(engine, shape, found, options.device, backend)
         if options.device:
             outlook, limits, stock = outlook_of(engine, found, shape, options)
     elif shape.num_experts % ep:
@@ -161,7 +166,7 @@ def plan_model(
         [bucket.tokens for bucket in first if traffic and bucket.share],
         [_coverage(start, scope, server, largest) for scope in scopes],
         {
-            f"{e.name} {importlib.metadata.version(e.name)}": list(bundled_files(e, shape, found))
+            f"{e.name} {importlib.metadata.version(e.name)}": bundled_files(e, shape, found)
             for e in installed_engines()
         },
         [dataclasses.replace(other, tp_size=tp, ep_size=ep) for other in found.shapes[1:]],

@@ -11,23 +11,14 @@ from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError
 from moe_autotune.formats.engine_config import NAME
 from moe_autotune.formats.model_config import Model
-from moe_autotune.formats.model_weights import Weights
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.records import LayerShape
 
 
-def bundled_files(
-    engine: EngineDescription, shape: LayerShape, model: Model | None = None
-) -> Iterator[Path]:
-    """Yields the installed engine's own config files for this shape, on any device.
-
-    Without a `model`, the layer is taken to have no shared expert and no scales per channel.
-    """
-    model = model or Model(
-        "", Path(), (shape,), None, Weights(shape.quantization, shape.quant_block)
-    )
+def bundled_files(engine: EngineDescription, shape: LayerShape, model: Model) -> list[Path]:
+    """Returns the installed engine's own config files for this shape, on any device."""
     names = plugin_of(engine).DEFAULTS.config_names
-    return (path for path, device in _files(engine) if path.name in names(shape, model, device))
+    return [path for path, device in _files(engine) if path.name in names(shape, model, device)]
 
 
 def loaded_file(

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from moe_autotune.commands.plan import Plan, is_finished, plan_model
-from moe_autotune.commands.plan.outlook import ServerOptions, with_own_kernels
+from moe_autotune.commands.plan.outlook import OF_NO_USE, Outlook, ServerOptions, with_own_kernels
 from moe_autotune.errors import InputError
 from moe_autotune.formats.model_config import Model, read_model
 from moe_autotune.offline.defaults import Limits
@@ -35,19 +35,15 @@ def plan_server(
     doubts = [f"{split}, which the engine may refuse"] if split else []
 
     def limits(usual: Limits) -> Limits:
-        batch = flags.batch or usual.max_tokens // (
-            flags.gathered if flags.shares_usual_batch else 1
-        )
-        sizes = [
-            s for s in flags.graph_sizes or usual.graph_sizes if s <= (flags.largest_graph or s)
-        ]
+        sharing = flags.gathered if flags.shares_usual_batch else 1
+        batch = flags.batch or usual.max_tokens // sharing
+        graphs = flags.graph_sizes or usual.graph_sizes
+        sizes = [size for size in graphs if size <= (flags.largest_graph or size)]
         return Limits(batch * flags.gathered, [size * flags.gathered for size in sizes])
 
     options = ServerOptions(engine.name, version, device or _gpu_here(server), flags.quantization)
     deployment = flags.deployment
     made = plan_model(model, flags.tp, flags.ep, max_tokens, settings, options, limits, deployment)
-    tune = tune_line(server, settings)
-    why = "it races the backends, tunes the winner, and prints the line to serve with"
     outlook = made.outlook
     named, note = flags.backend, "the command names it"
     if named == DEFAULT_BACKEND:
@@ -58,17 +54,7 @@ def plan_server(
         note += ", and the engine's own choice or another may be faster"
         outlook = dataclasses.replace(outlook, backend=named, tuned=is_tuned, note=note)
         outlook = with_own_kernels(outlook, engine, made.shape)
-    if flags.backend != DEFAULT_BACKEND:
-        why = f"it tunes {flags.backend}; without {engine.backend_flag} it would race the backends"
-    if deployment.why_fixed:
-        why = f"it tunes this backend, and races no other, because {deployment.why_fixed}"
-    if server.wrapped.image:
-        why += "; the image must have the plugin, and the cache a volume"
-    if outlook and outlook.tuned is not None and is_finished(made, outlook):
-        tune = server.line(serving_variables(settings))
-        why = "nothing is left to tune" + "; add the flag of the advice above" * bool(made.advice)
-    if flags.left_alone or (outlook and not outlook.next_command):
-        tune, why = "", "serve the model without the plugin, which would do nothing for it"
+    tune, why = _next_step(server, made, outlook, settings)
     if outlook:
         tuned = outlook.tuned and not flags.left_alone
         outlook = dataclasses.replace(outlook, tuned=tuned, next_command=tune, next_why=why)
@@ -81,6 +67,27 @@ def plan_server(
         is_backend_named=bool(named),
         next_command=tune,
     )
+
+
+def _next_step(
+    server: ServerCommand, made: Plan, outlook: Outlook | None, settings: Settings
+) -> tuple[str, str]:
+    """Returns a command, and what it is for."""
+    flags, backend_flag = server.flags, server.engine.backend_flag
+    if flags.left_alone or (outlook and outlook.next_why == OF_NO_USE):
+        return "", OF_NO_USE
+    if outlook and outlook.tuned is not None and is_finished(made, outlook):
+        why = "nothing is left to tune" + "; add the flag of the advice above" * bool(made.advice)
+        return server.line(serving_variables(settings)), why
+    if why_fixed := flags.deployment.why_fixed:
+        why = f"it tunes this backend, and races no other, because {why_fixed}"
+    elif flags.backend != DEFAULT_BACKEND:
+        why = f"it tunes {flags.backend}; without {backend_flag} it would race the backends"
+    else:
+        why = "it races the backends, tunes the winner, and prints the line to serve with"
+    if server.wrapped.image:
+        why += "; the image must have the plugin, and the cache a volume"
+    return tune_line(server, settings), why
 
 
 def _split_blocks(model: Model, ranks: int) -> str:

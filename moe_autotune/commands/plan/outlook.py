@@ -1,18 +1,15 @@
-"""The part of `plan` that depends on the engine and the GPU, and says what to run next."""
+"""The part of `plan` that depends on the engine and the GPU."""
 
 import dataclasses
 import functools
 import importlib.metadata
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_autotune.commands.plan.blocks import on_a_rank
-from moe_autotune.commands.plan.bundled import bundled_files as bundled_files
 from moe_autotune.commands.plan.bundled import loaded_file
 from moe_autotune.commands.plan.gain import expected_gains
 from moe_autotune.devices import GPUS, Generation, find_gpu
@@ -22,19 +19,14 @@ from moe_autotune.families import marlin
 from moe_autotune.families.own_names import DECODE, GROUPED
 from moe_autotune.formats.engine_config import read_config_file
 from moe_autotune.formats.model_config import Model
-from moe_autotune.offline.defaults import (
-    OWN_CODE,
-    Case,
-    DefaultBackend,
-    Defaults,
-    Limits,
-)
+from moe_autotune.offline.defaults import OWN_CODE, Case, DefaultBackend, Defaults, Limits
 from moe_autotune.offline.installed import installed_engines
 from moe_autotune.offline.plugin import plugin_of
 from moe_autotune.policy.buckets import Stock
 from moe_autotune.policy.roofline import roofline_of
 from moe_autotune.records import Candidate, Config, LayerShape
 
+OF_NO_USE = "serve the model without the plugin, which would do nothing for it"
 _ROOFLINE_TOKENS = (1, 16, 128, 1024, 8192)
 
 
@@ -104,37 +96,13 @@ def as_loaded(model: Model, engine: EngineDescription, flag: str) -> Model:
     return dataclasses.replace(model, shapes=shapes, weights=weights)
 
 
-def check_layout(
-    engine: EngineDescription,
-    shape: LayerShape,
-    model: Model | None = None,
-    device: str = "",
-    backend: str = "",
-) -> LayerShape:
-    """Refuse a layout that the engine would refuse, and return the shape as a rank holds it.
-
-    Quantization blocks are checked only with a `model`. `backend` is the one that the server names.
-    """
-    defaults, ranks = plugin_of(engine).DEFAULTS, shape.tp_size * shape.ep_size
-    if shape.num_experts % shape.ep_size and not defaults.splits_unevenly:
-        raise InputError(
-            f"--ep {shape.ep_size} does not divide the number of experts, {shape.num_experts}, "
-            f"as {engine.title} needs it to"
-        )
-    if min(shape.tp_size, shape.ep_size) > 1 and not defaults.mixes_tp_and_ep:
-        raise InputError(
-            f"{engine.title} splits either each expert or the set of them; "
-            f"use --tp {ranks}, or --ep {ranks} alone"
-        )
-    if model is None:
-        return shape
-    return on_a_rank(engine, shape, model, find_gpu(device), "" if backend == "auto" else backend)
-
-
 def outlook_of(
     engine: EngineDescription, model: Model, shape: LayerShape, options: ServerOptions
 ) -> tuple[Outlook, Limits | None, Stock | None]:
-    """Returns the outlook, and what decides such a server's buckets as far as that is known."""
+    """Returns the outlook, and what decides such a server's buckets as far as that is known.
+
+    The next step is left to the caller, unless it is `OF_NO_USE`.
+    """
     defaults, gpu = plugin_of(engine).DEFAULTS, find_gpu(options.device)
     installed = importlib.metadata.version(engine.name) if engine.installed_at() else ""
     version = options.engine_version.strip().lstrip("v") or installed or defaults.versions[-1]
@@ -167,8 +135,8 @@ def outlook_of(
     )
     about = engine.name, version, checked, device
     backend, tuned = (chosen.backend, chosen.is_tuned) if chosen else (None, None)
-    command, why = _next_step(engine, model, shape, options, chosen)
-    outlook = Outlook(*about, backend, tuned, note, files, least, command, why)
+    why = OF_NO_USE if chosen and chosen.is_fixed else ""
+    outlook = Outlook(*about, backend, tuned, note, files, least, "", why)
     return with_own_kernels(outlook, engine, shape), limits, _stock(defaults, shape, chosen, files)
 
 
@@ -203,39 +171,6 @@ def _nearest(version: str, checked: Sequence[str]) -> str:
     """Returns the latest checked release that is not newer than `version`, or else the oldest."""
     older = [each for each in checked if _release(each) <= _release(version)]
     return older[-1] if older else checked[0]
-
-
-def _next_step(
-    engine: EngineDescription,
-    model: Model,
-    shape: LayerShape,
-    options: ServerOptions,
-    chosen: DefaultBackend | None,
-) -> tuple[str, str]:
-    """Returns a command, and what it is for."""
-    flags = {
-        "--engine": engine.name,
-        "--tp": shape.tp_size,
-        "--ep": shape.ep_size,
-        "--quantization": options.quantization,
-    }
-    given = [str(word) for pair in flags.items() if pair[1] not in ("", 1) for word in pair]
-    arguments = shlex.join([model.name, *given])
-    if chosen is None:
-        return (
-            f"moe-autotune doctor {arguments}",
-            "on that GPU, it shows the backend that the engine takes",
-        )
-    if chosen.is_fixed:
-        return "", "serve the model without the plugin, which would do nothing for it"
-    if chosen.is_tuned:
-        why = (
-            "or start the server with MOE_AUTOTUNE=1, which tunes for a minute of its first starts"
-        )
-        return f"moe-autotune tune {arguments}", why
-    return f"moe-autotune tune {arguments} --moe-backend best", (
-        "it times every backend that the engine accepts, and prints the flag for the fastest"
-    )
 
 
 def _stock(

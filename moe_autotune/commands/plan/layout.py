@@ -1,26 +1,40 @@
-"""What an engine does with a layout that splits the blocks in which weights share a scale."""
+"""Which layouts an engine takes, and what it does with one that splits blocks of weights."""
 
 import dataclasses
 
-from moe_autotune.devices import Gpu
+from moe_autotune.devices import find_gpu
 from moe_autotune.engine.description import EngineDescription
 from moe_autotune.errors import InputError
 from moe_autotune.formats.model_config import Model
 from moe_autotune.offline.plugin import plugin_of
-from moe_autotune.records import LayerShape
+from moe_autotune.records import DEFAULT_BACKEND, LayerShape
 
 
-def on_a_rank(
-    engine: EngineDescription, shape: LayerShape, model: Model, gpu: Gpu | None, backend: str
+def check_layout(
+    engine: EngineDescription, shape: LayerShape, model: Model, device: str, backend: str
 ) -> LayerShape:
-    """Returns the shape with the blocks that a rank gets. A refusal names layouts that work."""
+    """Returns the shape with the blocks that a rank gets. A refusal names layouts that work.
+
+    `backend` is the one that the server names.
+    """
     defaults, ranks = plugin_of(engine).DEFAULTS, shape.tp_size * shape.ep_size
+    if shape.num_experts % shape.ep_size and not defaults.splits_unevenly:
+        raise InputError(
+            f"--ep {shape.ep_size} does not divide the number of experts, {shape.num_experts}, "
+            f"as {engine.title} needs it to"
+        )
+    if min(shape.tp_size, shape.ep_size) > 1 and not defaults.mixes_tp_and_ep:
+        raise InputError(
+            f"{engine.title} splits either each expert or the set of them; "
+            f"use --tp {ranks}, or --ep {ranks} alone"
+        )
+    gpu, named = find_gpu(device), "" if backend == DEFAULT_BACKEND else backend
 
     def block_at(tp: int, ep: int) -> int | None:
         layout = dataclasses.replace(shape, tp_size=tp, ep_size=ep)
         if not shape.quant_block or layout.sharded_intermediate % shape.quant_block == 0:
             return shape.quant_block
-        return defaults.block_on_rank(layout, model, gpu, backend)
+        return defaults.block_on_rank(layout, model, gpu, named)
 
     def works(tp: int, ep: int) -> bool:
         return (
