@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from moe_autotune.commands.compare import Comparison, compare_files
 from moe_autotune.commands.convert import convert_file
 from moe_autotune.commands.export import export_formats, export_selection
-from moe_autotune.commands.export.selection import Selection
 from moe_autotune.commands.import_files import Imported, import_into
 from moe_autotune.commands.latency import Latency, Wanted, latencies
 from moe_autotune.commands.paths import AnyPath, cache_path, existing_cache, expanded, file_or_cache
+from moe_autotune.commands.selection import Selection
 from moe_autotune.commands.show import as_json
 from moe_autotune.errors import InputError
 from moe_autotune.formats.documents import WITH_LATENCIES, with_folders_opened

@@ -1,5 +1,6 @@
 """The `cache` commands. Each is safe to run while servers use the file."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from moe_autotune.cli.options import CacheOption, JsonOption
 from moe_autotune.cli.printing import say, say_json
 from moe_autotune.commands import cache as command
 from moe_autotune.commands.paths import cache_path, existing_cache
+from moe_autotune.commands.selection import Selection
 from moe_autotune.commands.show import date_of, subject_name
 from moe_autotune.commands.show.text import heading, layer_name
 from moe_autotune.errors import CacheError
@@ -44,17 +46,14 @@ def prune(
     Bans stay, and so do the latest results of every layer that still has traffic.
     """
     path, contents = existing_cache(cache, any_size=True)
-    if dry_run:
-        pruned = command.prune(contents, keep_versions)
-    else:
-        with changing(path, any_size=True) as contents:
-            pruned = command.prune(contents, keep_versions)
+    with contextlib.nullcontext(contents) if dry_run else changing(path, any_size=True) as contents:
+        dropped, groups = command.prune(contents, keep_versions)
     say(
-        f"{'would drop' if dry_run else 'dropped'} {pruned.records} records from {path}",
+        f"{'would drop' if dry_run else 'dropped'} {dropped} records from {path}",
         *(
             f"  {e.engine} {e.engine_version} on {e.device}, {layer_name(contents, shape)}: "
             f"{winners} winners"
-            for (e, shape), winners in pruned.groups.items()
+            for (e, shape), winners in groups.items()
         ),
     )
 
@@ -115,7 +114,7 @@ def tables(
 ) -> None:
     """List the config tables that were served, the latest first, to choose one to pin."""
     path, contents = existing_cache(cache)
-    found = command.served_tables(contents, model)
+    found = command.served_tables(Selection(path, contents, model=model))
     if as_json:
         others = [{"winners": each.winners, "problem": each.problem} for each in found]
         plain = (dataclasses.asdict(each.table) for each in found)

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from moe_autotune.backends.forecast import backend_races
 from moe_autotune.backends.succession import reinstated
-from moe_autotune.commands.names import named
+from moe_autotune.commands.selection import Selection
 from moe_autotune.commands.show import subject_name
 from moe_autotune.errors import AutotuneError, CacheError, describe
 from moe_autotune.policy.bans import banned
@@ -28,7 +28,6 @@ from moe_autotune.records import (
     LayerShape,
     LiftedBan,
     Measurement,
-    ModelName,
     Table,
     Traffic,
     TunedTactic,
@@ -44,15 +43,6 @@ _SHORTEST_ID = 4
 _EARLIEST = 1.7e9
 """No cache is older than this Unix time, in late 2023."""
 _Measured = Decision | Measurement | Table | BackendCurve | TunedTactic
-
-
-@dataclass(frozen=True)
-class Pruned:
-    """What `prune` dropped."""
-
-    records: int
-    groups: dict[Scope, int]
-    """The layer groups that went, each with the number of winners that it had."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +70,11 @@ def merge(path: Path, others: Iterable[Cache]) -> Cache:
     return cache
 
 
-def prune(cache: Cache, versions: int) -> Pruned:
+def prune(cache: Cache, versions: int) -> tuple[int, dict[Scope, int]]:
     """Keep each engine and device's `versions` last used versions, and all that are newer.
 
     A shape that still has traffic also keeps the last version that has each kind of its results.
+    Returns the number of records that went, and how many winners each dropped layer group had.
     """
     kinds: tuple[Any, ...] = Decision, Measurement, Table, BackendCurve, TunedTactic
     by_kind: list[list[_Measured]] = [cache.read(kind) for kind in kinds]
@@ -111,7 +102,7 @@ def prune(cache: Cache, versions: int) -> Pruned:
     # A table names its winners only by their short ids, and a pin needs their configs.
     kept = (t for t in cache.read(Table) if (t.environment, t.shape) not in scopes)
     dropped = cache.drop(is_unwanted, winner_ids(kept))
-    return Pruned(dropped, {s: winners[s] for s in sorted(scopes, key=str)})
+    return dropped, {scope: winners[scope] for scope in sorted(scopes, key=str)}
 
 
 def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
@@ -130,10 +121,8 @@ def _last_used(records: Iterable[_Measured], versions: int) -> set[Environment]:
         recent[environment.engine, environment.device][environment.engine_version] = None
 
     def is_outdated(environment: Environment) -> bool:
-        version, by_use = (
-            environment.engine_version,
-            [*recent[environment.engine, environment.device]],
-        )
+        by_use = [*recent[environment.engine, environment.device]]
+        version = environment.engine_version
         kept, others = by_use[:versions], by_use[versions:]
         return version in others and all(_is_older(version, each) for each in kept)
 
@@ -148,14 +137,10 @@ def _is_older(version: str, other: str) -> bool:
         return False
 
 
-def served_tables(cache: Cache, model: str = "") -> list[ServedTable]:
+def served_tables(selection: Selection) -> list[ServedTable]:
     """Returns the tables, with the one that a server started on most recently first."""
-    tables, found = cache.read(Table), []
-    if model:
-        models = cache.read(ModelName)
-        names = named(model, {each.name for each in models})
-        shapes = {each.shape for each in models if each.name in names}
-        tables = [table for table in tables if table.shape in shapes]
+    cache, found = selection.cache, []
+    tables = [table for table in cache.read(Table) if selection.has_shape(table.shape)]
     for table in sorted(tables, key=lambda table: -table.at):
         try:
             winners = dict.fromkeys(each.winner for each in ranges_of(table, cache))

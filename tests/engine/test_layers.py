@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_autotune.commands.export import export_selection
-from moe_autotune.commands.export.selection import Selection
+from moe_autotune.commands.selection import Selection
 from moe_autotune.families import marlin
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.measure.builder import Priority

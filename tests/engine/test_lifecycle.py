@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_autotune.commands.export import export_selection
-from moe_autotune.commands.export.selection import Selection
+from moe_autotune.commands.selection import Selection
 from moe_autotune.formats.latency import latency_rows
 from moe_autotune.records import Candidate, Decision, Measurement, Rejection, Traffic
 from moe_autotune.store.cache import Cache

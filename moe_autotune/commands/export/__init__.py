@@ -4,17 +4,15 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from moe_autotune.commands.export.selection import Selection
 from moe_autotune.commands.export.tactics import export_tactics
+from moe_autotune.commands.selection import Selection
 from moe_autotune.engine.description import known_engines
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.documents import table_bytes, write_file
 from moe_autotune.formats.latency import LatencyTable, latency_rows
 from moe_autotune.formats.shape_log import MOE_LEGEND, Call, ShapeLog
-from moe_autotune.policy import bans
 from moe_autotune.policy.traffic import fade
 from moe_autotune.records import Decision, Measurement, Traffic
-from moe_autotune.store.cache import Cache
 
 _OPS = {
     False: "flag_gems.ops.fused_moe.fused_moe",

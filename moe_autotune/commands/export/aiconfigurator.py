@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from moe_autotune.commands.export.selection import Selection
+from moe_autotune.commands.selection import Selection
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.latency import (
     WITH_SHARED,

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from moe_autotune.commands.export.selection import Selection
+from moe_autotune.commands.selection import Selection
 from moe_autotune.engine.description import ConfigFiles, EngineDescription
 from moe_autotune.errors import AutotuneError, CacheError
 from moe_autotune.formats.documents import write_output

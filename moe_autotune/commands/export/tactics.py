@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moe_autotune.commands.export.selection import Selection
+from moe_autotune.commands.selection import Selection
 from moe_autotune.errors import AutotuneError
 from moe_autotune.formats.documents import write_file
 from moe_autotune.formats.tuned_tactics import as_file
@@ -15,8 +15,8 @@ def export_tactics(selection: Selection, output: Path | None) -> list[str]:
     ]
     if not tactics:
         raise AutotuneError(
-            f"{selection.path} has no FlashInfer tactics that match; a start or `tune` records them "
-            "when the model runs on FlashInfer"
+            f"{selection.path} has no FlashInfer tactics that match; a start or `tune` records "
+            "them when the model runs on FlashInfer"
         )
     # A file describes one GPU and one set of libraries, and FlashInfer loads it only on those.
     places = {tactic.environment for tactic in tactics}

@@ -22,7 +22,7 @@ from moe_autotune.store.cache import Cache
 
 @dataclass(frozen=True)
 class Selection:
-    """A cache, and the options that narrow what `export` writes. An empty one lets all pass."""
+    """A cache, and the options that narrow what is taken of it. An empty one lets all pass."""
 
     path: Path
     cache: Cache
