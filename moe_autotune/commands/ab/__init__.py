@@ -49,15 +49,18 @@ def compare_starts(
             published = Path(tempfile.mkdtemp(dir=scratch))
             launch = _launch(server, side, settings, frozen, published, added)
             with serving(launch, log_file, lambda line: None, server.flags.api_key, echo) as client:
+                serves = sides.Serves(is_real=True)
+                if side == "B":
+                    serves = sides.verify_b(published, log_file, has_other_backend=bool(added))
+                    if any(each.side == side and each.tables != serves.tables for each in earlier):
+                        raise AutotuneError(f"B serves other configs than before; see {log_file}")
+                try:
+                    made = _load(client, side, serves, load, earlier, echo)
+                except AutotuneError as error:
+                    raise AutotuneError(f"{error}; its log is {log_file}") from error
                 if side == "A":
-                    made = _load_started(client, log_file, side, load, earlier, echo)
                     sides.verify_a(client, published, log_file)
-                    return made
-                serves = sides.verify_b(published, log_file, has_other_backend=bool(added))
-                if any(each.side == side and each.tables != serves.tables for each in earlier):
-                    raise AutotuneError(f"B serves other configs than before; see {log_file}")
-                made = _load_started(client, log_file, side, load, earlier, echo)
-                return dataclasses.replace(made, is_real=serves.is_real, tables=serves.tables)
+                return made
 
         return _compare(run, starts, load, files, [], echo)
 
@@ -74,8 +77,7 @@ def compare_urls(
     notes = list(_notes_on_running(serves["A"], serves["B"], models))
 
     def run(side: str, earlier: Sequence[Run]) -> Run:
-        made = _load(clients[side], side, load, earlier, echo, models)
-        return dataclasses.replace(made, is_real=serves[side].is_real, tables=serves[side].tables)
+        return _load(clients[side], side, serves[side], load, earlier, echo, models)
 
     # Another server may answer at the same address later, so these runs are never resumed.
     with folder.opened(out, None) as files:
@@ -117,18 +119,10 @@ def _launch(
     return Launch([*server.words, *added, *flags], variables | {f"{SWITCH}_MODE": Mode.USE.value})
 
 
-def _load_started(
-    client: Client, log_file: Path, side: str, load: Load, earlier: Sequence[Run], echo: Echo
-) -> Run:
-    try:
-        return _load(client, side, load, earlier, echo)
-    except AutotuneError as error:
-        raise AutotuneError(f"{error}; its log is {log_file}") from error
-
-
 def _load(
     client: Client,
     side: str,
+    serves: sides.Serves,
     load: Load,
     earlier: Sequence[Run],
     echo: Echo,
@@ -145,7 +139,7 @@ def _load(
     sizes = earlier[0].sizes if earlier else fitted(load, sender, min(contexts, default=0))
     load, pair = dataclasses.replace(load, sizes=sizes), len(earlier) // 2
     measured = [measure(sender, load, each, pair) for each in load.concurrencies]
-    return Run(side, model["id"], sizes, measured)
+    return Run(side, model["id"], sizes, measured, serves.is_real, serves.tables)
 
 
 def _base_of(url: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -125,10 +125,9 @@ def verify_b(published: Path, log_file: Path, *, has_other_backend: bool) -> Ser
         time.sleep(0.2)
     layers = [labels for name, labels, _ in samples if name == "layer_info"]
     above_zero = {name for name, _, value in samples if value}
-    causes = [
-        f"its verdict has the reason {r!r}" for r in _FAULTS if r in _labels(layers, "reason")
-    ]
-    causes += [f"its mode is {mode}" for mode in _labels(layers, "mode") - {Mode.USE}]
+    reasons, modes = ({labels[name] for labels in layers} for name in ("reason", "mode"))
+    causes = [f"its verdict has the reason {reason!r}" for reason in _FAULTS if reason in reasons]
+    causes += [f"its mode is {mode}" for mode in modes - {Mode.USE}]
     causes += ["its ranks serve different configs"] if "ranks_differing" in above_zero else []
     if causes:
         raise AutotuneError(f"B does not serve what was tuned, as {causes[0]}; see {log_file}")
@@ -148,7 +147,3 @@ def look_at(client: Client) -> Serves:
         faults = [reason for reason in _FAULTS if f'reason="{reason}"' in text]
         return Serves(not re.search(f'device="({_NO_GPU})', text), tables, bool(text), faults)
     return Serves(is_real=True, has_plugin=False)
-
-
-def _labels(layers: Sequence[Mapping[str, str]], name: str) -> set[str]:
-    return {labels[name] for labels in layers}

@@ -1,6 +1,7 @@
 """Sends completion requests to a server, a number at a time, and reads their streams."""
 
 import collections
+import contextlib
 import json
 import math
 import queue
@@ -51,20 +52,16 @@ class Reply:
     last_token_s: float
 
 
+@dataclass
 class Sender:
     """Sends requests to one server, and gives up when it stalls."""
 
-    def __init__(
-        self,
-        client: serving.Client,
-        fields: Mapping[str, object],
-        stall_s: float,
-        progress: Callable[[str], None],
-    ) -> None:
-        """`fields` go into every request."""
-        self._client, self._fields = client, fields
-        self._stall_s, self.progress = stall_s, progress
-        self._heard_s = 0.0
+    client: serving.Client
+    fields: Mapping[str, object]
+    """These go into every request."""
+    stall_s: float
+    progress: Callable[[str], None]
+    _heard_s: float = 0
 
     def send(
         self, prompts: Sequence[str], tokens: int, concurrency: int, *, logprobs: bool = False
@@ -102,7 +99,7 @@ class Sender:
         Different prompts still share what they begin with, as they do in real traffic.
         """
         salt, repeats = uuid.uuid4().hex, collections.Counter[str]()
-        body = {**self._fields, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {**self.fields, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"logprobs": TOP_TOKENS} if logprobs else {}
         for prompt in prompts:
@@ -114,19 +111,17 @@ class Sender:
     ) -> list[Reply]:
         replies, next_report = dict[int, Reply](), Deadline.after(serving.PROGRESS_S)
         while len(replies) < count:
-            try:
+            with contextlib.suppress(queue.Empty):
                 result = ended.get(timeout=_POLL_S)
                 if isinstance(result, Exception):
                     raise result
                 replies[result[0]] = result[1]
-            except queue.Empty:
-                pass
             # One request may wait long for its turn, so only the silence of all is a stall.
             silent_s = time.monotonic() - self._heard_s
             state = f"{len(replies)} of {count} requests are answered"
-            if silent_s > self._stall_s:
+            if silent_s > self.stall_s:
                 raise AutotuneError(
-                    f"{self._client.url} has sent no token for {silent_s:.0f} s, and {state}"
+                    f"{self.client.url} has sent no token for {silent_s:.0f} s, and {state}"
                 )
             if next_report.passed:
                 next_report = Deadline.after(serving.PROGRESS_S)
@@ -134,9 +129,9 @@ class Sender:
         return [replies[number] for number in range(count)]
 
     def _request(self, body: Mapping[str, object], tokens: int) -> Reply:
-        url, answer, times = self._client.url, Answer(), list[float]()
+        url, answer, times = self.client.url, Answer(), list[float]()
         sent_s, events = time.monotonic(), 0
-        with self._client.response(serving.COMPLETIONS, body) as response:
+        with self.client.response(serving.COMPLETIONS, body) as response:
             for line in response:
                 if not line.startswith(b"data:"):
                     continue
@@ -167,8 +162,8 @@ class Sender:
                 if choice.get("logprobs"):
                     _add_logprobs(answer, choice["logprobs"])
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-            shown = self._client.quote(data.decode(errors="replace"))
-            raise AutotuneError(f"{self._client.url} sent no completion, but: {shown}") from None
+            shown = self.client.quote(data.decode(errors="replace"))
+            raise AutotuneError(f"{self.client.url} sent no completion, but: {shown}") from None
         return bool(choices)
 
 
@@ -178,10 +173,5 @@ def _add_logprobs(answer: Answer, given: Mapping[str, Any]) -> None:
         listed = {**(rivals or {}), token: logprob}
         answer.tokens.append(str(token))
         # An engine writes NaN as null.
-        answer.logprobs.append(
-            {
-                str(t): value
-                for t, value in listed.items()
-                if value is not None and math.isfinite(value)
-            }
-        )
+        finite = {str(t): p for t, p in listed.items() if p is not None and math.isfinite(p)}
+        answer.logprobs.append(finite)
