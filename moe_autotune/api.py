@@ -138,15 +138,14 @@ def doctor(
 
     If a model is given, the engine takes over the process, as it does in `tune`.
     """
-    from moe_autotune.commands import doctor as command
+    from moe_autotune.commands.doctor import Diagnosis, diagnose, diagnose_server
 
+    options = tp, ep, quantization, moe_backend, trust_remote_code
     if isinstance(model, str | os.PathLike):
-        target = Target(os.fspath(model), tp, ep, quantization, moe_backend, trust_remote_code)
-        diagnosis = command.diagnose(engine, target, _optional(cache))
+        findings = diagnose(engine, Target(os.fspath(model), *options), _optional(cache))
     else:
-        server = _server(model, engine, tp, ep, quantization, moe_backend, trust_remote_code)
-        diagnosis = command.diagnose_server(server, _optional(cache))
-    return command.Diagnosis(diagnosis.findings, strict)
+        findings = diagnose_server(_server(model, engine, *options), _optional(cache))
+    return Diagnosis(findings, strict)
 
 
 def report(files: Sequence[AnyPath] = (), output: AnyPath | None = "report.html") -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import os
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from moe_autotune.commands.doctor.finding import Finding
+from moe_autotune.commands.doctor.finding import Finding, harmless
 from moe_autotune.commands.doctor.winners import (
     Versions,
     cache_finding,
@@ -62,7 +63,7 @@ class Diagnosis:
         return not self.failures
 
 
-def diagnose_server(server: ServerCommand, cache: Path | None) -> Diagnosis:
+def diagnose_server(server: ServerCommand, cache: Path | None) -> list[Finding]:
     server.verify_runs_here()
     os.environ.update(server.environment)
     if server.flags.settings:
@@ -70,23 +71,21 @@ def diagnose_server(server: ServerCommand, cache: Path | None) -> Diagnosis:
     if not server.flags.left_alone:
         return diagnose(server.engine.name, server.target, cache)
     text = f"the plugin leaves this server alone: {server.flags.left_alone}"
-    others = diagnose(server.engine.name, server.target._replace(model=""), cache).findings
-    return Diagnosis([Finding("model", "fail", text), *others])
+    others = diagnose(server.engine.name, server.target._replace(model=""), cache)
+    return [Finding("model", "fail", text), *others]
 
 
-def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
-    settings, findings = _settings()
-    try:
+def diagnose(asked: str, target: Target, cache: Path | None) -> list[Finding]:
+    settings, about_settings = _settings()
+    findings, path = [about_settings], None
+    # `_settings` has already made a finding of a bad variable.
+    with contextlib.suppress(SettingError):
         path = cache or default_cache()
-    except SettingError:
-        # `_settings` has already made a finding of this error.
-        path = None
-    findings += [cache_finding(path, settings)] if path else []
-    findings += set_aside_findings(path) if path else []
+    findings += [cache_finding(path, settings), *set_aside_findings(path)] if path else []
     try:
         engine = installed.choose_engine(asked)
     except AutotuneError as error:
-        return Diagnosis([_failure("engine", error), *findings])
+        return [_failure("engine", error), *findings]
     version = importlib.metadata.version(engine.name)
     findings.insert(0, Finding("engine", "ok", f"{engine.name} {version}"))
     findings += _switching_on(engine)
@@ -108,7 +107,7 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
             findings.append(_failure("model", error))
     is_sound = Diagnosis([*hooks, *(f for f in findings if f.topic == "cache")]).ok
     if not (path and settings and is_sound):
-        return Diagnosis(findings)
+        return findings
     # A damaged cache has had its finding.
     with contextlib.suppress(CacheError):
         start = NextStart(read_cache(path), dataclasses.replace(settings, cache=path), target.flags)
@@ -123,30 +122,27 @@ def diagnose(asked: str, target: Target, cache: Path | None) -> Diagnosis:
             findings.append(finding)
         if settings.mode is Mode.USE:
             findings.append(winners_finding(start, here, scopes))
-    return Diagnosis(findings)
+    return findings
 
 
 def _failure(topic: str, error: AutotuneError) -> Finding:
     return Finding(topic, "fail", error.cause.partition("\n")[0], error.fix)
 
 
-def _settings() -> tuple[Settings | None, list[Finding]]:
+def _settings() -> tuple[Settings | None, Finding]:
     """Returns the settings, or None if a server would not tune or serve by them."""
-
-    def finding(status: Literal["ok", "note", "fail"], text: str, fix: str = "") -> list[Finding]:
-        return [Finding("settings", status, text, fix)]
-
+    failure = functools.partial(Finding, "settings", "fail")
     try:
         settings = load_settings(listed=True)
     except SettingError as error:
-        return None, finding("fail", f"the server would not start: {error}", "correct it")
+        return None, failure(f"the server would not start: {error}", "correct it")
     if is_switched_off():
-        return None, finding("fail", f"{SWITCH} switches the plugin off", f"set {SWITCH}=1")
+        return None, failure(f"{SWITCH} switches the plugin off", f"set {SWITCH}=1")
     if settings is None or settings.mode is Mode.OBSERVE:
         text = f"mode {settings.mode if settings else Mode.OFF} tunes nothing"
-        return None, finding("fail", text, f"unset {SWITCH}_MODE")
+        return None, failure(text, f"unset {SWITCH}_MODE")
     text = f"mode {settings.mode}, budget {settings.budget_s:g} s, workload {settings.workload}"
-    return settings, finding("ok", text)
+    return settings, Finding("settings", "ok", text)
 
 
 def _start_timeout(engine: EngineDescription, settings: Settings | None) -> Iterator[Finding]:
@@ -201,9 +197,7 @@ def _device(device: "torch.device") -> Finding:
         text = f"{module.device_count()} x {module.get_device_name(device)}"
         return Finding("device", "ok", f"{text}, torch {torch.__version__}")
     if os.environ.get("TRITON_INTERPRET") == "1":
-        return Finding(
-            "device", "note", "Triton's interpreter, whose winners serve no GPU", "", True
-        )
+        return harmless("device", "Triton's interpreter, whose winners serve no GPU")
     fix = "run this where the server runs, and check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     return Finding("device", "fail", f"torch {torch.__version__} finds no GPU", fix)
 
@@ -239,9 +233,7 @@ def _usual_backend(engine: EngineDescription, path: Path | None) -> Finding:
         text = f"the last start ran [{last.shape}] on {last.kernel_source}, which is not tuned"
         return Finding("backend", "note", text, engine.advice(last.shape, last.kernel_source))
     text = "it depends on the model, as does whether our kernels read its layout"
-    return Finding(
-        "backend", "note", text, "give the server's command after `--`, to check it", True
-    )
+    return harmless("backend", text, "give the server's command after `--`, to check it")
 
 
 def _layers(
@@ -274,8 +266,6 @@ def _layers(
         for group in groups
     ]
     findings += [Finding("kernels", "ok", f"ours are raced for [{shape}]") for shape in ours]
-    findings += [
-        Finding("kernels", "note", g.declined, is_harmless=True) for g in raced if g.declined
-    ]
+    findings += [harmless("kernels", group.declined) for group in raced if group.declined]
     scopes = [(group.environment, group.shape) for group in raced if not group.why_untuned]
     return findings, scopes, groups

@@ -15,3 +15,7 @@ class Finding:
     fix: str = ""
     is_harmless: bool = False
     """Whether a `note` only informs. Any other is a warning, which fails a strict check."""
+
+
+def harmless(topic: str, text: str, fix: str = "") -> Finding:
+    return Finding(topic, "note", text, fix, is_harmless=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moe_autotune.backends.advice import advice_for, standing_of
 from moe_autotune.backends.forecast import backend_races, choice_for, installed_libraries, shapes_of
-from moe_autotune.commands.doctor.finding import Finding
+from moe_autotune.commands.doctor.finding import Finding, harmless
 from moe_autotune.commands.show import set_aside_lines
 from moe_autotune.errors import CacheError, describe
 from moe_autotune.offline.server_command import cache_options
@@ -56,20 +56,16 @@ def cache_finding(path: Path, settings: Settings | None) -> Finding:
     elsewhere = f"set {SWITCH}_CACHE to a file on a volume that the server's user can write"
     try:
         cache = read_cache(path)
-        known = cache.read(Decision)
+        decisions = len(cache.read(Decision))
     except CacheError as error:
         if type(error) is CacheError or mode is Mode.USE:
             return Finding("cache", "fail", describe(error), elsewhere)
         return Finding("cache", "note", describe(error), "restore it, or a start sets it aside")
-    decisions = len(known)
     start = NextStart(cache, dataclasses.replace(settings or Settings(path), cache=path))
     if mode is Mode.USE and not (start.settings.pin or _usable(start) or cache.read(BackendCurve)):
-        why = (
-            "holds only winners that are banned, rejected or invalid"
-            if known
-            else "holds no winner"
-        )
-        text = f"{path} {why if path.exists() else 'does not exist'}, and mode `use` never tunes"
+        held = "only winners that are banned, rejected or invalid" if decisions else "no winner"
+        why = f"holds {held}" if path.exists() else "does not exist"
+        text = f"{path} {why}, and mode `use` never tunes"
         return Finding("cache", "fail", f"{text}, so the server would run on stock", _FILL)
     try:
         verify_usable(path)
@@ -88,7 +84,7 @@ def set_aside_findings(path: Path) -> list[Finding]:
         lines = list(set_aside_lines(NextStart(read_cache(path), Settings(path))))
     except CacheError:
         return []  # The finding about the cache has this error.
-    return [Finding("journal", "note", line, is_harmless=True) for line in lines]
+    return [harmless("journal", line) for line in lines]
 
 
 def race_finding(
@@ -108,8 +104,7 @@ def race_finding(
         if here.fit(race[0].environment) and race[0].libraries == installed_libraries():
             own = standing_of(choice_for(start, race, deployment=server), server.backend, kernel)
             if advice := advice_for(start, race, server, kernel):
-                text = "the cache knows a faster backend"
-                return Finding("race", "note", text, str(advice), is_harmless=True)
+                return harmless("race", "the cache knows a faster backend", str(advice))
             if own and own.curve.problem:
                 text = f"{server.backend} has raced, but {own.curve.problem}"
                 return Finding("race", "note", text, fix)
@@ -132,19 +127,9 @@ def winners_finding(start: NextStart, here: Versions, built: Sequence[Scope]) ->
     if winners := sum(not d.stock_won for scope in ours for d in usable[scope]):
         return Finding("winners", "ok", f"the cache has {winners} for {here}")
     if ours:
-        return Finding(
-            "winners",
-            "note",
-            f"stock won every race for {here}, so stock is served",
-            is_harmless=True,
-        )
+        return harmless("winners", f"stock won every race for {here}, so stock is served")
     if not built and any(here.fit(curve.environment) for curve in start.cache.read(BackendCurve)):
-        return Finding(
-            "winners",
-            "note",
-            f"the cache has none for {here}, only timed backends",
-            is_harmless=True,
-        )
+        return harmless("winners", f"the cache has none for {here}, only timed backends")
     text = (
         f"the cache's winners for {here} are for other layers or kernel options than this model's"
         if fitting
