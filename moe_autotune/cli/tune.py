@@ -1,8 +1,9 @@
-"""The arguments and the progress bar of `tune`."""
+"""The arguments, the output and the progress bar of `tune`."""
 
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -11,10 +12,10 @@ import typer
 
 from moe_autotune import api, log
 from moe_autotune.cli import options
-from moe_autotune.cli.printing import printable, say, say_json
-from moe_autotune.cli.tune_backends import say_backends
+from moe_autotune.cli.printing import printable, say, say_json, say_table
 from moe_autotune.errors import AutotuneError
 from moe_autotune.offline.server_command import shell_line
+from moe_autotune.records import INTERPRETER_DEVICE, INTERPRETER_NOTE
 from moe_autotune.server import Progress
 
 if TYPE_CHECKING:
@@ -81,10 +82,40 @@ def tune(
 def _say_result(tuned: Sequence["Tuned"], state: str) -> None:
     for group in tuned:
         if group.backends:
-            say_backends(group)
+            _say_backends(group)
     first, state = tuned[0], "is not complete" if any(g.unfinished for g in tuned) else state
     line = first.command or " ".join([shell_line(first.variables), "COMMAND", *first.flags])
     say(f"The cache {state}. Serve with:", line)
+
+
+def _say_backends(tuned: "Tuned") -> None:
+    rows, interpreted = tuned.backends, tuned.device == INTERPRETER_DEVICE
+    timed = [row for row in rows if row["latency_ms"]]
+    note = f"; {INTERPRETER_NOTE}" if interpreted else ""
+    say(f"{tuned.shape}, on {tuned.device}{note}", "")
+    say_table(
+        ["tokens", *(f"{row['backend']} (ms)" for row in timed)],
+        ([t, *(row["latency_ms"].get(t) for row in timed)] for t in rows[0]["latency_ms"]),
+    )
+    say("")
+    say_table(
+        ["backend", "kernel that ran", "gain", "memory (MiB)", "verdict"],
+        (
+            [
+                row["backend"],
+                row["kernel"],
+                # A ratio of the interpreter's times would read as a speed-up.
+                None if interpreted or not row["gain"] else f"{row['gain']:.2f}x",
+                row["memory_mib"] and math.ceil(row["memory_mib"]),
+                "chosen" if row["chosen"] else row["objection"] or "another is faster",
+            ]
+            for row in rows
+        ),
+    )
+    chosen = next(row for row in rows if row["chosen"])
+    advice = f"{chosen['backend']}. Serve with {' '.join(tuned.flags)}"
+    advice = advice if tuned.flags else "the default. It needs no flag"
+    say("", f"{tuned.basis.capitalize()}, the choice is {advice}.")
 
 
 @contextlib.contextmanager
