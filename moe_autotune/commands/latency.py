@@ -27,7 +27,8 @@ from moe_autotune.formats.latency import (
 from moe_autotune.formats.model_config import read_model
 from moe_autotune.policy.bans import measurements
 from moe_autotune.policy.buckets import MOST_TOKENS
-from moe_autotune.records import LatencyRow, LayerShape, ModelName
+from moe_autotune.records import LatencyRow, ModelName
+from moe_autotune.reporting.models import sizes_of
 from moe_autotune.store.cache import Cache
 
 Method = Literal["measured", "interpolated", "extrapolated", "out of range"]
@@ -90,9 +91,9 @@ def latencies(
             dtypes |= {shape.quantization or SIXTEEN_BITS for shape in served}
         elif not isinstance(document, LatencyTable):
             raise InputError(f"{path} is {KINDS[type(document)]}, which has no latencies")
-        sizes = {_sizes(shape) for shape in found.shapes}
+        sizes = {sizes_of(shape) for shape in found.shapes}
         for kind, row in _rows(document):
-            if row.op_name == MOE_OP and _sizes(row) in sizes:
+            if row.op_name == MOE_OP and sizes_of(row) in sizes:
                 curve = _Curve(curve_of(row)._replace(distribution=row.distribution), path, kind)
                 # Of two rows for one count the first stands, as in AIConfigurator.
                 curves[curve].setdefault(row.num_tokens, row.latency)
@@ -109,10 +110,6 @@ def latencies(
         if not is_own_source(curve.row.kernel_source)
         or min(curves[curve]) <= tokens <= max(curves[curve])
     ]
-
-
-def _sizes(layer: LayerShape | LatencyRow) -> tuple[int, ...]:
-    return layer.num_experts, layer.topk, layer.hidden_size, layer.inter_size
 
 
 def _order(curve: _Curve) -> tuple[object, ...]:

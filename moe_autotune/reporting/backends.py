@@ -34,7 +34,6 @@ def races_data(
         data.append(
             {
                 "title": titles[race[0]],
-                "libraries": race[0].libraries,
                 "has_traffic": choice.has_traffic,
                 "requests": choice.requests,
                 "chose_this_kernel": _runs_same_kernel(choice, where, backend),

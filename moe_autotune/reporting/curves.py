@@ -104,7 +104,7 @@ def _identity(key: _Key) -> tuple[str, ...]:
 
 def _shape_in(row: LatencyRow) -> LayerShape:
     """Returns the shape as far as a row tells it."""
-    sizes = row.num_experts, row.topk, row.hidden_size, row.inter_size
+    sizes = sizes_of(row)
     return LayerShape(
         *sizes,
         SIXTEEN_BITS,

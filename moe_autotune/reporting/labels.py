@@ -44,17 +44,16 @@ def file_labels(paths: Collection[Path]) -> dict[Path, str]:
     return {path: label(path) for path in paths}
 
 
-def environment_labels(environments: Iterable[Environment]) -> dict[Environment, str]:
-    return distinct_labels({each: environment_parts(each) for each in environments})
-
-
 def full_label(parts: Iterable[str]) -> str:
     """Returns the label with every part, which does not depend on what else a report holds."""
     return ", ".join(filter(None, parts))
 
 
 def environment_parts(environment: Environment) -> tuple[str, ...]:
-    return _environment_text(environment), *environment_details(environment)
+    engine = known_engines().get(environment.engine)
+    name = engine.title if engine else environment.engine
+    text = f"{name} {environment.engine_version} on {environment.device}"
+    return text, *environment_details(environment)
 
 
 def kernel_text(environment: Environment) -> str:
@@ -99,9 +98,3 @@ def shape_details(shape: LayerShape) -> tuple[str, ...]:
 def date_text(at: float) -> str:
     """Returns the day in UTC. A time that no calendar has, from a wrong clock, gives no date."""
     return datetime.fromtimestamp(at, UTC).date().isoformat() if 0 < at < _LAST_DAY else ""
-
-
-def _environment_text(environment: Environment) -> str:
-    engine = known_engines().get(environment.engine)
-    name = engine.title if engine else environment.engine
-    return f"{name} {environment.engine_version} on {environment.device}"

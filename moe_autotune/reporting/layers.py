@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.backends.forecast import BackendRace, backend_races
+from moe_autotune.backends.forecast import BackendRace, backend_races, shapes_of
 from moe_autotune.families import label
 from moe_autotune.formats.latency import SIXTEEN_BITS
 from moe_autotune.policy.roofline import roofline_of
@@ -27,7 +27,6 @@ from moe_autotune.reporting.labels import (
     date_text,
     distinct_labels,
     environment_details,
-    environment_labels,
     environment_parts,
     full_label,
     layer_parts,
@@ -61,7 +60,7 @@ def layers_of(files: Sequence[CacheFile], models: ModelNames, now: float) -> lis
     """Returns the page's data for each cache, layer group and workload, the latest first."""
     readers = [_Reader(file, now) for file in files]
     scopes = {scope for reader in readers for scope in reader.dates}
-    environments = environment_labels({where for where, _ in scopes if where})
+    environments = distinct_labels({e: environment_parts(e) for e, _ in scopes if e})
     by_model = defaultdict(set)
     for _, shape in scopes:
         by_model[models.of_shape(shape)].add(shape)
@@ -93,14 +92,12 @@ def layers_of(files: Sequence[CacheFile], models: ModelNames, now: float) -> lis
 
 
 class _Reader:
-    """Reads each of a cache's tables once, however many layer groups the cache has."""
+    """Finds a cache's layer groups, and gives the page's data for each."""
 
     def __init__(self, file: CacheFile, now: float) -> None:
         self.file, self._cache, self._now = file, file.start.cache, now
         self._races: dict[Scope, list[BackendRace]] = defaultdict(list)
         self._imported = self._cache.read(ImportedTraffic)
-        self._traffic: dict[LayerShape, list[Traffic]] = defaultdict(list)
-        self._raced_for: dict[Scope, set[str]] = defaultdict(set)
         self._backends: dict[Scope, str] = {}
         self.dates: dict[Scope, float] = {}
         """When each layer group was last timed, or else last counted."""
@@ -109,8 +106,6 @@ class _Reader:
 
     def _index(self) -> None:
         decisions = self._cache.read(Decision)
-        for d in decisions:
-            self._raced_for[d.environment, d.shape].add(d.workload)
         timed = [((d.environment, d.shape), d.at, d.stock.family) for d in decisions]
         for m in self.file.measurements:
             family = m.candidate.family
@@ -123,7 +118,6 @@ class _Reader:
         self._index_races()
         timed_shapes = {shape for _, shape in self.dates}
         for each in sorted(self._cache.read(Traffic), key=lambda each: each.at):
-            self._traffic[each.shape].append(each)
             if each.shape not in timed_shapes:
                 self.dates[None, each.shape] = each.at
 
@@ -136,7 +130,7 @@ class _Reader:
             default = race[0]
             scopes = [
                 (where, shape)
-                for shape in {default.shape, *(c.backend_shape or c.shape for c in race)}
+                for shape in shapes_of(race)
                 for where in by_shape[shape]
                 if where and not where.is_ours and where.differs_only_in_kernel(default.environment)
             ]
@@ -148,7 +142,8 @@ class _Reader:
                 self._races[scope].append(race)
 
     def workloads(self, where: Environment | None, shape: LayerShape) -> list[str]:
-        names = {each.name for each in self._traffic_of(shape)} | self._raced_for[where, shape]
+        names = {each.name for each in self._traffic_of(shape)}
+        names |= {d.workload for d in self._cache.read(Decision, where, shape)}
         return sorted(names) or [Settings.workload]
 
     def group(self, where: Environment | None, shape: LayerShape, name: str) -> dict[str, Any]:
@@ -180,7 +175,7 @@ class _Reader:
         }
 
     def _traffic_of(self, shape: LayerShape) -> Iterator[Traffic | ImportedTraffic]:
-        yield from self._traffic[shape]
+        yield from self._cache.read(Traffic, shape=shape)
         yield from (each for each in self._imported if each.fits(shape))
 
     def _read_workload(self, shape: LayerShape, name: str) -> Workload:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moe_autotune.records import LayerShape, ModelName
+from moe_autotune.records import LatencyRow, LayerShape, ModelName
 
 Sizes = tuple[int, int, int, int]
 """The number of experts, top-k, the hidden size and the intermediate size."""
@@ -56,12 +56,8 @@ def sizes_text(sizes: Sizes) -> str:
     return "{} experts, top-{}, hidden {}, intermediate {}".format(*sizes)
 
 
-def known_model(shape: LayerShape) -> KnownModel | None:
-    return KNOWN_MODELS.get(sizes_of(shape))
-
-
-def sizes_of(shape: LayerShape) -> Sizes:
-    return shape.num_experts, shape.topk, shape.hidden_size, shape.inter_size
+def sizes_of(layer: LayerShape | LatencyRow) -> Sizes:
+    return layer.num_experts, layer.topk, layer.hidden_size, layer.inter_size
 
 
 class ModelNames:
@@ -85,7 +81,7 @@ class ModelNames:
     @staticmethod
     def stand_in(shape: LayerShape) -> str:
         """Returns what the layer's model is called until it has a name on record."""
-        known = known_model(shape)
+        known = KNOWN_MODELS.get(sizes_of(shape))
         return f"Shaped like {known.name}" if known else sizes_text(sizes_of(shape))
 
     def of_sizes(self, sizes: Sizes) -> str:
