@@ -34,7 +34,8 @@ class Field:
     def __init__(self, bench: Bench, shape: LayerShape, stocks: Mapping[Bucket, Candidate]) -> None:
         self.bench, self._shape, self._noise = bench, shape, Noise()
         self.races = [Race(bench, bucket, stock, self._noise) for bucket, stock in stocks.items()]
-        self._granted = 0
+        self._granted = self.waits = 0
+        """`waits` counts how often no heat could run, as its entrants were still compiling."""
         self._cut_short: set[Race] = set()
         """The races that went without some of their entrants for lack of time."""
         self._closed: set[Race] = set()
@@ -93,6 +94,7 @@ class Field:
             if ready := next((race for race in heats if self._can_start(race, heats[race])), None):
                 yield from self._run_heat(ready, heats)
             else:
+                self.waits += 1
                 self.bench.wait()
 
     def _can_start(self, race: Race, entrants: Sequence[Candidate]) -> bool:

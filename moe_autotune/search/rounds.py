@@ -28,6 +28,8 @@ _LAST_ROUNDS = 3
 """These rounds compile nothing, and pair the best configs anew."""
 _MOST_REFUSED = 4
 """A family leaves a bucket once this many of its candidates have failed their check there."""
+_MOST_UNTIMED, _MOST_TURNED_AWAY = 6, 200
+"""So it does if, before stock has met two, this many could not be timed or even be compiled."""
 
 
 class Rounds:
@@ -49,28 +51,28 @@ class Rounds:
         self._compiled = seeded | _configs_of(filter(space.is_valid, (r.stock for r in self.races)))
         """The configs that are on their way to the compilers, or have been through them."""
         self._broken: set[Config] = set()
-        self._refused: set[Candidate] = set()
+        self._turned_away = {race: set[Candidate]() for race in self.races}
         self._allowance, self._least_gain = effort * space.most_configs, _WORTH_COMPILING
         self._limit = self._allowance and self._allowance + len(seeded)
-        self._opened, self._may_pair = set[Race](), False
+        self._may_pair = False
         self._grid, self._estimates = Grid(space, ()), dict[Race, Floats]()
 
     def open(self, races: Sequence[Race]) -> Iterator[Result]:
         """Run rounds until stock has met two of the family's candidates in each race."""
-        field, waiting = self._field, [race for race in races if race not in self._opened]
-        self._opened.update(waiting)
+        field, waiting = self._field, list(races)
         while field.has_time and (waiting := [r for r in field.live(waiting) if self._lacks(r)]):
             self._renew_offer()
             # The most urgent race's kernels are the first in the compilers' queue.
-            heats = {race: self._opening_heat(waiting[at:]) for at, race in enumerate(waiting)}
-            seeded = sum(bool(self._allowance and self._seeds[race]) for race in waiting)
-            waiting = [race for race in waiting if heats[race]]
-            yield from self._run({race: heats[race] for race in waiting}, seeded)
+            queue = (waiting[at:] for at in range(len(waiting)) if field.has_time)
+            heats = {rest[0]: self._opening_heat(rest) for rest in queue}
+            seeded = sum(bool(self._allowance and self._seeds[race]) for race in heats)
+            waiting = [race for race in heats if heats[race]]
+            yield from self._run(heats, seeded)
 
     def finish(self) -> Iterator[Result]:
         """Run rounds until the allowance of configs is used, or no config is expected to pay."""
-        field, idle_rounds = self._field, 0
-        at_once = max(2, min(self._compilers, self._allowance // _LEAST_ROUNDS))
+        field, idle_rounds, most = self._field, 0, max(2, self._allowance // _LEAST_ROUNDS)
+        at_once = fewest = max(2, min(self._compilers, most))
         while field.has_time and self._allowance and idle_rounds < _LAST_ROUNDS:
             self._may_pair |= bool(idle_rounds) or len(self._compiled) >= _UNPAIRED * self._limit
             self._renew_offer()
@@ -81,12 +83,14 @@ class Rounds:
             idle_rounds += (is_idle := len(self._compiled) == before)
             weights = field.weights(self.races)
             for race, belief in self._learn(heats).items():
-                # A bucket with little traffic gets the time that is left in the end.
+                # A bucket with little traffic gets most of its timings in the end.
                 urgency = 1 if is_idle else min(1, 1.5 * weights[race] * len(weights))
-                self._fill(race, belief, heats[race], int(_ENTRANTS * urgency), _WORTH_TIMING)
-            # A leader that has not won its final yet gets another.
-            due = (r for r in heats if heats[r] or not r.result or r.result.winner != r.leader)
-            yield from self._run({race: heats[race] for race in due})
+                size = max(1, int(_ENTRANTS * urgency))
+                self._fill(race, belief, heats[race], size, _WORTH_TIMING)
+            waits = field.waits
+            yield from self._run(heats)
+            # Every round times every bucket, so configs that an earlier start compiled take few.
+            at_once = fewest if field.waits > waits else min(4 * at_once, most)
 
     def allow_more(self) -> None:
         """Let `finish` compile as many configs again, however little it expects of them."""
@@ -94,7 +98,26 @@ class Rounds:
 
     def _lacks(self, race: Race) -> int:
         """Returns how many more of the family's candidates stock must meet in this race."""
-        return max(0, MIN_RIVALS - sum(rival.family == self._space.name for rival in race.rivals))
+        return max(0, MIN_RIVALS - self._count(race.rivals))
+
+    def _has_left(self, race: Race) -> bool:
+        untimed = self._count(race.tried - race.rivals - {race.stock})
+        is_hopeless = untimed >= _MOST_UNTIMED or len(self._turned_away[race]) >= _MOST_TURNED_AWAY
+        return self._count(race.refused) >= _MOST_REFUSED or (is_hopeless and self._lacks(race) > 0)
+
+    def _count(self, candidates: Iterable[Candidate]) -> int:
+        return sum(candidate.family == self._space.name for candidate in candidates)
+
+    def _enter(self, race: Race, belief: Belief, heat: list[Candidate], place: int) -> bool:
+        """Add this candidate to the heat. Returns False if it cannot run at this bucket."""
+        candidate, belief.is_open[place] = self._grid.candidates[place], False
+        if admitted := self._field.admit(race, [candidate]):
+            heat += admitted
+            self._compiled |= _configs_of(admitted)
+        else:
+            self._turned_away[race].add(candidate)
+            belief.is_open &= not (race.abandoned or self._has_left(race))
+        return bool(admitted)
 
     def _opening_heat(self, races: Sequence[Race]) -> list[Candidate]:
         """Returns the first race's entrants. A new config is one that the later ones can use."""
@@ -124,12 +147,12 @@ class Rounds:
     def _learn(self, races: Iterable[Race]) -> dict[Race, Belief]:
         """Returns what each race's timings so far say of the candidates that are on offer."""
         grid, beliefs = self._grid, {}
-        is_out = np.logical_or(*grid.among(self._broken)) | grid.marked(self._refused)
+        is_out = np.logical_or(*grid.among(self._broken))
         for race in races:
             if race not in self._estimates:
                 self._estimates[race] = grid.estimate(race.bucket.tokens, self._fits)
-            has_left = sum(c.family == self._space.name for c in race.refused) >= _MOST_REFUSED
-            is_open = ~(is_out | grid.marked(race.tried) | has_left)
+            is_tried = grid.marked([*race.tried, *self._turned_away[race]])
+            is_open = ~(is_out | is_tried | self._has_left(race))
             times = {candidate: each.mean for candidate, each in race.estimates.items()}
             beliefs[race] = Belief(grid, self._estimates[race], is_open, times)
         return beliefs
@@ -145,8 +168,8 @@ class Rounds:
         costs = np.maximum((~has_up).astype(int) + lacks_down, 1)
         allowed = ~usable & (len(self._compiled) + costs <= self._limit)
         if among is not None:
-            allowed &= among & np.any([beliefs[race].is_open for race in heats], axis=0)
-        if not (allowed.any() and self._field.has_time):
+            allowed &= among
+        if not (heats and allowed.any() and self._field.has_time):
             return False
         # The candidates that lack the same configs are one purchase.
         lacking = (1 + grid.indices[UP]) * ~has_up << 32 | (1 + grid.indices[DOWN]) * lacks_down
@@ -156,23 +179,20 @@ class Rounds:
         for each in gains.values():
             np.maximum.at(best := np.zeros(len(worth)), purchases, each / costs)
             worth += best
+        # Only a purchase that one of these heats can use will do.
+        usable_here = np.any([gains[race] > 0 for race in heats], axis=0)
+        worth *= np.bincount(purchases, usable_here) > 0
         if worth.max() <= (self._least_gain if among is None else 0):
             return False
         bought = allowed & (purchases == worth.argmax())
         race = max(heats, key=lambda race: gains[race][bought].max())
-        candidate = grid.candidates[place := int(np.where(bought, gains[race], -1).argmax())]
-        if admitted := self._field.admit(race, [candidate]):
-            heats[race] += admitted
-            self._compiled |= _configs_of(admitted)
-        elif race.abandoned:
-            return False
-        else:
-            self._refused.add(candidate)
-        added = self._usable() & ~usable
-        for other, belief in beliefs.items():
-            if (likeliest := belief.best_of(added & belief.is_open)) is not None:
-                belief.suppose(likeliest)
-            belief.is_open[place] &= bool(admitted) and other is not race
+        place = int(np.where(bought, gains[race], -1).argmax())
+        if self._enter(race, beliefs[race], heats[race], place):
+            added = self._usable() & ~usable
+            for other, belief in beliefs.items():
+                likeliest = place if other is race else belief.best_of(added & belief.is_open)
+                if likeliest is not None:
+                    belief.suppose(likeliest)
         return True
 
     def _fill(
@@ -185,15 +205,18 @@ class Rounds:
         while len(heat) < size and self._field.has_time:
             if (gains := belief.gains() * usable).max(initial=0) <= least_gain:
                 break
-            belief.is_open[place := gains.argmax()] = False
-            if admitted := self._field.admit(race, [self._grid.candidates[place]]):
-                heat += admitted
-                belief.suppose(int(place))
+            if self._enter(race, belief, heat, place := int(gains.argmax())):
+                belief.suppose(place)
 
     def _run(self, heats: Heats, seeded: int = 0) -> Iterator[Result]:
         field = self._field
         entered = [(race, candidate) for race in heats for candidate in heats[race]]
-        yield from field.run_heats(heats, seeded)
+        # A leader that has not won its final yet gets another.
+        due = (r for r in heats if heats[r] or not r.result or r.result.winner != r.leader)
+        yield from field.run_heats({race: heats[race] for race in due}, seeded)
+        for race, candidate in () if field.has_time else entered:
+            if candidate not in race.rivals:  # It may enter again, if a later deadline is given.
+                race.tried.discard(candidate)
         # A config that has been in no timed candidate most likely does not compile or fit.
         failed = (c for race, c in entered if field.those(State.REJECTED, race, [c]))
         timed = (candidate for race in self.races for candidate in (race.stock, *race.rivals))

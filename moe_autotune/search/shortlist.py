@@ -19,7 +19,7 @@ _BASE_CONFIGS, _CONFIGS_PER_BUCKET = 12, 4
 """Compiling costs far more than timing, and buckets share most of their configs."""
 _PER_BUCKET = 150
 _LOG_TIME_PER_SCORE = 0.025
-_MOST_NEAR = 8
+_MOST_NEAR = 32
 _TMA_STEP, _TMA_HOPE = 3.0, 0.1
 """The prior does not know the down GEMM's TMA path, so it counts as faster until it is timed."""
 

@@ -15,6 +15,8 @@ from moe_autotune.records import Bucket
 from moe_autotune.search.bench import HEATS, State
 from moe_autotune.search.field import Field
 from moe_autotune.search.prior import Prior
+from moe_autotune.search.schedule import Search
+from moe_autotune.search.shortlist import Shortlist
 from moe_autotune.search.stats import Noise, judge
 from promotion import promotion_rate
 from sweep import search
@@ -172,7 +174,8 @@ def test_samples_go_where_the_serving_time_is():
     for at, (_, entrant) in enumerate(bench.sampled):
         first_timed = {entrant.up: at, entrant.down: at} | first_timed
     while_compiling = bench.sampled[: max(first_timed.values())]
-    assert len(rivals_by_bucket(while_compiling)[unused]) == 2, "only its opening"
+    met = {bucket: len(rivals) for bucket, rivals in rivals_by_bucket(while_compiling).items()}
+    assert 2 < met[unused] < met[busy] / 3, "a start may end here, and the traffic may move"
     assert len(rivals_by_bucket(bench.sampled)[unused]) > 2
 
 
@@ -306,18 +309,78 @@ def test_tune_goes_on_longer_than_a_start_and_a_start_longer_than_the_course():
     assert 1.5 * course < start < tune / 1.5
 
 
-def test_more_compilers_get_more_configs_in_each_round():
-    rounds = []
-    for compilers in (2, 32):
-        results(bench := Bench(), LADDER, compilers=compilers)
+def test_a_round_takes_more_configs_with_more_compilers_or_if_they_are_compiled_already():
+    def rounds(compilers, ticks):
+        results(bench := Bench(compile_ticks=lambda c: ticks), LADDER[:6], compilers=compilers)
         first_seen = {}
         for entrant, at in bench._ready_at.items():
             first_seen = {entrant.up: at, entrant.down: at} | first_seen
-        rounds.append(len(set(first_seen.values())))
-    assert rounds[0] > 4 * rounds[1]
+        return len(set(first_seen.values()))
+
+    assert rounds(2, ticks=3) > 2 * max(rounds(32, ticks=3), rounds(2, ticks=0))
 
 
-@pytest.mark.parametrize("ticks", range(130, 200, 13))
+class TurnsAway(Bench):
+    """At one bucket only stock can be compiled, as when memory runs out there."""
+
+    turned_away = 0
+
+    def prepare(self, bucket, candidate):
+        is_refused = bucket == LADDER[-1] and candidate != STOCK
+        self.turned_away += is_refused
+        return not is_refused and super().prepare(bucket, candidate)
+
+
+def test_what_one_bucket_turns_away_is_still_raced_at_the_others():
+    bench, fast = TurnsAway(lambda c: 1.0 if c == STOCK else 0.8), candidate(n=128)
+    buckets = [LADDER[-1], LADDER[-2]]
+
+    class OneRival(Shortlist):
+        def candidates(self, standings, *, may_pair):
+            return [fast]
+
+    space, stocks = OneRival(FAMILY, PRIOR, 2), dict.fromkeys(buckets, STOCK)
+    opened = Search(bench, [space], MIXTRAL, stocks, {}).open(buckets)
+    assert {r.bucket: r.winner for r in opened} == {LADDER[-1]: STOCK, LADDER[-2]: fast}
+
+
+def test_a_bucket_that_turns_everything_away_is_soon_left():
+    results(bench := TurnsAway(), [LADDER[-1], *LADDER[:6]])
+    assert bench.turned_away <= 200
+
+
+def test_a_bucket_where_no_rival_can_be_timed_does_not_use_up_the_others_configs():
+    class Failing(Bench):
+        def sample(self, bucket, candidate, routing):
+            latency = super().sample(bucket, candidate, routing)
+            return latency if bucket == ONE or candidate == STOCK else None
+
+    results(bench := Failing(), [LADDER[-1], ONE])
+    rivals = rivals_by_bucket(bench.sampled)
+    assert len(rivals[LADDER[-1]]) <= 7 < len(rivals[ONE])
+
+
+def test_nothing_more_is_compiled_once_the_time_is_over():
+    class Slow(Bench):
+        def prepare(self, bucket, candidate):
+            self.clock += 1
+            return super().prepare(bucket, candidate)
+
+    results(bench := Slow(ticks=5), LADDER, seeds=[candidate(n=32), candidate(n=128)])
+    assert bench.clock < 10
+
+
+@pytest.mark.parametrize("ticks", [0, 1])
+def test_a_seed_that_one_deadline_cuts_off_is_raced_under_the_next(ticks):
+    seed = candidate(32, 32, 32, stages=2)
+    bench = Bench(lambda c: 0.5 if c == seed else 1.0, ticks=ticks)
+    whole = Search(bench, [Shortlist(FAMILY, PRIOR, 1)], MIXTRAL, {ONE: STOCK}, {ONE: [seed]})
+    assert not list(whole.open([ONE]))
+    bench._ticks = math.inf
+    assert list(whole.finish())[-1].winner == seed
+
+
+@pytest.mark.parametrize("ticks", range(48, 68, 4))
 def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(ticks):
     bench = Bench(ticks=ticks)
     result = results(bench, effort=START)[ONE]
