@@ -28,8 +28,8 @@ _LAST_ROUNDS = 3
 """These rounds compile nothing, and pair the best configs anew."""
 _MOST_REFUSED = 4
 """A family leaves a bucket once this many of its candidates have failed their check there."""
-_MOST_UNTIMED, _MOST_TURNED_AWAY = 6, 200
-"""So it does if, before stock has met two, this many could not be timed or even be compiled."""
+_MOST_UNTIMED = 6
+"""So it does if this many could not be timed before stock has met two."""
 
 
 class Rounds:
@@ -102,8 +102,15 @@ class Rounds:
 
     def _has_left(self, race: Race) -> bool:
         untimed = self._count(race.tried - race.rivals - {race.stock})
-        is_hopeless = untimed >= _MOST_UNTIMED or len(self._turned_away[race]) >= _MOST_TURNED_AWAY
-        return self._count(race.refused) >= _MOST_REFUSED or (is_hopeless and self._lacks(race) > 0)
+        is_hopeless = untimed >= _MOST_UNTIMED and self._lacks(race) > 0
+        return is_hopeless or self._count(race.refused) >= _MOST_REFUSED
+
+    def _is_open(self, race: Race) -> Mask:
+        """A config is given up at a bucket if all of its candidates there were turned away."""
+        grid, turned_away = self._grid, self._turned_away[race]
+        up, down = grid.among(self._broken | (_configs_of(turned_away) - _configs_of(race.tried)))
+        is_tried = grid.marked([*race.tried, *turned_away])
+        return np.asarray(~(up | down | is_tried | self._has_left(race) | race.abandoned))
 
     def _count(self, candidates: Iterable[Candidate]) -> int:
         return sum(candidate.family == self._space.name for candidate in candidates)
@@ -116,7 +123,7 @@ class Rounds:
             self._compiled |= _configs_of(admitted)
         else:
             self._turned_away[race].add(candidate)
-            belief.is_open &= not (race.abandoned or self._has_left(race))
+            belief.is_open &= self._is_open(race)
         return bool(admitted)
 
     def _opening_heat(self, races: Sequence[Race]) -> list[Candidate]:
@@ -147,14 +154,11 @@ class Rounds:
     def _learn(self, races: Iterable[Race]) -> dict[Race, Belief]:
         """Returns what each race's timings so far say of the candidates that are on offer."""
         grid, beliefs = self._grid, {}
-        is_out = np.logical_or(*grid.among(self._broken))
         for race in races:
             if race not in self._estimates:
                 self._estimates[race] = grid.estimate(race.bucket.tokens, self._fits)
-            is_tried = grid.marked([*race.tried, *self._turned_away[race]])
-            is_open = ~(is_out | is_tried | self._has_left(race))
             times = {candidate: each.mean for candidate, each in race.estimates.items()}
-            beliefs[race] = Belief(grid, self._estimates[race], is_open, times)
+            beliefs[race] = Belief(grid, self._estimates[race], self._is_open(race), times)
         return beliefs
 
     def _buy(self, beliefs: Mapping[Race, Belief], heats: Heats, among: Mask | None = None) -> bool:

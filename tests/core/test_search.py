@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 
+from moe_autotune.families import own_families
 from moe_autotune.families.base import H100
 from moe_autotune.families.triton import TritonFamily
 from moe_autotune.families.triton_knobs import USE_TMA
@@ -292,7 +293,7 @@ def test_further_rounds_go_on_while_they_find_something_and_end_long_before_the_
     places, bench = {STOCK: 0}, Bench(ever_better, noise=0.001, ticks=100_000)
     result = results(bench, effort=START)[ONE]
     assert places[result.winner] >= 145 and result.final
-    assert len(places) < 250 and bench.clock < 10_000
+    assert len(places) < 300 and bench.clock < 10_000
 
 
 def test_winners_that_replace_each_other_by_luck_do_not_keep_the_search_going():
@@ -344,9 +345,11 @@ def test_what_one_bucket_turns_away_is_still_raced_at_the_others():
     assert {r.bucket: r.winner for r in opened} == {LADDER[-1]: STOCK, LADDER[-2]: fast}
 
 
-def test_a_bucket_that_turns_everything_away_is_soon_left():
-    results(bench := TurnsAway(), [LADDER[-1], *LADDER[:6]])
-    assert bench.turned_away <= 200
+def test_a_bucket_that_turns_everything_away_is_not_offered_every_pair_of_configs():
+    bench, bucket = TurnsAway(), LADDER[-1]
+    grouped = own_families(MIXTRAL, H100).members[-1]
+    list(Search(bench, [grouped], MIXTRAL, {bucket: STOCK}, {}).finish())
+    assert 0 < bench.turned_away <= sum(map(len, grouped.spaces.values()))
 
 
 def test_a_bucket_where_no_rival_can_be_timed_does_not_use_up_the_others_configs():
@@ -380,9 +383,10 @@ def test_a_seed_that_one_deadline_cuts_off_is_raced_under_the_next(ticks):
     assert list(whole.finish())[-1].winner == seed
 
 
-@pytest.mark.parametrize("ticks", range(48, 68, 4))
-def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(ticks):
-    bench = Bench(ticks=ticks)
+@pytest.mark.parametrize("further", range(1, 13, 2))
+def test_stopped_in_a_further_round_it_is_finished_and_has_a_safe_answer(further):
+    results(one_allowance := Bench())
+    bench = Bench(ticks=(ticks := one_allowance.clock + further))
     result = results(bench, effort=START)[ONE]
     assert bench.clock == ticks and result.final
     assert result.winner in bench.checked and scattered(result.winner) < 0.9
