@@ -140,8 +140,10 @@ def test_a_fast_wrong_candidate_is_rejected_and_one_that_raises_costs_only_itsel
     faults += [(first.decisions[1].winner.up, "raise"), ({}, "nothing")]
     run = start(model, tmp_path, prompts=PROMPTS, faults=faults)
     assert {r.reason for r in run.cache.read(Rejection)} == {"its output differs from stock's"}
-    assert all(decision.stock_won for decision in run.decisions.values())
-    assert run.launched().items() <= without_plugin.launched().items()
+    # One bucket's stock is right at the others too, and may win there.
+    right = {decision.stock for decision in first.decisions.values()}
+    assert {decision.winner for decision in run.decisions.values()} <= right
+    assert all(each in without_plugin.launched().values() for each in run.launched().values())
     assert len(run.lines_with("its output differs")) == 1
     assert len(run.lines_with("this config is made to fail")) == 1
     run.assert_answers_as(without_plugin)
