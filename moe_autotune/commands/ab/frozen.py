@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from moe_autotune.store.deaths import PROVEN, STOPPED, Deaths
+from moe_autotune.store.deaths import PROVEN, STOPPED, Deaths, journal_of
 from moe_autotune.store.file import read_cache
 
 
@@ -14,12 +14,12 @@ class FrozenCache:
     def __init__(self, cache: Path, scratch: Path) -> None:
         self._kept, self._lent = scratch / "kept", scratch / "lent"
         self.path = self._kept / "cache.msgpack"
-        (journal := Path(f"{self.path}.journal")).mkdir(parents=True)
+        (journal := journal_of(self.path)).mkdir(parents=True)
         self.path.write_bytes(read_cache(cache).to_bytes())
         # The entries of living servers stay behind: without their locks they would be deaths.
         files = [death.entry for deaths in Deaths(cache).by_scope.values() for death in deaths]
         for ending in (PROVEN, STOPPED):
-            files += Path(f"{os.path.realpath(cache)}.journal").glob(f"*{ending}")
+            files += journal_of(os.path.realpath(cache)).glob(f"*{ending}")
         for file in files:
             shutil.copyfile(file, journal / file.name)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.errors import InputError
-from moe_autotune.formats.text import MAX_NESTED_BYTES, decode, read_bytes
+from moe_autotune.formats.text import read_nested
 from moe_autotune.policy import traffic
 
 OPENINGS = (
@@ -129,7 +129,7 @@ def concurrencies_in(counted: Mapping[int, traffic.Load]) -> list[int]:
 
 def read_prompts(path: Path) -> list[str]:
     """Each line is a prompt. In a `.jsonl` file, it is an object with the field `prompt`."""
-    lines = decode(path, read_bytes(path, MAX_NESTED_BYTES)).split("\n")
+    lines = read_nested(path).split("\n")
     prompts = [line.strip() for line in lines if line.strip()]
     if path.suffix.lower() in (".jsonl", ".json"):
         try:
