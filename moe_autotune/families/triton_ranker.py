@@ -102,7 +102,10 @@ class RankerAdvice:
         self._log_chances: dict[int, Floats] = {}
 
     def scores(self, configs: Sequence[Config], tokens: int) -> Floats:
-        """Returns log chances of being among the fastest. Off the grid, the nearest's holds."""
+        """Returns the log of each config's chance of being among the fastest.
+
+        A config outside the grid gets the score of the nearest one in it.
+        """
         if tokens not in self._log_chances:
             self._log_chances[tokens] = self._score_grid(tokens)
         nearest = [

@@ -2,6 +2,9 @@
 
 Each round compiles the few configs that are expected to save most over all buckets, and then has
 each bucket time the candidates of compiled configs that are likeliest to beat its leader.
+
+The allowance is how many configs the rounds may compile. To pair is to give the two GEMMs different
+configs. A bucket turns a candidate away if it cannot even be compiled there, as under a ban.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +32,7 @@ _LAST_ROUNDS = 3
 _MOST_REFUSED = 4
 """A family leaves a bucket once this many of its candidates have failed their check there."""
 _MOST_UNTIMED = 6
-"""So it does if this many could not be timed before stock has met two."""
+"""A family also leaves a bucket if this many could not be timed before stock has met two."""
 
 
 class Rounds:
@@ -89,7 +92,8 @@ class Rounds:
                 self._fill(race, belief, heats[race], size, _WORTH_TIMING)
             waits = field.waits
             yield from self._run(heats)
-            # Every round times every bucket, so configs that an earlier start compiled take few.
+            # If no heat had to wait, an earlier start has compiled the configs. The rounds then
+            # grow, because each one costs timings in every bucket.
             at_once = fewest if field.waits > waits else min(4 * at_once, most)
 
     def allow_more(self) -> None:
@@ -164,7 +168,7 @@ class Rounds:
     def _buy(self, beliefs: Mapping[Race, Belief], heats: Heats, among: Mask | None = None) -> bool:
         """Compile the config, or the two, with the most to gain, for one of these heats.
 
-        Returns False if none will do. Any of the candidates that it is to choose `among` will.
+        Returns False if none gains enough. With `among`, it takes one of those for any gain.
         """
         grid, weights = self._grid, self._field.weights(self.races)
         has_up, has_down = grid.among(self._compiled)

@@ -18,8 +18,11 @@ from moe_autotune.search.prior import Prior
 _BASE_CONFIGS, _CONFIGS_PER_BUCKET = 12, 4
 """Compiling costs far more than timing, and buckets share most of their configs."""
 _PER_BUCKET = 150
+"""This many of the prior's best configs are on offer for each token count."""
 _LOG_TIME_PER_SCORE = 0.025
+"""A config that the prior scores one point higher is expected to be this much faster."""
 _MOST_NEAR = 32
+"""The leader is paired with the configs of this many of a bucket's fastest candidates."""
 _TMA_STEP, _TMA_HOPE = 3.0, 0.1
 """The prior does not know the down GEMM's TMA path, so it counts as faster until it is timed."""
 
